@@ -1,11 +1,11 @@
 """Grouped matrix products on a CPU.
 
-Experts with few rows go through one fused kernel. The others are decoded a tile at a time into a reused buffer, for
-the library's GEMM. That GEMM runs in float32 unless the processor has bfloat16 instructions: PyTorch's emulation of
-them is 7 to 150 times slower.
+They go through one kernel that decodes as it multiplies, in float32. Where the processor has bfloat16 instructions,
+experts with many rows are instead decoded a tile at a time, for the library's GEMM.
 """
 
 import ctypes
+from collections.abc import Iterator
 from functools import cache
 
 import numba
@@ -19,7 +19,9 @@ from postrain.nvfp4.codec import CPU_TILE_VALUES, Packed, Weight
 from postrain.nvfp4.groups import Groups
 
 NATIVE_BF16 = torch.cpu._is_avx512_bf16_supported()
-FUSED_MAX_ROWS = 12 if NATIVE_BF16 else 128
+_LIBRARY_MIN_ROWS, _LIBRARY_MIN_SIDE = 13, 65  # smaller products, such as an adapter's, are not worth a call each
+_CPU, _ONE = torch.device("cpu"), torch.ones(1, dtype=torch.float32, device="cpu")
+_BITS = {torch.float32: cpu_kernels.FLOAT32, torch.bfloat16: cpu_kernels.BFLOAT16, torch.uint8: cpu_kernels.NVFP4}
 
 
 @cache
@@ -33,93 +35,97 @@ def _threads() -> int:
     return threads
 
 
-def _flat(tensor: Tensor, dtype: torch.dtype) -> np.ndarray:
-    return tensor.detach().view(-1).view(dtype).numpy()
+def _scratch() -> int:
+    return decode_buffer(_threads() * cpu_kernels.SCRATCH_BYTES, torch.uint8, _CPU).data_ptr()
 
 
-def _gemm_dtype(*dtypes: torch.dtype) -> torch.dtype:
-    return torch.bfloat16 if NATIVE_BF16 and set(dtypes) == {torch.bfloat16} else torch.float32
+def _in_words(tensor: Tensor) -> Tensor:
+    """The kernel moves 32-bit words, so a row cannot end on half of one."""
+    return (tensor.float() if tensor.shape[-1] % 2 else tensor).contiguous()
+
+
+def _matrix(tensor: Tensor) -> tuple[int, int, int]:
+    return tensor.data_ptr(), _BITS[tensor.dtype], tensor.shape[-1] * tensor.element_size()
+
+
+def _multiply(mode: int, x: Tensor, weight: Weight, spans: np.ndarray, out: Tensor) -> None:
+    x, scales, factors = _in_words(x), _ONE, _ONE
+    if isinstance(weight, Packed):
+        values, scales = weight.codes.contiguous(), weight.block_scales.contiguous()
+        factors = weight.global_scale.float().contiguous()
+    else:
+        values = _in_words(weight)
+    matrices = _matrix(x), (*_matrix(values), scales.data_ptr()), (*_matrix(out), factors.data_ptr())
+    cpu_kernels.multiply(mode, *matrices, (len(x), out.shape[-1], x.shape[1]), spans, _scratch(), _threads())
 
 
 def decode(codes: Tensor, block_scales: Tensor, out: Tensor) -> None:
     """`out` = code * block scale."""
-    bits = torch.uint16 if out.dtype == torch.bfloat16 else torch.uint32
-    cpu_kernels.decode(_flat(codes, torch.uint32), _flat(block_scales, torch.uint8), _flat(out, bits), _threads())
+    codes, scales, (address, bits, _) = codes.contiguous(), block_scales.contiguous(), _matrix(out.view(-1))
+    sources = codes.data_ptr(), scales.data_ptr(), scales.numel()
+    cpu_kernels.decode(*sources, address, bits, _ONE.data_ptr(), _scratch(), _threads())
 
 
-def _tile(weight: Weight, expert: int, rows: slice, dtype: torch.dtype) -> Tensor:
-    """Some rows of one expert in `dtype`, without the global scale. Valid until the next call."""
-    if isinstance(weight, Tensor) and weight.dtype == dtype:
-        return weight[expert, rows]
-    height, width = rows.stop - rows.start, weight.shape[-1]
-    tile = decode_buffer(height * width, dtype, torch.device("cpu")).view(height, width)
-    if isinstance(weight, Packed):
-        decode(weight.codes[expert, rows], weight.block_scales[expert, rows], tile)
-        return tile
-    return tile.copy_(weight[expert, rows])
-
-
-def _tiles(weight: Weight) -> list[slice]:
+def _tiles(weight: Weight, expert: int) -> Iterator[tuple[slice, Tensor]]:
+    """Stretches of one expert's rows in bfloat16, without the global scale. Each is valid until the next."""
     _, height, width = weight.shape
+    if isinstance(weight, Tensor):
+        yield slice(0, height), weight[expert]
+        return
     step = max(1, CPU_TILE_VALUES // width)
-    return [slice(start, min(start + step, height)) for start in range(0, height, step)]
+    for start in range(0, height, step):
+        rows = slice(start, min(start + step, height))
+        tile = decode_buffer((rows.stop - start) * width, torch.bfloat16, _CPU).view(-1, width)
+        decode(weight.codes[expert, rows], weight.block_scales[expert, rows], tile)
+        yield rows, tile
 
 
-def _fused(x: Tensor, weight: Weight, spans: list[tuple[int, int, int]], out: Tensor) -> None:
-    if isinstance(weight, Packed):
-        values, scales = _flat(weight.codes, torch.uint32), _flat(weight.block_scales, torch.uint8)
-        global_scales = weight.global_scale.detach().contiguous().numpy()
-    else:
-        values, scales = _flat(weight.contiguous(), torch.uint16), None
-        global_scales = np.ones(len(weight), np.float32)
-    rows = x.detach().float().contiguous().numpy()
-    cpu_kernels.fused_matmul(rows, values, scales, global_scales, np.array(spans), out.numpy(), _threads())
+def _library_product(mode: int, x: Tensor, weight: Weight, expert: int, out: Tensor) -> None:
+    scale = weight.global_scale[expert] if isinstance(weight, Packed) else 1
+    if mode == cpu_kernels.FORWARD:
+        for rows, tile in _tiles(weight, expert):
+            torch.mul(x @ tile.T, scale, out=out[:, rows])
+        return
+    total = torch.zeros(out.shape, dtype=torch.float32)
+    for rows, tile in _tiles(weight, expert):
+        total += x[:, rows] @ tile
+    torch.mul(total, scale, out=out)
+
+
+def _product(mode: int, x: Tensor, weight: Weight, groups: Groups, out_dtype: torch.dtype) -> Tensor:
+    columns, spans = weight.shape[1 if mode == cpu_kernels.FORWARD else 2], groups.spans
+    out = torch.empty(len(x), columns, dtype=torch.float32 if columns % 2 else out_dtype)
+    if NATIVE_BF16 and x.dtype == out_dtype == torch.bfloat16 and min(weight.shape[1:]) >= _LIBRARY_MIN_SIDE:
+        spans = spans.copy()
+        for expert, rows in groups.occupied():
+            if rows.stop - rows.start >= _LIBRARY_MIN_ROWS:
+                _library_product(mode, x[rows], weight, expert, out[rows])
+                spans[expert] = 0
+    _multiply(mode, x, weight, spans, out)
+    return out.to(out_dtype)
 
 
 def matmul(x: Tensor, weight: Weight, groups: Groups, out_dtype: torch.dtype) -> Tensor:
     """`x @ W.T` for each group."""
-    fusable = isinstance(weight, Packed) or weight.dtype == torch.bfloat16
-    few, many = [], []
-    for expert, rows in groups.occupied():
-        if fusable and rows.stop - rows.start <= FUSED_MAX_ROWS:
-            few.append((expert, rows.start, rows.stop))
-        else:
-            many.append((expert, rows))
-    out = torch.empty(len(x), weight.shape[1], dtype=torch.float32 if few else out_dtype)
-    if few:
-        _fused(x, weight, few, out)
-    dtype, tiles = _gemm_dtype(x.dtype, out_dtype), _tiles(weight)
-    for expert, rows in many:
-        inputs = x[rows].to(dtype)
-        for tile in tiles:
-            product = inputs @ _tile(weight, expert, tile, dtype).T
-            out[rows, tile] = product.mul_(weight.global_scale[expert]) if isinstance(weight, Packed) else product
-    return out.to(out_dtype)
+    return _product(cpu_kernels.FORWARD, x, weight, groups, out_dtype)
 
 
 def input_grad(grad: Tensor, weight: Weight, groups: Groups, out_dtype: torch.dtype) -> Tensor:
     """`grad @ W` for each group."""
-    out = torch.empty(len(grad), weight.shape[2], dtype=out_dtype)
-    dtype, (first, *others) = _gemm_dtype(grad.dtype, out_dtype), _tiles(weight)
-    for expert, rows in groups.occupied():
-        grads = grad[rows].to(dtype)
-        total = (grads[:, first] @ _tile(weight, expert, first, dtype)).float()
-        for tile in others:
-            total += grads[:, tile] @ _tile(weight, expert, tile, dtype)
-        out[rows] = total.mul_(weight.global_scale[expert]) if isinstance(weight, Packed) else total
-    return out
+    return _product(cpu_kernels.INPUT_GRAD, grad, weight, groups, out_dtype)
 
 
 def weight_grad(grad: Tensor, x: Tensor, groups: Groups) -> Tensor:
     """`grad.T @ x` for each group, in float32."""
-    out = torch.zeros(len(groups), grad.shape[1], x.shape[1], dtype=torch.float32)
-    for expert, rows in groups.occupied():
-        torch.mm(grad[rows].float().T, x[rows].float(), out=out[expert])
+    if grad.shape[1] > x.shape[1]:  # only the narrower one is transposed
+        return weight_grad(x, grad, groups).mT
+    out = torch.empty(len(groups), grad.shape[1], x.shape[1], dtype=torch.float32)
+    _multiply(cpu_kernels.WEIGHT_GRAD, grad.T.float(), x, groups.spans, out)
     return out
 
 
 def compile_kernels() -> None:
     """Fills numba's cache on disk, which the first run would otherwise wait for."""
-    scales = torch.ones(1, 4, 1).to(torch.float8_e4m3fn)
-    weight = Packed(torch.zeros(1, 4, 8, dtype=torch.uint8), scales, torch.ones(1))
-    input_grad(matmul(torch.ones(1, 16), weight, Groups([1]), torch.float32), weight, Groups([1]), torch.float32)
+    weight = Packed(torch.zeros(1, 1, 8, dtype=torch.uint8), torch.ones(1, 1, 1).to(torch.float8_e4m3fn), _ONE)
+    matmul(torch.ones(1, 16), weight, Groups([1]), torch.float32)
+    decode(weight.codes, weight.block_scales, torch.empty(16))

@@ -1,127 +1,374 @@
-"""numba kernels over raw weight bytes. They need no compiler on the machine.
+"""A grouped GEMM that decodes its weights on the way, in numba. It needs no compiler on the machine.
 
-A weight arrives as NVFP4 codes with their block scales, or as bfloat16 bits with `scales=None`.
+A panel of weights, `_DEPTH` deep and two vectors wide, is decoded into the first-level cache, and tiles of rows are
+multiplied by it with their sums in registers. Every sum runs along its row in order, so a row's result depends
+neither on the other rows nor on the threads.
+
+The inner steps are vector IR, which LLVM would not find by itself. They share this file with their callers because
+numba's cache notices changes to one file only. Memory is passed by address, and strides are in bytes.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 from llvmlite import ir
-from numba import njit, prange, types
+from numba import config, njit, prange, types
+from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 
 from postrain.nvfp4.codec import BLOCK, MAGNITUDES
 
-Array = Any  # a C-contiguous numpy array
+# The bits of a value, which name its format.
+FLOAT32, BFLOAT16, NVFP4 = 32, 16, 4
+FORWARD, INPUT_GRAD, WEIGHT_GRAD = range(3)
 
-_E4M3 = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().numpy()
-_LANES = 8  # codes in a 32-bit word
-_TASK_ROWS = 32  # weight rows that a thread takes at a time
+_LANES = 16 if "+avx512f" in (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES) else 8
+_TILE_ROWS = 12 if _LANES == 16 else 6  # as many as the vector registers hold
+_VECTOR, _WIDTH, _DEPTH = 4 * _LANES, 2 * _LANES, 128
+_PANEL_ROW = 2 * _VECTOR
+_TASK_ROWS, _TASK_COLUMNS = 192, 256  # a task's inputs and sums stay in the second-level cache
+# Where a thread's scratch memory has what: the panel, transposed words and scales, the inputs, and the sums.
+_WORDS = _DEPTH * _PANEL_ROW
+_SCALES = _WORDS + _LANES * _VECTOR
+_INPUTS = _SCALES + 2 * _VECTOR
+_SUMS = _INPUTS + 4 * _TASK_ROWS * _DEPTH
+SCRATCH_BYTES = _SUMS + 4 * _TASK_ROWS * _TASK_COLUMNS
+
+_I8, _I16, _I32, _I64 = map(ir.IntType, (8, 16, 32, 64))
+_INTS, _FLOATS = ir.VectorType(_I32, _LANES), ir.VectorType(ir.FloatType(), _LANES)
+_SIGN = -(2**31)
 
 
-@intrinsic
-def _decode_word(_typing: Any, word: Any, scale: Any, out: Any, at: Any) -> Any:
-    """`out[at : at + 8]` = the word's eight codes * scale, as float32 or as bfloat16 bits.
+def _ints(*values: int) -> Any:
+    return _INTS(list(values) * (_LANES // len(values)))
 
-    Written as vector IR because LLVM does not vectorize the table lookup by itself; in this form it becomes one
-    permute instruction.
-    """
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        word, scale, array, at = arguments
-        i32 = ir.IntType(32)
-        ints, floats = ir.VectorType(i32, _LANES), ir.VectorType(ir.FloatType(), _LANES)
+class _Builder:
+    """llvmlite's builder, with operations on vectors."""
 
-        def splat(value: Any, vector: Any) -> Any:
-            first = builder.insert_element(vector(ir.Undefined), value, i32(0))
-            return builder.shuffle_vector(first, first, ints([0] * _LANES))
+    def __init__(self, builder: Any) -> None:
+        self._builder = builder
 
-        words = splat(word, ints)
-        indices = builder.and_(builder.lshr(words, ints([4 * i for i in range(_LANES)])), ints([7] * _LANES))
-        sizes = floats(ir.Undefined)
-        for lane in map(i32, range(_LANES)):
-            size = builder.extract_element(floats(list(MAGNITUDES)), builder.extract_element(indices, lane))
-            sizes = builder.insert_element(sizes, size, lane)
-        signs = builder.and_(builder.shl(words, ints([28 - 4 * i for i in range(_LANES)])), ints([-(2**31)] * _LANES))
-        bits = builder.xor(builder.bitcast(builder.fmul(sizes, splat(scale, floats)), ints), signs)
-        if out.dtype.bitwidth == 16:  # exact: code * block scale has at most six significant bits
-            bits = builder.trunc(builder.lshr(bits, ints([16] * _LANES)), ir.VectorType(ir.IntType(16), _LANES))
-        target = builder.gep(context.make_array(out)(context, builder, array).data, [at])
-        builder.store(bits, builder.bitcast(target, bits.type.as_pointer()), align=1)
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._builder, name)
 
-    return types.void(types.uint32, types.float32, out, types.intp), generate
+    def invoke(self, name: str, result: Any, *arguments: Any) -> Any:
+        signature = ir.FunctionType(result, [argument.type for argument in arguments])
+        return self.call(cgutils.get_or_insert_function(self.module, signature, name), arguments)
+
+    def pointer(self, kind: Any, address: Any, offset: int = 0) -> Any:
+        return self.inttoptr(self.add(address, _I64(offset)), kind.as_pointer())
+
+    def get(self, kind: Any, address: Any, offset: int = 0) -> Any:
+        return self.load(self.pointer(kind, address, offset), align=1)
+
+    def put(self, value: Any, address: Any, offset: int = 0) -> None:
+        self.store(value, self.pointer(value.type, address, offset), align=1)
+
+    def pick(self, first: Any, second: Any, lanes: list[int]) -> Any:
+        return self.shuffle_vector(first, second, ir.VectorType(_I32, len(lanes))(lanes))
+
+    def splat(self, value: Any, lanes: int = _LANES) -> Any:
+        first = self.insert_element(ir.VectorType(value.type, lanes)(ir.Undefined), value, _I32(0))
+        return self.pick(first, first, [0] * lanes)
+
+    def _mask(self, count: Any, lanes: int) -> Any:
+        numbers = ir.VectorType(_I32, lanes)(list(range(lanes)))
+        return self.icmp_signed("<", numbers, self.splat(self.trunc(count, _I32), lanes))
+
+    def get_words(self, address: Any, count: Any, lanes: int = _LANES) -> Any:
+        """Reads no more than `count` 32-bit words. The other lanes are 0."""
+        kind = ir.VectorType(_I32, lanes)
+        arguments = self.pointer(kind, address), _I32(1), self._mask(count, lanes), kind(None)
+        return self.invoke(f"llvm.masked.load.v{lanes}i32.p0", kind, *arguments)
+
+    def put_words(self, value: Any, address: Any, count: Any, lanes: int = _LANES) -> None:
+        kind = ir.VectorType(_I32, lanes)
+        arguments = self.bitcast(value, kind), self.pointer(kind, address), _I32(1), self._mask(count, lanes)
+        self.invoke(f"llvm.masked.store.v{lanes}i32.p0", ir.VoidType(), *arguments)
+
+    def e4m3(self, bits: Any) -> Any:
+        """Of each lane's lowest byte."""
+        size = self.and_(bits, _ints(127))
+        normal = self.add(self.shl(size, _ints(20)), _ints(120 << 23))
+        subnormal = self.bitcast(self.fmul(self.sitofp(size, _FLOATS), _FLOATS([2.0**-9] * _LANES)), _INTS)
+        value = self.select(self.icmp_signed("<", size, _ints(8)), subnormal, normal)
+        return self.bitcast(self.or_(value, self.and_(self.shl(bits, _ints(24)), _ints(_SIGN))), _FLOATS)
+
+    def e2m1(self, bits: Any, scales: Any) -> Any:
+        """Of each lane's lowest four bits, times its scale. The lookup is one permute instruction."""
+        table = _FLOATS([*MAGNITUDES, *(-size for size in MAGNITUDES)][:_LANES])
+        if _LANES == 16:
+            return self.fmul(self.invoke("llvm.x86.avx512.permvar.sf.512", _FLOATS, table, bits), scales)
+        indices, sizes = self.and_(bits, _ints(7)), _FLOATS(ir.Undefined)
+        for lane in map(_I32, range(_LANES)):
+            sizes = self.insert_element(sizes, self.extract_element(table, self.extract_element(indices, lane)), lane)
+        signs = self.and_(self.shl(bits, _ints(28)), _ints(_SIGN))
+        return self.bitcast(self.xor(self.bitcast(self.fmul(sizes, scales), _INTS), signs), _FLOATS)
+
+
+def _step(emit: Callable[..., Any]) -> Any:
+    """Makes `emit(builder, *integers)` a function that numba inlines."""
+
+    @intrinsic
+    def step(_typing: Any, *given: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            values = zip(cgutils.unpack_tuple(builder, arguments[0]), given, strict=True)
+            return emit(_Builder(builder), *(context.cast(builder, *pair, types.intp) for pair in values)) or _I64(0)
+
+        return types.intp(types.StarArgTuple.from_types(given)), generate
+
+    return step
+
+
+@_step
+def _next_ticket(b: _Builder, counter: Any) -> Any:
+    return b.atomic_rmw("add", b.pointer(_I64, counter), _I64(1), "monotonic")
+
+
+@_step
+def _prefetch(b: _Builder, address: Any) -> None:
+    b.invoke("llvm.prefetch.p0", ir.VoidType(), b.pointer(_I8, address), _I32(0), _I32(2), _I32(1))
+
+
+@_step
+def _copy_byte(b: _Builder, source: Any, target: Any) -> None:
+    b.put(b.get(_I8, source), target)
+
+
+@_step
+def _copy_word(b: _Builder, source: Any, target: Any) -> None:
+    b.put(b.get(_I32, source), target)
+
+
+@_step
+def _widen(b: _Builder, source: Any, bits: Any, count: Any, target: Any) -> None:
+    """Up to a vector of plain values, as float32."""
+    with b.if_else(b.icmp_signed("==", bits, _I64(FLOAT32))) as (wide, narrow):
+        with wide:
+            b.put(b.get_words(source, count), target)
+        with narrow:
+            halves = b.bitcast(b.get_words(source, b.ashr(count, _I64(1)), _LANES // 2), ir.VectorType(_I16, _LANES))
+            b.put(b.shl(b.zext(halves, _INTS), _ints(16)), target)
+
+
+@_step
+def _narrow(b: _Builder, source: Any, scale: Any, bits: Any, count: Any, target: Any) -> None:
+    """Up to a vector of float32 values, times the one at `scale`, rounded to the target's format."""
+    values = b.fmul(b.get(_FLOATS, source), b.splat(b.get(ir.FloatType(), scale)))
+    with b.if_else(b.icmp_signed("==", bits, _I64(FLOAT32))) as (wide, narrow):
+        with wide:
+            b.put_words(values, target, count)
+        with narrow:
+            exact = b.bitcast(values, _INTS)
+            rounded = b.add(b.add(exact, _ints(0x7FFF)), b.and_(b.lshr(exact, _ints(16)), _ints(1)))
+            rounded = b.select(b.fcmp_unordered("uno", values, values), _ints(0x7FC00000), rounded)
+            halves = b.trunc(b.lshr(rounded, _ints(16)), ir.VectorType(_I16, _LANES))
+            b.put_words(halves, target, b.ashr(count, _I64(1)), _LANES // 2)
+
+
+@_step
+def _decode_block(b: _Builder, codes: Any, scale: Any, target: Any) -> None:
+    """One block, as float32."""
+    sizes = [(8 + bits % 8) * 2.0 ** (bits // 8 - 10) if bits >= 8 else bits * 2.0**-9 for bits in range(128)]
+    values = ir.ArrayType(ir.FloatType(), 256)(sizes + [-size for size in sizes])
+    table = b.module.globals.get("e4m3") or cgutils.global_constant(b.module, "e4m3", values)
+    scales = b.splat(b.load(b.gep(table, [_I64(0), b.zext(b.get(_I8, scale), _I64)])))
+    words = b.get(ir.VectorType(_I32, 2), codes)
+    for first in range(0, BLOCK, _LANES):
+        spread = b.pick(words, words, [(first + lane) // 8 for lane in range(_LANES)])
+        b.put(b.e2m1(b.lshr(spread, _ints(*range(0, 32, 4))), scales), target, 4 * first)
+
+
+@_step
+def _transpose(b: _Builder, source: Any, stride: Any, rows: Any, words: Any, target: Any, target_stride: Any) -> None:
+    """A square of 32-bit words. If it has fewer `rows`, the last one repeats."""
+    vectors = []
+    for row in map(_I64, range(1, _LANES + 1)):
+        vectors.append(b.get_words(source, words))
+        source = b.add(source, b.select(b.icmp_signed("<", row, rows), stride, _I64(0)))
+    distance = 1
+    while distance < _LANES:  # swaps the off-diagonal blocks of ever larger squares
+        low = [_LANES + lane - distance if lane & distance else lane for lane in range(_LANES)]
+        high = [lane + distance for lane in low]
+        for row in (row for row in range(_LANES) if not row & distance):
+            pair = vectors[row], vectors[row + distance]
+            vectors[row], vectors[row + distance] = b.pick(*pair, low), b.pick(*pair, high)
+        distance *= 2
+    for row, vector in enumerate(vectors):
+        b.put(vector, b.add(target, b.mul(_I64(row), target_stride)))
+
+
+@_step
+def _spread_halves(b: _Builder, words: Any, target: Any) -> None:
+    """A transposed word of bfloat16 values becomes two rows of the panel."""
+    pairs = b.get(_INTS, words)
+    b.put(b.shl(pairs, _ints(16)), target)
+    b.put(b.and_(pairs, _ints(-1 << 16)), target, _PANEL_ROW)
+
+
+@_step
+def _spread_block(b: _Builder, words: Any, scale_words: Any, scale_bit: Any, target: Any) -> None:
+    """Two transposed words of codes become a block of the panel's rows."""
+    scales = b.e4m3(b.lshr(b.get(_INTS, scale_words), b.splat(b.trunc(scale_bit, _I32))))
+    both = [b.get(_INTS, words, word * _VECTOR) for word in range(2)]
+    for row in range(BLOCK):
+        b.put(b.e2m1(b.lshr(both[row // 8], _ints(4 * (row % 8))), scales), target, row * _PANEL_ROW)
+
+
+def _emit_tile(b: _Builder, rows: int, vectors: int, inputs: Any, panel: Any, depth: Any, sums: Any, done: Any) -> None:
+    places = [(row, vector) for row in range(rows) for vector in range(vectors)]
+    totals = {place: cgutils.alloca_once_value(b, _FLOATS(None)) for place in places}
+    with b.if_then(b.icmp_signed(">", done, _I64(0))):
+        for (row, vector), total in totals.items():
+            b.store(b.get(_FLOATS, sums, row * _PANEL_ROW + vector * _VECTOR), total)
+    with cgutils.for_range(b, depth) as loop:
+        line = b.add(panel, b.mul(loop.index, _I64(_PANEL_ROW)))
+        column = b.add(inputs, b.mul(loop.index, _I64(4)))
+        weights = [b.get(_FLOATS, line, vector * _VECTOR) for vector in range(vectors)]
+        for (row, vector), total in totals.items():
+            value = b.splat(b.get(ir.FloatType(), column, 4 * _DEPTH * row))
+            b.store(b.invoke(f"llvm.fmuladd.v{_LANES}f32", _FLOATS, value, weights[vector], b.load(total)), total)
+    for (row, vector), total in totals.items():
+        b.put(b.load(total), sums, row * _PANEL_ROW + vector * _VECTOR)
+
+
+@_step
+def _multiply_tile(b: _Builder, rows: Any, columns: Any, *others: Any) -> None:
+    """`sums` = `inputs @ panel`, added to what they were if some of the depth is `done`."""
+    end = b.append_basic_block()
+    switch = b.switch(b.select(b.icmp_signed(">", columns, _I64(_LANES)), rows, b.neg(rows)), end)
+    for count in range(1, _TILE_ROWS + 1):
+        for case, vectors in ((count, 2), (-count, 1)):
+            switch.add_case(_I64(case), block := b.append_basic_block())
+            b.position_at_end(block)
+            _emit_tile(b, count, vectors, *others)
+            b.branch(end)
+    b.position_at_end(end)
 
 
 @njit(inline="always")
-def _decode_blocks(words: Array, scales: Array, first: int, count: int, out: Array, at: int) -> None:
-    for block in range(count):
-        source = np.uintp(first + block)  # unsigned, so that numba emits no check for negative indices
-        scale = _E4M3[scales[source]]
-        _decode_word(words[np.uintp(2) * source], scale, out, at + BLOCK * block)
-        _decode_word(words[np.uintp(2) * source + np.uintp(1)], scale, out, at + BLOCK * block + _LANES)
+def _panel_of_rows(values: int, scales: int, bits: int, stride: int, depth: int, columns: int, panel: int) -> None:
+    """From `depth` rows of a matrix."""
+    for row in range(depth):
+        source, target = values + row * stride, panel + row * _PANEL_ROW
+        _prefetch(source + _DEPTH * stride)
+        if bits == NVFP4:
+            scale = scales + (row * stride >> 3)
+            _prefetch(scale + _DEPTH // 8 * stride)
+            _decode_block(source, scale, target)
+            if columns > BLOCK:
+                _decode_block(source + 8, scale + 1, target + 4 * BLOCK)
+        else:
+            _widen(source, bits, columns, target)
+            _widen(source + _LANES * bits // 8, bits, columns - _LANES, target + _VECTOR)
 
 
-@njit(parallel=True, cache=True)
-def decode(words: Array, scales: Array, out: Array, threads: int) -> None:
-    """Flat `out` = code * block scale, from flat uint32 `words` and uint8 `scales`."""
-    share = -(-len(scales) // threads)
-    for thread in prange(threads):
-        first = np.intp(thread) * share
-        _decode_blocks(words, scales, first, min(share, len(scales) - first), out, BLOCK * first)
+@njit(inline="always")
+def _panel_of_columns(values: int, scales: int, bits: int, stride: int, depth: int, columns: int, scratch: int) -> None:
+    """From `depth` columns of a matrix."""
+    words, transposed, scale_words = depth * bits >> 5, scratch + _WORDS, scratch + _SCALES
+    for first in range(0, columns, _LANES):
+        rows, source, panel = min(_LANES, columns - first), values + first * stride, scratch + 4 * first
+        for row in range(rows if bits == NVFP4 else 0):
+            scale = scales + ((first + row) * stride >> 3)
+            _prefetch(scale + _WIDTH // 8 * stride)
+            if depth == _DEPTH:
+                _copy_word(scale, scale_words + 4 * row)
+                _copy_word(scale + 4, scale_words + _VECTOR + 4 * row)
+            else:
+                for block in range(depth // BLOCK):
+                    _copy_byte(scale + block, scale_words + block // 4 * _VECTOR + 4 * row + block % 4)
+        for word in range(0, words, _LANES):
+            count = min(_LANES, words - word)
+            for row in range(rows):
+                _prefetch(source + (_WIDTH + row) * stride + 4 * word)
+            plain = bits == FLOAT32
+            target = panel + word * _PANEL_ROW if plain else transposed
+            _transpose(source + 4 * word, stride, rows, count, target, _PANEL_ROW if plain else _VECTOR)
+            for i in range(count if bits == BFLOAT16 else 0):
+                _spread_halves(transposed + i * _VECTOR, panel + 2 * (word + i) * _PANEL_ROW)
+            for i in range(count // 2 if bits == NVFP4 else 0):
+                block = word // 2 + i
+                target = panel + block * BLOCK * _PANEL_ROW
+                _spread_block(transposed + 2 * i * _VECTOR, scale_words + block // 4 * _VECTOR, block % 4 * 8, target)
 
 
 @njit(cache=True)
-def _load_rows(weights: Array, scales: Array | None, first: int, count: int, out: Array) -> None:
-    """Flat float32 `out[:count]` = the values from number `first` on."""
-    if scales is None:
-        bits, source = out.view(np.uint32), weights[first : first + count]
-        for i in range(count):
-            bits[i] = np.uint32(source[i]) << np.uint32(16)
-    else:
-        _decode_blocks(weights, scales, first // BLOCK, count // BLOCK, out, 0)
-
-
-@njit(fastmath={"reassoc", "contract"}, cache=True)
-def _multiply_rows(x: Array, start: int, end: int, w: Array, scale: float, out: Array, column: int) -> None:
-    """`out[start:end, column : column + 4]` = `x[start:end] @ w.T * scale`, for four rows `w`.
-
-    Twelve sums at once fill the vector registers. A last, partial tile repeats its final row, so that a row's
-    result does not depend on the rows around it.
-    """
-    for i in range(start, end, 3):
-        j, k = min(i + 1, end - 1), min(i + 2, end - 1)
-        i0 = i1 = i2 = i3 = j0 = j1 = j2 = j3 = k0 = k1 = k2 = k3 = np.float32(0)
-        for n in range(x.shape[1]):
-            a, b, c = x[np.uintp(i), n], x[np.uintp(j), n], x[np.uintp(k), n]
-            w0, w1, w2, w3 = w[0, n], w[1, n], w[2, n], w[3, n]
-            i0, j0, k0 = i0 + a * w0, j0 + b * w0, k0 + c * w0
-            i1, j1, k1 = i1 + a * w1, j1 + b * w1, k1 + c * w1
-            i2, j2, k2 = i2 + a * w2, j2 + b * w2, k2 + c * w2
-            i3, j3, k3 = i3 + a * w3, j3 + b * w3, k3 + c * w3
-        sums_i, sums_j, sums_k = (i0, i1, i2, i3), (j0, j1, j2, j3), (k0, k1, k2, k3)
-        for n in range(min(4, out.shape[1] - column)):
-            out[k, column + n] = sums_k[n] * scale
-            out[j, column + n] = sums_j[n] * scale
-            out[i, column + n] = sums_i[n] * scale
+def _task(x: Any, weight: Any, out: Any, size: Any, transpose: bool, scratch: int) -> None:
+    """Each matrix is (address, bits, stride). `weight` adds the address of its block scales, `out` that of a factor."""
+    rows, columns, whole_depth = size
+    inputs, sums, tiles = scratch + _INPUTS, scratch + _SUMS, -(-rows // _TILE_ROWS)
+    tile_rows = -(-rows // tiles)
+    for done in range(0, max(1, whole_depth), _DEPTH):
+        depth = min(_DEPTH, whole_depth - done)
+        for row in range(rows):
+            for i in range(0, depth, _LANES):
+                source = x[0] + row * x[2] + ((done + i) * x[1] >> 3)
+                _prefetch(source + _DEPTH // 8 * x[1])
+                _widen(source, x[1], depth - i, inputs + 4 * (row * _DEPTH + i))
+        for column in range(0, columns, _WIDTH):
+            width = min(_WIDTH, columns - column)
+            at = column * weight[2] + (done * weight[1] >> 3) if transpose else done * weight[2] + (column * weight[1] >> 3)
+            if transpose:
+                _panel_of_columns(weight[0] + at, weight[3] + (at >> 3), weight[1], weight[2], depth, width, scratch)
+            else:
+                _panel_of_rows(weight[0] + at, weight[3] + (at >> 3), weight[1], weight[2], depth, width, scratch)
+            for row in range(0, rows, tile_rows):
+                tile = sums + 4 * column * rows + row * _PANEL_ROW
+                _multiply_tile(min(tile_rows, rows - row), width, inputs + 4 * _DEPTH * row, scratch, depth, tile, done)
+    for row in range(rows):
+        for column in range(0, columns, _LANES):
+            source = sums + 4 * (column - column % _WIDTH) * rows + row * _PANEL_ROW + 4 * (column % _WIDTH)
+            _narrow(source, out[3], out[1], columns - column, out[0] + row * out[2] + (column * out[1] >> 3))
 
 
 @njit(parallel=True, cache=True)
-def fused_matmul(
-    x: Array, weights: Array, scales: Array | None, global_scales: Array, spans: Array, out: Array, threads: int
-) -> None:
-    """`out[start:end] = x[start:end] @ W[expert].T` for each (expert, start, end) in `spans`.
+def multiply(mode: int, x: Any, weight: Any, out: Any, size: Any, bounds: Any, scratch: int, threads: int) -> None:
+    """For each group of `bounds`, `out` = `x @ weight.T` (FORWARD) or `x @ weight` (the others), times a factor.
 
-    Four weight rows at a time are decoded into a buffer that stays in the first-level cache.
+    The matrices are as for `_task`, and `size` is (rows, columns, depth). The groups divide the rows, and each has its
+    own weight and factor. With WEIGHT_GRAD they divide the depth instead, and each has its own `out`.
     """
-    width, height = x.shape[1], out.shape[1]
-    tasks_per_span = -(-height // _TASK_ROWS)
+    tickets = np.zeros(1, np.int64)
     for thread in prange(threads):
-        flat = np.zeros(4 * width, np.float32)
-        tile = flat.reshape(4, width)
-        for task in range(np.intp(thread), len(spans) * tasks_per_span, threads):
-            expert, start, end = spans[task // tasks_per_span]
-            first_row = task % tasks_per_span * _TASK_ROWS
-            for row in range(first_row, min(first_row + _TASK_ROWS, height), 4):
-                _load_rows(weights, scales, (expert * height + row) * width, min(4, height - row) * width, flat)
-                _multiply_rows(x, start, end, tile, global_scales[expert], out, row)
+        task, ticket = 0, _next_ticket(tickets.ctypes.data)
+        for group in range(len(bounds)):
+            start, end = bounds[group, 0], bounds[group, 1]
+            if mode == WEIGHT_GRAD:
+                rows, depth, factor = size[0], end - start, out[3]
+                x_at, weight_at, out_at = start * x[1] >> 3, start * weight[2], group * rows * out[2]
+            else:
+                rows, depth, factor = end - start, size[2], out[3] + 4 * group * (weight[1] == NVFP4)
+                height = size[1] if mode == FORWARD else depth
+                x_at, weight_at, out_at = start * x[2], group * height * weight[2], start * out[2]
+            step = -(-rows // -(-rows // _TASK_ROWS)) if rows else 1
+            for row in range(0, rows, step):
+                for column in range(0, size[1], _TASK_COLUMNS):
+                    if task == ticket:
+                        at = weight_at + (column * weight[2] if mode == FORWARD else column * weight[1] >> 3)
+                        _task(
+                            (x[0] + x_at + row * x[2], x[1], x[2]),
+                            (weight[0] + at, weight[1], weight[2], weight[3] + (at >> 3)),
+                            (out[0] + out_at + row * out[2] + (column * out[1] >> 3), out[1], out[2], factor),
+                            (min(step, rows - row), min(_TASK_COLUMNS, size[1] - column), depth),
+                            mode == FORWARD,
+                            scratch + np.intp(thread) * SCRATCH_BYTES,
+                        )
+                        ticket = _next_ticket(tickets.ctypes.data)
+                    task += 1
+    tickets[0] = 0  # keeps the counter alive until here
+
+
+@njit(parallel=True, cache=True)
+def decode(codes: int, scales: int, blocks: int, out: int, bits: int, one: int, scratch: int, threads: int) -> None:
+    """`out` = code * block scale. That has at most six significant bits, so bfloat16 holds it exactly."""
+    share = -(-blocks // threads)
+    for thread in prange(threads):
+        first, decoded = np.intp(thread) * share, scratch + np.intp(thread) * SCRATCH_BYTES
+        for block in range(first, min(first + share, blocks)):
+            _decode_block(codes + 8 * block, scales + block, decoded)
+            for i in range(0, BLOCK, _LANES):
+                _narrow(decoded + 4 * i, one, bits, _LANES, out + ((BLOCK * block + i) * bits >> 3))

@@ -1,8 +1,10 @@
 """How the rows of a grouped matrix product are divided among experts."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import accumulate, pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,6 +22,11 @@ class Groups:
     def occupied(self) -> Iterator[tuple[int, slice]]:
         """Each expert that has rows, with those rows."""
         return ((e, slice(start, end)) for e, (start, end) in enumerate(pairwise(self.bounds)) if end > start)
+
+    @cached_property
+    def spans(self) -> np.ndarray:
+        """`[experts, 2]`: each one's first row and the end of its rows."""
+        return np.array(list(pairwise(self.bounds)), np.int64)
 
     def ends(self, device: torch.device) -> Tensor:
         if self._ends is None:
