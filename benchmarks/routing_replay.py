@@ -4,24 +4,18 @@ python -m benchmarks.routing_replay +experiment=quickstart [key=value ...]
 """
 
 import sys
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from benchmarks.harness import engines_for
 from postrain.batch import Collector
-from postrain.config import ChecksConfig
-from postrain.hydra_config import load_config
-from postrain.job import Job
 from postrain.samples import Sample
-from postrain.session import Session
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch, Session() as session:
-        config = load_config([*sys.argv[1:], f"run.dir={scratch}", "algo.routing_replay=true", "rollout.temperature=1"])
-        job = Job(replace(config, checks=ChecksConfig(False, False, False)))
-        engines, rollout = session.load(job).engines, config.rollout
+    with engines_for(*sys.argv[1:], "algo.routing_replay=true", "rollout.temperature=1") as (job, engines):
+        config, rollout = job.config, job.config.rollout
         if config.lora.init_from:
             engines.on_trainers("warm_start", Path(config.lora.init_from).absolute())
         engines.sync(0)

@@ -1,7 +1,9 @@
 """Samples a step's groups of episodes, and works out their advantages."""
 
 import math
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import batched
 from statistics import fmean, pstdev, stdev
@@ -20,6 +22,14 @@ Metrics = dict[str, float]
 _REPEAT_TOKENS = 4
 
 
+@contextmanager
+def timed(metrics: Metrics, phase: str) -> Iterator[None]:
+    """Adds to the phase's time."""
+    start, key = time.perf_counter(), f"time/{phase}"
+    yield
+    metrics[key] = metrics.get(key, 0) + time.perf_counter() - start
+
+
 @dataclass(frozen=True)
 class Batch:
     episodes: list[Episode]
@@ -33,31 +43,37 @@ class Collector:
     task: Task
     engines: Engines
 
-    def play(self, prompts: Sequence[Prompt], copies: int, temperature: float, occasion: int | str) -> list[Group]:
+    def play(
+        self, prompts: Sequence[Prompt], copies: int, temperature: float, occasion: int | str, times: Metrics
+    ) -> list[Group]:
         rollout, seed = self.config.rollout, self.config.run.seed
         groups = [
             [Request(prompt.ids, derive_seed(seed, occasion, number * copies + i)) for i in range(copies)]
             for number, prompt in enumerate(prompts)
         ]
         decoding = Decoding(temperature, rollout.top_p, rollout.max_tokens, self.task.tokenizer.stop_ids)
-        completions = self.engines.generate(groups, decoding)
-        return list(
-            batched(self.task.judge([prompt for prompt in prompts for _ in range(copies)], completions), copies)
-        )
+        with timed(times, "rollout"):
+            completions = self.engines.generate(groups, decoding)
+        with timed(times, "reward"):
+            episodes = self.task.judge([prompt for prompt in prompts for _ in range(copies)], completions)
+        return list(batched(episodes, copies))
 
     def collect(self, step: int, position: int, resample: int) -> Batch:
         """Up to `resample` more rounds replace groups whose rewards are all equal. The metrics cover all rounds."""
-        rollout, played, too_long = self.config.rollout, list[Group](), 0
+        rollout, played, too_long, times = self.config.rollout, list[Group](), 0, Metrics()
         for attempt in range(1 + resample):
             drawn = self.task.prompts.draw(position, rollout.prompts_per_step)
             occasion = f"{step}.{attempt}" if attempt else step
-            played += self.play(drawn.prompts, rollout.group_size, rollout.temperature, occasion)
+            played += self.play(drawn.prompts, rollout.group_size, rollout.temperature, occasion, times)
             position, too_long = drawn.position, too_long + drawn.too_long
             if sum(not _agrees(group) for group in played) >= rollout.prompts_per_step:
                 break
         kept = sorted(played, key=_agrees)[: rollout.prompts_per_step] if attempt else played
         metrics = summarize(played) | {"prompts/sampled": len(played), "prompts/too_long": too_long}
-        return Batch([episode for group in kept for episode in group], position, metrics)
+        completions = [episode.completion for group in played for episode in group]
+        metrics["staleness"] = step - 1 - min(completion.policy_version for completion in completions)
+        metrics["tokens_per_s/rollout"] = sum(len(completion.ids) for completion in completions) / times["time/rollout"]
+        return Batch([episode for group in kept for episode in group], position, metrics | times)
 
     def weigh(self, episodes: Sequence[Episode], recipe: Recipe) -> tuple[list[Sample], Metrics]:
         """With a KL penalty in the reward this calls the trainer."""

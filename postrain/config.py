@@ -63,6 +63,7 @@ class RolloutConfig:
     max_sequences: int = 256
     batch_tokens: int = 2048
     kv_cache_gb: float | None = None
+    max_staleness: int = 0
 
     @property
     def max_length(self) -> int:
@@ -129,7 +130,7 @@ class KlConfig(RegularizerConfig):
 
 @dataclass
 class ImportanceConfig:
-    mode: str = "none"
+    mode: str = "auto"
     level: str = "token"
     low: float = 0.0
     high: float = 2.0
@@ -182,6 +183,7 @@ class ClusterConfig:
     device: str = "auto"
     colocate: bool = True
     offload: bool = False
+    sync: str = "auto"
     wait_s: float = 300.0
     timeout_s: float = 7200.0
 

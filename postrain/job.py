@@ -17,7 +17,7 @@ from postrain.models.layout import check_layouts, rehearsal_layers
 from postrain.models.storage import packed_weights
 from postrain.models.weights import BaseWeights, has_weights
 from postrain.tasks.task import Task
-from postrain.tracking.checkpoints import Manifest, Progress, is_checkpoint, read_manifest
+from postrain.tracking.checkpoints import Manifest, Progress, is_checkpoint, read_manifest, remove_checkpoint
 from postrain.tracking.console import say
 from postrain.tracking.events import kept_overrides, read_events
 from postrain.tracking.run_folder import RunFolder
@@ -89,7 +89,8 @@ class Job:
         self.folder = RunFolder(config.run.dir)
         self.folder.refuse_foreign()
         if config.run.rehearsal:  # it always starts afresh
-            self.folder.remove_checkpoints(list(self.folder.checkpoints()))
+            for checkpoint in self.folder.checkpoints().values():
+                remove_checkpoint(checkpoint)
         self.find_start()
         self.task = Task(config, self.model.folder)
         wanted = max(1, config.run.steps - self.progress.step) * config.rollout.prompts_per_step

@@ -62,7 +62,7 @@ def launched(job: Job) -> Iterator[Loaded]:
         placed(config, environment, logs) as placement,
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
     ):
-        engines = Engines(config, placement)
+        engines = Engines(config, job.model.spec, placement)
         check_versions(engines)
         hardware = _hardware(engines)
         _fitting_plan(job, hardware)  # before a download of hundreds of gigabytes

@@ -1,29 +1,20 @@
 """The RL loop."""
 
 import math
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing
 from dataclasses import replace
 
 from postrain.algo.recipe import Recipe
-from postrain.batch import Collector, Metrics, as_record, summarize
+from postrain.batch import Collector, Metrics, as_record, summarize, timed
 from postrain.config import as_overrides
-from postrain.files import staged
 from postrain.job import Job
 from postrain.launch import Loaded
+from postrain.rollouts import Rollouts
 from postrain.supervisor import Supervisor
-from postrain.tracking.checkpoints import Manifest, write_manifest
+from postrain.tracking.checkpoints import Manifest, Order
 from postrain.tracking.console import StepLines, say
 from postrain.tracking.events import Event
 from postrain.tracking.wandb_log import WandbLog
-
-
-@contextmanager
-def _timed(metrics: Metrics, phase: str) -> Iterator[None]:
-    start = time.perf_counter()
-    yield
-    metrics[f"time/{phase}"] = time.perf_counter() - start
 
 
 def _due(step: int, every: int) -> bool:
@@ -34,24 +25,44 @@ class Loop:
     def __init__(self, job: Job, loaded: Loaded, wandb: WandbLog) -> None:
         self.job, self.loaded, self.engines, self.folder, self.wandb = job, loaded, loaded.engines, job.folder, wandb
         self.lines = StepLines(job.config.run.steps)
+        self.audited = self.saving = False
 
     def run(self) -> None:
         self.start()
-        audited = False
-        while (step := self.progress.step + 1) <= self.config.run.steps:
-            metrics = self.step(step)
-            last = step == self.config.run.steps
-            if last or _due(step, self.config.eval.every):
-                metrics |= self.evaluate()
-            findings = self.supervisor.observe(step, metrics)
-            self.log(metrics)
-            if rollback := self.supervisor.act(findings):
-                self.roll_back(rollback)
-            elif last or _due(step, self.config.checkpoint.every):
-                self.save()
-            if not audited:
-                self.loaded.audit(self.job, "after_first_step")
-                audited = True
+        try:
+            while rollback := self.train():
+                say(f"Rolling back to step {rollback.rolled_back_to} with {as_overrides(rollback.overrides)}")
+                self.job.find_start()
+                self.start()
+                self.engines.write_adapter(self.folder.adapter)
+        except BaseException:
+            if self.saving:
+                self.engines.rescue_save()
+            raise
+
+    def train(self) -> Event | None:
+        """Up to the last step, or to a rollback."""
+        with closing(Rollouts(self.collector, self.progress)) as self.rollouts:
+            self.rollouts.sync(self.progress.step)
+            if self.progress.step == 0 and (metrics := self.evaluate()):
+                self.log(metrics)
+            while (step := self.progress.step + 1) <= self.config.run.steps:
+                metrics = self.step(step)
+                last = step == self.config.run.steps
+                if last or _due(step, self.config.eval.every):
+                    metrics |= self.evaluate()
+                findings = self.supervisor.observe(step, metrics)
+                self.log(metrics)
+                self.finish_save(wait=bool(findings or metrics["not_finite"]))  # the guard may need that checkpoint
+                if rollback := self.supervisor.act(findings):
+                    return rollback
+                if not self.audited:
+                    self.loaded.audit(self.job, "after_first_step")
+                    self.audited = True
+                if last or _due(step, self.config.checkpoint.every):
+                    self.save()
+        self.finish_save(wait=True)
+        return None
 
     def start(self) -> None:
         """From the job's checkpoint, its warm start or a fresh adapter."""
@@ -65,21 +76,22 @@ class Loop:
             self.engines.on_trainers("warm_start", warm_start.folder)
         self.folder.begin(self.config, self.progress.step)
         self.supervisor = Supervisor(self.config, self.folder, self.progress.step)
-        self.engines.sync(self.progress.step)
-        if self.progress.step == 0 and (metrics := self.evaluate()):
-            self.log(metrics)
 
     def step(self, step: int) -> Metrics:
         recipe, times = Recipe.at(self.config, step), Metrics()
-        with _timed(times, "step"):
-            with _timed(times, "rollout"):
-                batch = self.collector.collect(step, self.progress.prompts_used, recipe.objective.resample)
-            with _timed(times, "train"), self.engines.training():
+        with timed(times, "step"):
+            with timed(times, "wait"):
+                batch = self.rollouts.take(step)
+            with timed(times, "train"), self.engines.training():
                 samples, trained = self.collector.weigh(batch.episodes, recipe)
                 self.folder.log_samples(step, records := list(map(as_record, batch.episodes, samples)))
                 trained |= self.engines.on_batch("train_step", samples, step)
-            with _timed(times, "sync"):
-                self.engines.sync(step)
+            with timed(times, "wait"):
+                due = self.rollouts.sync_is_due()
+            with timed(times, "sync"):
+                if due:
+                    self.rollouts.sync(step)
+        times["tokens_per_s/train"] = sum(map(len, samples)) / times["time/train"]
         if _due(step, self.config.eval.every) or step == self.config.run.steps:
             self.wandb.log_samples(step, records)
         updates = int(trained["updates"])
@@ -90,8 +102,9 @@ class Loop:
     def evaluate(self) -> Metrics:
         metrics = Metrics()
         if held_out := self.job.task.prompts.held_out:
-            with _timed(metrics, "eval"):
-                summary = summarize(self.collector.play(held_out, 1, self.config.eval.temperature, "eval"))
+            with timed(metrics, "eval"):
+                self.rollouts.sync(self.progress.step)
+                summary = summarize(self.collector.play(held_out, 1, self.config.eval.temperature, "eval", {}))
             metrics |= {"eval/reward": summary["reward/mean"], "eval/length": summary["length/mean"]}
         return metrics
 
@@ -101,16 +114,13 @@ class Loop:
         self.wandb.log(self.progress.step, metrics)
 
     def save(self) -> None:
-        """The checkpoint comes last, so that a run that resumes from it finds everything else written."""
-        self.engines.write_adapter(self.folder.adapter)
+        """The trainer writes in the background."""
+        self.finish_save(wait=True)
+        step = self.progress.step
         manifest = Manifest(self.progress, self.loaded.fingerprint, self.job.model.spec.settings())
-        with staged(self.folder.checkpoint(self.progress.step)) as draft:
-            draft.mkdir()
-            write_manifest(draft, manifest, self.engines.on_trainers("save_checkpoint", draft))
-        self.folder.prune_checkpoints(self.config.checkpoint.keep, self.supervisor.protected_checkpoints())
+        obsolete = self.supervisor.obsolete_checkpoints(step)
+        self.engines.begin_save(Order(self.folder.checkpoint(step), manifest, self.folder.adapter, obsolete))
+        self.saving = True
 
-    def roll_back(self, event: Event) -> None:
-        say(f"Rolling back to step {event.rolled_back_to} with {as_overrides(event.overrides)}")
-        self.job.find_start()
-        self.start()
-        self.engines.write_adapter(self.folder.adapter)
+    def finish_save(self, wait: bool) -> None:
+        self.saving = self.saving and not all(self.engines.on_trainers("finish_save", wait))

@@ -1,6 +1,7 @@
 """What crosses between the loop, the sampler and the trainer: token ids and logprobs, never text."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -30,6 +31,13 @@ class Completion:
     policy_version: int
     # `[tokens, layers, top_k]`: the experts that the sampler chose for the prompt and all of `ids` but the last
     routes: np.ndarray | None = field(default=None, compare=False, repr=False)
+    # False for the tokens that an environment added. They are context only, and have no entry in `logprobs`.
+    mask: list[bool] | None = None
+
+    @property
+    def sampled(self) -> Sequence[int]:
+        """Where in `ids` the model's own tokens are."""
+        return range(len(self.ids)) if self.mask is None else [i for i, own in enumerate(self.mask) if own]
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,14 @@ from postrain.tracking.wandb_log import WandbLog
 
 # Settings that loaded engines, their memory plan and their checks do not depend on.
 _FREE_SECTIONS = ("run", "optim", "algo", "guard", "wandb", "checkpoint", "data", "reward")
-_FREE_KEYS = ("lora.init_from", "eval.every", "eval.temperature", "rollout.temperature", "rollout.top_p")
+_FREE_KEYS = (
+    "lora.init_from",
+    "eval.every",
+    "eval.temperature",
+    "rollout.temperature",
+    "rollout.top_p",
+    "rollout.max_staleness",
+)
 
 
 def _engine_settings(config: Config) -> dict[str, Any]:

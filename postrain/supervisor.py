@@ -1,6 +1,7 @@
 """Acts on what the guard finds, and knows which checkpoints a rollback could need."""
 
 from dataclasses import asdict
+from pathlib import Path
 
 from postrain.algo.guard import Finding, examine, last_healthy_version
 from postrain.algo.signals import KINDS
@@ -39,15 +40,21 @@ class Supervisor:
     def _rollbacks(self) -> list[int]:
         return [event.rolled_back_to for event in self.events if event.rolled_back_to is not None]
 
-    def _checkpoint_at(self, version: int) -> int:
+    def _checkpoint_at(self, version: int, *coming: int) -> int:
         """The newest up to `version`, but none older than the last rollback's. 0 is the run's start."""
-        return max([0, *self._rollbacks[-1:], *(step for step in self.folder.checkpoints() if step <= version)])
+        steps = [*self.folder.checkpoints(), *coming]
+        return max([0, *self._rollbacks[-1:], *(step for step in steps if step <= version)])
 
-    def protected_checkpoints(self) -> set[int]:
-        """For each kind of collapse the last one before any sign of it, and the next, which may yet prove healthy."""
+    def obsolete_checkpoints(self, coming: int) -> list[Path]:
+        """Those beyond checkpoint.keep once step `coming` is saved, unless a rollback could need them.
+
+        That is, for each kind of collapse the last one before any sign of it, and the next, which may prove healthy.
+        """
+        steps = [*self.folder.checkpoints(), coming]
         healthy = [last_healthy_version(self.history, kind, self.config.guard.window) for kind in KINDS]
-        later = [step for step in self.folder.checkpoints() if step > max(healthy)]
-        return {*map(self._checkpoint_at, healthy), *later[:1]}
+        later = [step for step in steps if step > max(healthy)]
+        spared = {*(self._checkpoint_at(version, coming) for version in healthy), *later[:1]}
+        return [self.folder.checkpoint(step) for step in steps[: -self.config.checkpoint.keep] if step not in spared]
 
     def act(self, findings: list[Finding]) -> Event | None:
         """Warns, stops, or takes the run folder back and returns the event, for the loop to start anew."""

@@ -16,12 +16,13 @@ _CHOICES = {
     "algo.normalize": ("tokens", "sequences", "constant"),
     "algo.kl.estimator": ("k1", "k2", "k3"),
     "algo.kl.place": ("loss", "reward"),
-    "algo.importance.mode": ("none", "truncate", "mask"),
+    "algo.importance.mode": ("auto", "none", "truncate", "mask"),
     "algo.importance.level": ("token", "sequence"),
     "guard.action": ("warn", "stop", "rollback"),
     **{f"{schedule}.decay": ("none", "linear", "cosine") for schedule in _SCHEDULES},
     "data.too_long": ("drop", "refuse"),
     "cluster.device": ("auto", "cpu", "cuda"),
+    "cluster.sync": ("auto", "object_store", "collective"),
 }
 _AT_LEAST = {
     "run.steps": 0,
@@ -41,6 +42,7 @@ _AT_LEAST = {
     "rollout.max_prompt_tokens": 1,
     "rollout.max_tokens": 1,
     "rollout.max_sequences": 1,
+    "rollout.max_staleness": 0,
     "rollout.temperature": 0.01,  # vLLM raises anything lower to this
     "data.generator_size": 1,
     "eval.every": 0,
@@ -104,6 +106,8 @@ def validate(config: Config) -> None:
         raise PostrainError(f"optim.betas={config.optim.betas} must be two numbers from 0 to below 1.")
     if config.cluster.offload and not config.cluster.colocate:
         raise PostrainError("cluster.offload=true needs cluster.colocate=true: on separate GPUs nothing has to move.")
+    if config.rollout.max_staleness and config.cluster.colocate:
+        raise PostrainError("rollout.max_staleness needs cluster.colocate=false: both sides then compute at once.")
     if not config.lora.refuse_unserved and not config.checks.serving:
         raise PostrainError("lora.refuse_unserved=false needs checks.serving=true, or a target could go unserved.")
     if config.rollout.batch_tokens < config.rollout.max_sequences:

@@ -1,5 +1,7 @@
 """Rollbacks and retention, on made-up metrics and empty checkpoints."""
 
+import pytest
+
 from postrain.config import Config, changed
 from postrain.supervisor import Supervisor
 from postrain.tracking.events import kept_overrides
@@ -11,7 +13,7 @@ FALLEN, BROKEN = {"reward/mean": 0}, {"not_finite": 1}
 
 def go_on(path, changes, action="rollback", **settings):
     """Resumes, and saves at every tenth step. Returns the rollback, if there is one."""
-    config, folder = changed(Config(), {"guard.action": action} | settings), RunFolder(path)
+    config, folder = changed(Config(), {"guard.action": action, "checkpoint.keep": 1} | settings), RunFolder(path)
     folder.begin(config, start := max(folder.checkpoints(), default=0))
     supervisor = Supervisor(config, folder, start)
     for step, change in enumerate(changes, start + 1):
@@ -21,8 +23,15 @@ def go_on(path, changes, action="rollback", **settings):
         if event := supervisor.act(findings):
             return event
         if step % 10 == 0:
+            for obsolete in supervisor.obsolete_checkpoints(step):
+                obsolete.rmdir()
             folder.checkpoint(step).mkdir(parents=True)
-            folder.prune_checkpoints(1, supervisor.protected_checkpoints())
+
+
+@pytest.mark.parametrize(("keep", "left"), [(3, [30, 40, 50]), (0, [10, 20, 30, 40, 50])])
+def test_retention_keeps_the_newest(tmp_path, keep, left):
+    go_on(tmp_path, [{}] * 50, **{"checkpoint.keep": keep})
+    assert list(RunFolder(tmp_path).checkpoints()) == left
 
 
 def test_a_run_that_was_only_warned_can_be_rolled_back_later_and_loses_no_checkpoint(tmp_path):

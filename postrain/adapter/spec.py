@@ -4,6 +4,7 @@ A factor is named `<module>.lora_A` or `<module>.lora_B` and is always three-dim
 `[experts, out, rank]`. The first dimension is 1 for a dense layer, and for a factor that all experts share.
 """
 
+import math
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ from postrain.models.architecture import Architecture, Projection
 from postrain.samples import derive_seed
 
 ATTENTION = "attention"
+Probe = tuple[str, float]  # an adapter that is random, of this size, on this target, and zero elsewhere
+BUCKET_VALUES = 1 << 25
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 
@@ -62,6 +65,10 @@ class Shard:
     tensors: dict[str, Tensor]
     expert_offset: int = 0
 
+    def on_host(self, dtype: torch.dtype) -> "Shard":
+        """A copy."""
+        return Shard({name: t.to(dtype, copy=True).cpu() for name, t in self.tensors.items()}, self.expert_offset)
+
     def __reduce__(self) -> tuple[Any, ...]:
         """As NumPy bytes, which Ray's object store maps into each reader instead of copying them."""
         arrays = {
@@ -103,13 +110,34 @@ class AdapterSpec:
         self.rank, self.alpha = config.rank, config.alpha
         self.targets = resolve_targets(config, architecture)
         self.shared_outer = config.expert_layout == "shared_outer" and "experts" in self.targets
-        factors = (
-            self._factor(projection, side)
-            for projection in architecture.projections()
-            if projection.target in self.targets
-            for side in "AB"
-        )
-        self.factors = {factor.name: factor for factor in factors}
+        self._by_layer = [
+            [
+                self._factor(p, side)
+                for p in architecture.layer_projections(i)
+                if p.target in self.targets
+                for side in "AB"
+            ]
+            for i in range(architecture.layers)
+        ]
+        self.layers = range(architecture.layers)
+        self.factors = self.factors_of(self.layers)
+
+    def factors_of(self, layers: range) -> dict[str, Factor]:
+        return {factor.name: factor for layer in layers for factor in self._by_layer[layer]}
+
+    def values(self, layers: range) -> int:
+        return sum(math.prod(factor.shape) for factor in self.factors_of(layers).values())
+
+    def buckets(self) -> list[range]:
+        """The runs of layers that a sync sends at a time, so that neither side holds a second whole adapter."""
+        buckets = [range(0)]
+        for layer in self.layers:
+            grown = range(buckets[-1].start, layer + 1)
+            if len(grown) > 1 and self.values(grown) > BUCKET_VALUES:
+                buckets.append(range(layer, layer + 1))
+            else:
+                buckets[-1] = grown
+        return buckets
 
     def _factor(self, projection: Projection, side: str) -> Factor:
         outer = side == ("B" if projection.leaf == "down_proj" else "A")  # the side that faces the residual stream
@@ -138,16 +166,18 @@ class AdapterSpec:
             has = ", ".join(f"{key} {ours[key]}" for key in different)
             raise PostrainError(f"{origin} holds an adapter with other settings than this run ({has}). Set {fix}.")
 
-    def assemble(self, shards: Iterable[Shard], experts: range | None = None) -> dict[str, Tensor]:
-        """The adapter as new tensors, with all experts or those given. Every expert must arrive exactly once."""
-        experts = experts or range(self.architecture.experts.count)
+    def assemble(
+        self, shards: Iterable[Shard], experts: range | None = None, layers: range | None = None
+    ) -> dict[str, Tensor]:
+        """All experts and layers, or those given, as views where one shard has them. Each must arrive exactly once."""
+        experts, factors = experts or range(self.architecture.experts.count), self.factors_of(layers or self.layers)
         pieces: dict[str, list[tuple[int, Tensor]]] = {}
         for shard in shards:
             for name, tensor in shard.tensors.items():
                 pieces.setdefault(name, []).append((shard.expert_offset, tensor))
-        require_names(self.factors, pieces, "The trainer's adapter")
+        require_names(factors, pieces, "The trainer's adapter")
         adapter = {}
-        for name, factor in self.factors.items():
+        for name, factor in factors.items():
             parts = sorted(pieces[name], key=lambda piece: piece[0])
             arrived = [i + offset * factor.per_expert for offset, tensor in parts for i in range(len(tensor))]
             if arrived != list(range(factor.shape[0])) or any(t.shape[1:] != factor.shape[1:] for _, t in parts):
@@ -155,7 +185,8 @@ class AdapterSpec:
                 raise PostrainError(f"The trainer sent {name} as {got}, which does not make up {list(factor.shape)}.")
             if factor.per_expert:
                 parts = [(o, tensor[max(0, experts.start - o) : max(0, experts.stop - o)]) for o, tensor in parts]
-            adapter[name] = torch.cat([tensor for _, tensor in parts])
+            wanted = [tensor for _, tensor in parts if len(tensor)]
+            adapter[name] = wanted[0] if len(wanted) == 1 else torch.cat(wanted)
         return adapter
 
 

@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import Any
 
 from postrain.algo import signals
-from postrain.algo.recipe import objective_of
+from postrain.algo.recipe import importance_of, objective_of
 from postrain.algo.signals import History
 from postrain.config import Config, as_overrides
 
@@ -40,7 +40,7 @@ def last_healthy_version(history: History, kind: str, window: int) -> int:
     """The newest adapter whose own samples, and those of the next steps, showed no sign of this kind of collapse."""
     for line in reversed(history):
         if _severity(line, kind) < _HEALTHY_BELOW:
-            return max(0, int(line["step"]) - window)
+            return max(0, int(line["step"] - line.get("staleness", 0)) - window)
     return 0
 
 
@@ -57,9 +57,8 @@ def examine(history: History, config: Config, repeat: bool = False) -> tuple[dic
     step, findings = int(history[-1]["step"]), []
     for kind, signal in found.items():
         if signal.severity >= 1 and (repeat or not _already_raised(history[:-1], kind)):
-            healthy = max(
-                0, min(last_healthy_version(history[:-1], kind, config.guard.window), step - signal.steps - 1)
-            )
+            before_signs = step - signal.steps - 1 - config.rollout.max_staleness
+            healthy = max(0, min(last_healthy_version(history[:-1], kind, config.guard.window), before_signs))
             suspects = [line for line in history if healthy < line["step"] <= max(healthy + 1, step - 1)]
             findings.append(Finding(kind, step, signal.evidence, *_blame(kind, suspects, config), healthy))
     return {f"guard/{kind}": signal.severity for kind, signal in found.items()}, findings
@@ -73,7 +72,7 @@ def _blame(kind: str, suspects: History, config: Config) -> tuple[str, dict[str,
         cause = "the engines round differently."
         if not config.algo.routing_replay:
             cause += " If they choose different experts, algo.routing_replay=true helps."
-        return cause, {"algo.importance.mode": "truncate"} if config.algo.importance.mode == "none" else {}
+        return cause, {"algo.importance.mode": "truncate"} if importance_of(config).mode == "none" else {}
     if kind == signals.NOT_FINITE and not objective_of(config).scale_advantages and mean("reward/std") > _HUGE_REWARD:
         return "rewards too large for advantages that are not scaled.", {"algo.scale_advantages": True}
     steps = f"steps {suspects[0]['step']:.0f} to {suspects[-1]['step']:.0f}"

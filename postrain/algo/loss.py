@@ -59,7 +59,7 @@ def _surrogate(tokens: Tokens, objective: Objective) -> tuple[Tensor, Tensor]:
 
 
 def _importance(tokens: Tokens, config: ImportanceConfig) -> tuple[Tensor, Tensor]:
-    """The weights that correct for the sampler's different rounding, and where they are out of bounds."""
+    """The weights that correct for the sampler's rounding and its older adapter, and where they are out of bounds."""
     log_ratio = tokens.old_logprobs - tokens.rollout_logprobs
     weights = _exp(tokens.per_sequence(log_ratio, mean=False) if config.level == "sequence" else log_ratio)
     bounded = weights.clamp(config.low, config.high)

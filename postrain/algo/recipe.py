@@ -31,6 +31,12 @@ def objective_of(config: Config) -> Objective:
     return replace(named, **{name: value for name, value in parts.items() if value is not None})
 
 
+def importance_of(config: Config) -> ImportanceConfig:
+    importance = config.algo.importance
+    automatic = "truncate" if config.rollout.max_staleness else "none"
+    return replace(importance, mode=automatic) if importance.mode == "auto" else importance
+
+
 def scheduled(schedule: ScheduleConfig, step: int, steps: int) -> float:
     """The factor at `step`, counted from 1. It is 1 at the end of the warm-up, and the floor once `end` has passed."""
     if step <= schedule.warmup:
@@ -60,7 +66,7 @@ class Recipe:
         kl = algo.kl.coef * scheduled(algo.kl.schedule, step, steps)
         return cls(
             objective=objective_of(config),
-            importance=algo.importance,
+            importance=importance_of(config),
             lr=optim.lr * scheduled(optim.schedule, step, steps),
             weight_decay=optim.weight_decay * scheduled(optim.weight_decay_schedule, step, steps),
             kl_in_loss=kl if algo.kl.place == "loss" else 0.0,

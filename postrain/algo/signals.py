@@ -103,7 +103,8 @@ def _length(history: History, window: int) -> Iterator[Signal]:
 
 
 def _mismatch(history: History, window: int) -> Iterator[Signal]:
-    gaps = _series(history, "mismatch/abs")
+    """The gap of samples from an older adapter is mostly what was learned since."""
+    gaps = _series([line for line in history if not line.get("staleness")], "mismatch/abs")
     for rise in _rises(gaps, window):
         evidence = (
             f"The gap between the sampler's and the trainer's logprobs grew from {rise.low:.2g} to {rise.recent:.2g}."

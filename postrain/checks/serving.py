@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from postrain.adapter.spec import Probe
 from postrain.checks.text import as_sample, natural_text
 from postrain.cluster.engines import Engines
 from postrain.errors import PostrainError
@@ -11,7 +12,6 @@ from postrain.job import Job
 from postrain.models.architecture import SparseLatentAttention
 from postrain.samples import Decoding, Request
 
-Probe = tuple[str, float]
 _PREFILL_TOKENS, _DECODE_TOKENS, _DECODE_REQUESTS = 32, 12, 4  # that are compared
 # Probes grow until they move logprobs this far on average, which is well above the rounding of the compute type.
 _PROBE_SIZES = (0.1, 0.3, 1.0, 3.0, 10.0)

@@ -1,33 +1,48 @@
 """The trainer and the samplers, as the loop sees them."""
 
 import tempfile
-from collections import Counter
+import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import ray
 
+from postrain.adapter.spec import AdapterSpec, Probe
 from postrain.cluster.group import Actor, Call, ask, finish, start
 from postrain.cluster.placement import Placement
 from postrain.config import Config
 from postrain.errors import PostrainError
 from postrain.samples import Completion, Decoding, Request, Sample
+from postrain.tracking.checkpoints import Order
 
+_RESCUE_S = 60
 _TRAINER = "postrain.trainer.trainer:Trainer"
 _SAMPLER = "postrain.rollout.sampler:Sampler"
 
 
+def _threads(actor: Actor, peers: Sequence[Actor]) -> int:
+    return max(1, actor.place.cores // sum(peer.place.address == actor.place.address for peer in peers))
+
+
+def _results(calls: Sequence[Call]) -> list[Any]:
+    """As arguments, these go from actor to actor."""
+    return [call.result for call in calls]
+
+
 class Engines:
-    def __init__(self, config: Config, placement: Placement) -> None:
+    def __init__(self, config: Config, spec: AdapterSpec, placement: Placement) -> None:
+        self.spec, self.cancelled = spec, threading.Event()
         self.config, self.trainers, self.replicas = config, placement.trainers, placement.replicas
         self.samplers = [actor for replica in self.replicas for actor in replica]
         self.actors = self.trainers + self.samplers
-        self._share_gpus = config.cluster.colocate and self.trainers[0].place.gpu is not None
+        gpu = self.trainers[0].place.gpu is not None
+        self._share_gpus = config.cluster.colocate and gpu
+        self._collective = config.cluster.sync == "collective" or (config.cluster.sync == "auto" and gpu)
 
     def finish(self, calls: Sequence[Call]) -> list[Any]:
-        return finish(calls, self.config.cluster.timeout_s)
+        return finish(calls, self.config.cluster.timeout_s, self.cancelled)
 
     def on_trainers(self, method: str, *args: Any) -> list[Any]:
         return self.finish(start(self.trainers, method, *args))
@@ -59,22 +74,44 @@ class Engines:
             self.on_samplers("release")
         self.finish(calls + self._build(self.trainers, self.trainers, _TRAINER, model_folder, scratch))
         self._hand_over_to_samplers()
+        if self.trainers[0].place.gpu is None and not self.config.cluster.address:
+            with tempfile.TemporaryDirectory(dir=scratch) as folder:
+                self.on_trainers("share_weights", Path(folder))
+                self.on_samplers("share_weights", Path(folder))
+        if self._collective:
+            self._open_channel(scratch)
+
+    def _rendezvous(self, leader: Actor, scratch: Path) -> str:
+        if self.config.cluster.address:
+            return f"tcp://{leader.place.address}:{self.finish(ask([leader], 'free_port'))[0]}"
+        return f"file://{tempfile.mkdtemp(dir=scratch)}/store"
+
+    def _open_channel(self, scratch: Path) -> None:
+        """Colocated ranks of the same number share a device."""
+        lenders = min(len(self.trainers), len(self.samplers)) if self.config.cluster.colocate else 0
+        members = self.samplers + self.trainers[lenders:]
+        ends = [(actor, number, False) for number, actor in enumerate(members)]
+        ends += [(actor, number, True) for number, actor in enumerate(self.trainers[:lenders])]
+        rendezvous, wait = self._rendezvous(members[0], scratch), self.config.cluster.timeout_s
+        calls = [start([actor], "open_channel", rendezvous, n, len(members), lends, wait) for actor, n, lends in ends]
+        self.finish([call for (call,) in calls])
+
+    def share_cores(self, concurrent: bool) -> None:
+        """Each side gets all of a node's cores, unless both compute at the same time."""
+        for side in (self.trainers, self.samplers):
+            peers = self.actors if concurrent else side
+            self.finish([call for actor in side for call in ask([actor], "use_threads", _threads(actor, peers))])
 
     def _build(
         self, ranks: list[Actor], peers: list[Actor], factory: str, model_folder: Path, scratch: Path, *args: Any
     ) -> list[Call]:
         """`ranks` form one process group. `peers` are the actors that compute at the same time."""
-        leader, per_node = ranks[0], Counter(actor.place.address for actor in peers)
-        rendezvous = f"file://{tempfile.mkdtemp(dir=scratch)}/store"
-        if self.config.cluster.address:
-            rendezvous = f"tcp://{leader.place.address}:{self.finish(ask([leader], 'free_port'))[0]}"
-        calls = []
+        rendezvous, calls = self._rendezvous(ranks[0], scratch), []
         for rank, actor in enumerate(ranks):
             place = actor.place
-            threads = max(1, place.cores // per_node[place.address])
             device = "cpu" if place.gpu is None else f"cuda:{place.gpu}"
             arguments = (self.config, model_folder, device, rank, rendezvous, *args)
-            calls += ask([actor], "build", factory, actor.log, threads, *arguments)
+            calls += ask([actor], "build", factory, actor.log, _threads(actor, peers), *arguments)
         return calls
 
     def _hand_over_to_samplers(self) -> None:
@@ -91,14 +128,31 @@ class Engines:
         yield
         self._hand_over_to_samplers()
 
-    def sync(self, version: int, probe: tuple[str, float] | None = None) -> None:
-        """Gives every sampler rank the trainer's adapter. It passes through Ray's object store, not the driver."""
-        shards = start(self.trainers, "adapter_shard", probe)
-        self.on_samplers("load_adapter", version, *(shard.result for shard in shards))
+    def sync(self, version: int, probe: Probe | None = None) -> None:
+        """Gives every sampler rank the trainer's adapter, a bucket at a time. None of it passes through the driver."""
+        for layers in self.spec.buckets():
+            if self._collective:
+                parcels = _results(start(self.trainers, "post_adapter", layers, probe))
+                sending = start(self.trainers, "send_adapter", *parcels)
+                self.finish(sending + start(self.samplers, "receive_adapter", version, layers, *parcels))
+            else:
+                shards = _results(start(self.trainers, "adapter_shard", layers, probe))
+                self.on_samplers("load_adapter", version, layers, *shards)
+
+    def _shards(self) -> list[Any]:
+        return _results(start(self.trainers, "adapter_shard", self.spec.layers))
 
     def write_adapter(self, folder: Path) -> None:
-        shards = start(self.trainers, "adapter_shard")
-        self.finish(start(self.trainers[:1], "write_adapter", folder, *(shard.result for shard in shards)))
+        self.finish(start(self.trainers[:1], "write_adapter", folder, *self._shards()))
+
+    def begin_save(self, order: Order) -> None:
+        shards, (first, *others) = self._shards(), self.trainers
+        self.finish(start([first], "begin_save", order, *shards) + start(others, "begin_save", order))
+
+    def rescue_save(self) -> None:
+        """After a failure, gives a save that has begun some time to end. The trainer may be dead or stuck."""
+        with suppress(PostrainError):
+            finish(start(self.trainers, "finish_save", True), _RESCUE_S, self.cancelled)
 
     def generate(self, groups: Sequence[Sequence[Request]], decoding: Decoding) -> list[Completion]:
         """A group's requests share a prompt, so they go to the same replica."""

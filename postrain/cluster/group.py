@@ -1,7 +1,9 @@
 """Calls a set of actors, and turns whatever goes wrong into a message that names the actor."""
 
+import threading
 import time
 from collections.abc import Iterable, Sequence
+from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,8 @@ import ray
 
 from postrain.cluster.host import Place
 from postrain.errors import PostrainError
+
+_POLL_S = 0.5
 
 
 @dataclass(frozen=True)
@@ -37,19 +41,21 @@ def ask(actors: Iterable[Actor], method: str, *args: Any) -> list[Call]:
     return [Call(actor, method, getattr(actor.handle, method).remote(*args)) for actor in actors]
 
 
-def finish(calls: Sequence[Call], timeout: float) -> list[Any]:
+def finish(calls: Sequence[Call], timeout: float, cancelled: threading.Event) -> list[Any]:
     """The results, in order. The first failure is raised at once, as the other ranks may be waiting for that one."""
     waiting, results = {call.result: call for call in calls}, {}
     deadline = time.monotonic() + timeout
     while waiting:
-        ready, _ = ray.wait(list(waiting), timeout=max(0, deadline - time.monotonic()))
-        if not ready:
+        if cancelled.is_set():
+            raise CancelledError
+        if ready := ray.wait(list(waiting), timeout=_POLL_S)[0]:
+            results[ready[0]] = _result(waiting.pop(ready[0]))
+        elif time.monotonic() > deadline:
             names = ", ".join(call.actor.name for call in waiting.values())
             late = next(iter(waiting.values()))
             raise PostrainError(
                 f"{names} did not finish {late.method} within cluster.timeout_s={timeout:g}. See {late.actor.log}."
             )
-        results[ready[0]] = _result(waiting.pop(ready[0]))
     return [results[call.result] for call in calls]
 
 

@@ -36,6 +36,9 @@ class Host:
         node = ray.get_runtime_context().get_node_id()
         return Place(node, ray.util.get_node_ip_address(), usable_cores(), gpu)
 
+    def pid(self) -> int:
+        return os.getpid()
+
     def free_port(self) -> int:
         with socket.create_server((self.place().address, 0)) as server:
             return server.getsockname()[1]
@@ -58,11 +61,14 @@ class Host:
             for stream in (sys.stdout, sys.stderr):
                 os.dup2(file.fileno(), stream.fileno())
         os.environ["OMP_NUM_THREADS"] = str(threads)
+        self.use_threads(threads)
+        module, _, name = factory.partition(":")
+        self._engine = getattr(importlib.import_module(module), name)(*args)
+
+    def use_threads(self, threads: int) -> None:
         import torch
 
         torch.set_num_threads(threads)
-        module, _, name = factory.partition(":")
-        self._engine = getattr(importlib.import_module(module), name)(*args)
 
     def call(self, method: str, *args: Any) -> Any:
         return getattr(self._engine, method)(*args)

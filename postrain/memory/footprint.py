@@ -61,8 +61,7 @@ class Model:
         return 1 if projection.leaf in _WHOLE_ON_EVERY_RANK else tp
 
     def adapter_values(self, layers: range | None = None, expert_ways: int = 1) -> int:
-        here = {p for i in layers or range(self.architecture.layers) for p in self.architecture.layer_projections(i)}
-        factors = [factor for factor in self.spec.factors.values() if factor.projection in here]
+        factors = self.spec.factors_of(layers or self.spec.layers).values()
         return sum(math.prod(factor.shape) // (expert_ways if factor.per_expert else 1) for factor in factors)
 
     def trainer_state(self, layers: range) -> Counter[str]:

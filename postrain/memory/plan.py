@@ -102,9 +102,14 @@ def _trainer(model: Model, layers: range, stage: int) -> Phases:
     if layers.stop == model.architecture.layers:
         work[kind.LOGITS] = activations.training_logits(model)
     idle = _without_base(state) if config.cluster.offload else state
-    # A GPU's tensors leave one at a time; on a CPU the copy that is sent or written is in the same memory.
+    # A GPU's tensors leave one at a time; on a CPU the copy that is written is in the same memory.
     copy = Counter() if model.gpu else Counter({kind.TRANSFER: state[kind.ADAPTER] * model.value_bytes // 4})
-    return {"load": state, "rollout": idle, "train": state + work, "sync": idle + copy, "save": idle + copy}
+    return {"load": state, "rollout": idle, "train": state + work, "sync": idle + _bucket(model), "save": idle + copy}
+
+
+def _bucket(model: Model) -> Counter[str]:
+    """As it travels, and once more as it is put together."""
+    return Counter({kind.TRANSFER: 2 * max(map(model.spec.values, model.spec.buckets())) * model.value_bytes})
 
 
 def _rollout(model: Model, sequences: int, cache_bytes: int) -> Phases:
@@ -114,9 +119,16 @@ def _rollout(model: Model, sequences: int, cache_bytes: int) -> Phases:
     work = Counter({kind.ACTIVATIONS: activations.sampling(model)})
     work[kind.LOGITS] = activations.sampling_logits(model, sequences)
     cached = state + Counter({kind.KV_CACHE: cache_bytes})
-    asleep = (runtime if config.cluster.offload else state) if model.gpu and config.cluster.colocate else cached
+    asleep = (runtime if config.cluster.offload else state) if model.gpu else cached
+    beside = asleep if config.cluster.colocate else cached + work  # on devices of its own it may sample ahead
     # A colocated trainer loads only after the sampler has released its cache.
-    return {"load": state + work, "rollout": cached + work, "train": asleep, "sync": cached, "save": cached}
+    return {
+        "load": state + work,
+        "rollout": cached + work,
+        "train": beside,
+        "sync": cached + _bucket(model),
+        "save": cached,
+    }
 
 
 def _cache_bytes(model: Model, hardware: Hardware, stages: list[Phases], sequences: int) -> int:
@@ -127,7 +139,7 @@ def _cache_bytes(model: Model, hardware: Hardware, stages: list[Phases], sequenc
     room = _CPU_CACHE
     if model.gpu:
         beside = max(stage["rollout"].total() for stage in stages) if config.cluster.colocate else 0
-        room = int(hardware.gpu_bytes * (1 - _HEADROOM)) - beside - _rollout(model, sequences, 0)["rollout"].total()
+        room = int(hardware.gpu_bytes * (1 - _HEADROOM)) - beside - _peak(_rollout(model, sequences, 0))
     return max(one, min(room, sequences * one))
 
 
@@ -143,17 +155,15 @@ def _host(model: Model, hardware: Hardware, trainer: Phases, rollout: Phases) ->
         min(per_node, config.rollout.workers * config.rollout.tp),
     )
     adapter = model.adapter_values() * model.value_bytes
-    received = model.adapter_values(expert_ways=config.rollout.tp if config.rollout.expert_parallel else 1)
-    # Ray's object store keeps the pages of the adapter that passes through it, and vLLM a host copy of its part.
-    resident = _DRIVER_AND_RAY + adapter + samplers * received * model.value_bytes
-    extra = {"sync": adapter + samplers * received * model.value_bytes, "save": 3 * 4 * model.adapter_values()}
+    # Ray's object store keeps the pages of the adapter that is saved, and a checkpoint is written during any phase.
+    resident = _DRIVER_AND_RAY + 2 * adapter + 3 * 4 * model.adapter_values()
     if not model.gpu:
         own = {phase: trainers * trainer[phase].total() + samplers * rollout[phase].total() for phase in PHASES}
-        return {phase: resident + own[phase] + extra.get(phase, 0) for phase in PHASES}
+        return {phase: resident + own[phase] for phase in PHASES}
     resident += (trainers + samplers) * _HOST_RUNTIME[True]
     if config.cluster.offload:
         resident += trainers * base_bytes(trainer) + samplers * (base_bytes(rollout) + rollout["load"][kind.ADAPTER])
-    return {phase: resident + extra.get(phase, 0) for phase in PHASES}
+    return dict.fromkeys(PHASES, resident)
 
 
 def make_plan(config: Config, architecture: Architecture, is_packed: Callable[[str], bool], hardware: Hardware) -> Plan:

@@ -6,10 +6,9 @@ experts with many rows are instead decoded a tile at a time, for the library's G
 
 import ctypes
 from collections.abc import Iterator
-from functools import cache
+from functools import lru_cache
 
 import numba
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,15 +23,18 @@ _CPU, _ONE = torch.device("cpu"), torch.ones(1, dtype=torch.float32, device="cpu
 _BITS = {torch.float32: cpu_kernels.FLOAT32, torch.bfloat16: cpu_kernels.BFLOAT16, torch.uint8: cpu_kernels.NVFP4}
 
 
-@cache
-def _threads() -> int:
+@lru_cache(maxsize=1)
+def _use_threads(threads: int) -> int:
     """Gives numba as many threads as PyTorch has, and undoes what its start-up does to the OpenMP pool they share."""
-    threads = torch.get_num_threads()
     numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
     torch.set_num_threads(threads)
     # numba allows nested teams. MKL then starts new threads for every product inside attention, 30 times slower.
     ctypes.CDLL(None).omp_set_max_active_levels(1)
     return threads
+
+
+def _threads() -> int:
+    return _use_threads(torch.get_num_threads())
 
 
 def _scratch() -> int:
@@ -48,7 +50,7 @@ def _matrix(tensor: Tensor) -> tuple[int, int, int]:
     return tensor.data_ptr(), _BITS[tensor.dtype], tensor.shape[-1] * tensor.element_size()
 
 
-def _multiply(mode: int, x: Tensor, weight: Weight, spans: np.ndarray, out: Tensor) -> None:
+def _multiply(mode: int, x: Tensor, weight: Weight, spans: Tensor, out: Tensor) -> None:
     x, scales, factors = _in_words(x), _ONE, _ONE
     if isinstance(weight, Packed):
         values, scales = weight.codes.contiguous(), weight.block_scales.contiguous()
@@ -56,7 +58,7 @@ def _multiply(mode: int, x: Tensor, weight: Weight, spans: np.ndarray, out: Tens
     else:
         values = _in_words(weight)
     matrices = _matrix(x), (*_matrix(values), scales.data_ptr()), (*_matrix(out), factors.data_ptr())
-    cpu_kernels.multiply(mode, *matrices, (len(x), out.shape[-1], x.shape[1]), spans, _scratch(), _threads())
+    cpu_kernels.multiply(mode, *matrices, (len(x), out.shape[-1], x.shape[1]), spans.numpy(), _scratch(), _threads())
 
 
 def decode(codes: Tensor, block_scales: Tensor, out: Tensor) -> None:
@@ -96,7 +98,7 @@ def _product(mode: int, x: Tensor, weight: Weight, groups: Groups, out_dtype: to
     columns, spans = weight.shape[1 if mode == cpu_kernels.FORWARD else 2], groups.spans
     out = torch.empty(len(x), columns, dtype=torch.float32 if columns % 2 else out_dtype)
     if NATIVE_BF16 and x.dtype == out_dtype == torch.bfloat16 and min(weight.shape[1:]) >= _LIBRARY_MIN_SIDE:
-        spans = spans.copy()
+        spans = spans.clone()
         for expert, rows in groups.occupied():
             if rows.stop - rows.start >= _LIBRARY_MIN_ROWS:
                 _library_product(mode, x[rows], weight, expert, out[rows])

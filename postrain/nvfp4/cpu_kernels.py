@@ -311,7 +311,11 @@ def _task(x: Any, weight: Any, out: Any, size: Any, transpose: bool, scratch: in
                 _widen(source, x[1], depth - i, inputs + 4 * (row * _DEPTH + i))
         for column in range(0, columns, _WIDTH):
             width = min(_WIDTH, columns - column)
-            at = column * weight[2] + (done * weight[1] >> 3) if transpose else done * weight[2] + (column * weight[1] >> 3)
+            at = (
+                column * weight[2] + (done * weight[1] >> 3)
+                if transpose
+                else done * weight[2] + (column * weight[1] >> 3)
+            )
             if transpose:
                 _panel_of_columns(weight[0] + at, weight[3] + (at >> 3), weight[1], weight[2], depth, width, scratch)
             else:
@@ -367,7 +371,8 @@ def decode(codes: int, scales: int, blocks: int, out: int, bits: int, one: int, 
     """`out` = code * block scale. That has at most six significant bits, so bfloat16 holds it exactly."""
     share = -(-blocks // threads)
     for thread in prange(threads):
-        first, decoded = np.intp(thread) * share, scratch + np.intp(thread) * SCRATCH_BYTES
+        number: Any = np.intp(thread)
+        first, decoded = number * share, scratch + number * SCRATCH_BYTES
         for block in range(first, min(first + share, blocks)):
             _decode_block(codes + 8 * block, scales + block, decoded)
             for i in range(0, BLOCK, _LANES):

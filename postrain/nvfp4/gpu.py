@@ -1,6 +1,12 @@
-"""Grouped matrix products on a GPU: Triton decodes a few experts into a reused buffer, for the library's GEMM."""
+"""Grouped matrix products on a GPU. Nothing here waits for the device.
+
+With few rows per expert, reading the weights is the cost, and one kernel multiplies from the packed bytes. With many,
+a second stream decodes some experts into one half of a reused buffer while the library's GEMM reads the other half.
+"""
 
 from collections.abc import Iterator
+from functools import cache
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,9 +16,11 @@ from torch import Tensor
 from postrain.nvfp4.buffers import decode_buffer
 from postrain.nvfp4.codec import GPU_BUFFER_VALUES, Packed, Weight
 from postrain.nvfp4.groups import Groups
-from postrain.nvfp4.triton_kernels import decode_kernel
+from postrain.nvfp4.triton_kernels import decode_kernel, fused_kernel
 
 BLOCKS_PER_PROGRAM = 256
+FUSED_MAX_ROWS = 64  # on average, over the experts that have any
+FUSED_TILE_ROWS, FUSED_SIDE = (16, 32, 64), 64
 
 
 def decode(codes: Tensor, block_scales: Tensor, out: Tensor) -> None:
@@ -22,51 +30,72 @@ def decode(codes: Tensor, block_scales: Tensor, out: Tensor) -> None:
     decode_kernel[grid](codes, block_scales.view(torch.uint8), out, blocks, BLOCKS=BLOCKS_PER_PROGRAM)
 
 
-def _chunks(weight: Weight, groups: Groups, x: Tensor) -> Iterator[tuple[slice, Tensor, Tensor, Tensor | None]]:
-    """For each run of experts that has rows: the rows, the matrices, the group ends and each row's global scale."""
-    experts, height, width = weight.shape
-    step = max(1, GPU_BUFFER_VALUES // (height * width)) if isinstance(weight, Packed) else experts
-    for first in range(0, experts, step):
-        last = min(first + step, experts)
-        rows = slice(groups.bounds[first], groups.bounds[last])
-        if rows.start == rows.stop:
-            continue
-        ends = groups.ends(x.device)[first:last] - rows.start
-        if isinstance(weight, Tensor):
-            yield rows, weight, ends, None
-            continue
-        matrices = decode_buffer((last - first) * height * width, x.dtype, x.device).view(-1, height, width)
-        decode(weight.codes[first:last], weight.block_scales[first:last], matrices)
-        counts = ends.diff(prepend=ends.new_zeros(1))
-        scales = weight.global_scale[first:last].repeat_interleave(counts, output_size=rows.stop - rows.start)
-        yield rows, matrices, ends, scales[:, None]
+def _fused(x: Tensor, weight: Packed, groups: Groups, mean_rows: float, out: Tensor, forward: bool) -> None:
+    rows = next((size for size in FUSED_TILE_ROWS if size >= 1.5 * mean_rows), FUSED_TILE_ROWS[-1])
+    tiles, (_, height, width) = groups.tiles(rows, x.device), weight.shape
+    tensors = weight.codes, weight.block_scales.view(torch.uint8), weight.global_scale
+    grid = (triton.cdiv(out.shape[1], FUSED_SIDE), len(tiles))
+    fused_kernel[grid](x, *tensors, tiles, out, height, width, forward, rows, FUSED_SIDE)
 
 
-def _multiply(x: Tensor, weight: Weight, groups: Groups, out_dtype: torch.dtype, transpose: bool) -> Tensor:
-    out = x.new_empty(len(x), weight.shape[1 if transpose else 2], dtype=out_dtype)
-    for rows, matrices, ends, scales in _chunks(weight, groups, x):
-        matrices = matrices.mT if transpose else matrices
-        if len(matrices) > 1:
-            product = F.grouped_mm(x[rows], matrices, offs=ends)
-        elif out_dtype == x.dtype:
-            product = x[rows] @ matrices[0]
-        else:
-            product = torch.mm(x[rows], matrices[0], out_dtype=out_dtype)
-        if scales is not None:
-            torch.mul(product, scales, out=out[rows])
-        else:  # unpacked weights are one chunk
-            return product.to(out_dtype)
+@cache
+def _decoding_stream(device: torch.device) -> Any:
+    return torch.get_device_module(device).Stream(priority=-1)  # or its work would queue behind the whole GEMM
+
+
+def _decoded(weight: Packed, groups: Groups, x: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """Each run of experts that has rows, with its matrices. The next run is decoded while the caller multiplies."""
+    count, height, width = weight.shape
+    step = min(count, max(1, GPU_BUFFER_VALUES // (2 * height * width)))
+    runs = [slice(first, min(first + step, count)) for first in range(0, count, step)]
+    runs = [run for run in runs if groups.bounds[run.start] < groups.bounds[run.stop]]
+    halves = decode_buffer(min(2, len(runs)) * step * height * width, x.dtype, x.device).view(-1, step, height, width)
+    matrices = [halves[i % 2, : run.stop - run.start] for i, run in enumerate(runs)]
+    streams = torch.get_device_module(x.device)
+    main, side = streams.current_stream(), _decoding_stream(x.device)
+    decode(weight.codes[runs[0]], weight.block_scales[runs[0]], matrices[0])
+    for i, run in enumerate(runs[1:]):
+        side.wait_stream(main)  # for the GEMM that read the half that is about to be overwritten
+        with streams.stream(side):
+            decode(weight.codes[run], weight.block_scales[run], matrices[i + 1])
+        yield runs[i], matrices[i]
+        main.wait_stream(side)
+    yield runs[-1], matrices[-1]
+
+
+def _library(x: Tensor, matrices: Tensor, ends: Tensor, out_dtype: torch.dtype, forward: bool) -> Tensor:
+    matrices = matrices.mT if forward else matrices
+    if len(matrices) > 1:
+        return F.grouped_mm(x, matrices, offs=ends)
+    return x @ matrices[0] if out_dtype == x.dtype else torch.mm(x, matrices[0], out_dtype=out_dtype)
+
+
+def _multiply(x: Tensor, weight: Weight, groups: Groups, out_dtype: torch.dtype, forward: bool) -> Tensor:
+    if isinstance(weight, Tensor) and len(x):
+        return _library(x, weight, groups.ends(x.device), out_dtype, forward).to(out_dtype)
+    out = x.new_empty(len(x), weight.shape[1 if forward else 2], dtype=out_dtype)
+    if isinstance(weight, Tensor) or not len(x):
+        return out
+    if (mean_rows := len(x) / sum(1 for _ in groups.occupied())) <= FUSED_MAX_ROWS:
+        _fused(x, weight, groups, mean_rows, out, forward)
+        return out
+    ends = groups.ends(x.device)
+    scales = weight.global_scale.repeat_interleave(ends.diff(prepend=ends.new_zeros(1)), output_size=len(x))
+    for run, matrices in _decoded(weight, groups, x):
+        rows = slice(groups.bounds[run.start], groups.bounds[run.stop])
+        product = _library(x[rows], matrices, ends[run] - rows.start, out_dtype, forward)
+        torch.mul(product, scales[rows, None], out=out[rows])
     return out
 
 
 def matmul(x: Tensor, weight: Weight, groups: Groups, out_dtype: torch.dtype) -> Tensor:
     """`x @ W.T` for each group."""
-    return _multiply(x.contiguous(), weight, groups, out_dtype, transpose=True)
+    return _multiply(x.contiguous(), weight, groups, out_dtype, forward=True)
 
 
 def input_grad(grad: Tensor, weight: Weight, groups: Groups, out_dtype: torch.dtype) -> Tensor:
     """`grad @ W` for each group."""
-    return _multiply(grad.to(out_dtype).contiguous(), weight, groups, out_dtype, transpose=False)
+    return _multiply(grad.to(out_dtype).contiguous(), weight, groups, out_dtype, forward=False)
 
 
 def weight_grad(grad: Tensor, x: Tensor, groups: Groups) -> Tensor:

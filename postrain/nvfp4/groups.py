@@ -1,10 +1,9 @@
 """How the rows of a grouped matrix product are divided among experts."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,7 +13,8 @@ class Groups:
 
     def __init__(self, counts: Sequence[int]) -> None:
         self.bounds = [0, *accumulate(counts)]
-        self._ends: Tensor | None = None
+        self._ends: dict[torch.device, Tensor] = {}
+        self._tiles: dict[tuple[int, torch.device], Tensor] = {}
 
     def __len__(self) -> int:
         return len(self.bounds) - 1
@@ -24,11 +24,23 @@ class Groups:
         return ((e, slice(start, end)) for e, (start, end) in enumerate(pairwise(self.bounds)) if end > start)
 
     @cached_property
-    def spans(self) -> np.ndarray:
+    def spans(self) -> Tensor:
         """`[experts, 2]`: each one's first row and the end of its rows."""
-        return np.array(list(pairwise(self.bounds)), np.int64)
+        return torch.tensor(list(pairwise(self.bounds)), device="cpu")
 
     def ends(self, device: torch.device) -> Tensor:
-        if self._ends is None:
-            self._ends = torch.tensor(self.bounds[1:], dtype=torch.int32).to(device, non_blocking=True)
-        return self._ends
+        if device not in self._ends:
+            self._ends[device] = torch.tensor(self.bounds[1:], dtype=torch.int32).to(device, non_blocking=True)
+        return self._ends[device]
+
+    def tiles(self, size: int, device: torch.device) -> Tensor:
+        """`[tiles, 3]`: for each stretch of up to `size` rows, its expert, its first row and its expert's end."""
+        if (size, device) not in self._tiles:
+            tiles = [(e, at, rows.stop) for e, rows in self.occupied() for at in range(rows.start, rows.stop, size)]
+            self._tiles[size, device] = torch.tensor(tiles, dtype=torch.int32).to(device, non_blocking=True)
+        return self._tiles[size, device]
+
+
+@lru_cache(maxsize=64)
+def one_group(rows: int) -> Groups:
+    return Groups([rows])

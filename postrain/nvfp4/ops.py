@@ -3,6 +3,7 @@
 Forward and input gradient both decode from the one packed copy; nothing decoded is kept between them.
 """
 
+from functools import cache
 from types import ModuleType
 from typing import Any
 
@@ -11,11 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from postrain.nvfp4.codec import Packed, Weight
-from postrain.nvfp4.groups import Groups
+from postrain.nvfp4.groups import Groups, one_group
 
 _RANK_MULTIPLE = 8  # a GPU's grouped GEMM needs rows of a multiple of 16 bytes
 
 
+@cache
 def _backend(device: torch.device) -> ModuleType:
     # Imported on use: a GPU machine needs no numba, and a CPU no Triton.
     if device.type == "cpu":
@@ -55,16 +57,18 @@ def grouped_linear(x: Tensor, weight: Weight, groups: Groups, out_dtype: torch.d
     A plain weight is rounded to `x`'s type for the product, so it can be a float32 master weight.
     """
     if weight.shape[0] == 1:  # one matrix, shared by all groups
-        groups = Groups([len(x)])
+        groups = one_group(len(x))
     if (len(groups), groups.bounds[-1], x.shape[1]) != (weight.shape[0], len(x), weight.shape[2]):
         raise ValueError(f"Cannot multiply {tuple(x.shape)}, cut at {groups.bounds}, by {tuple(weight.shape)}.")
+    if not torch.is_grad_enabled():
+        return _backend(x.device).matmul(x, _as_used(weight, x.dtype), groups, out_dtype or x.dtype)
     return _GroupedLinear.apply(x, weight, groups, out_dtype or x.dtype)
 
 
 def linear(x: Tensor, weight: Weight, out_dtype: torch.dtype | None = None) -> Tensor:
     """`x @ W.T` for `x` of shape `[..., in]`."""
     rows = x.reshape(-1, x.shape[-1])
-    out = grouped_linear(rows, weight.unsqueeze(0), Groups([len(rows)]), out_dtype)
+    out = grouped_linear(rows, weight.unsqueeze(0), one_group(len(rows)), out_dtype)
     return out.view(*x.shape[:-1], weight.shape[0])
 
 
@@ -72,7 +76,8 @@ def grouped_lora(x: Tensor, a: Tensor, b: Tensor, groups: Groups, scale: float =
     """`scale * x @ A[e].T @ B[e].T`. A factor whose first dimension is 1 is shared by all experts."""
     if padding := -a.shape[1] % _RANK_MULTIPLE:
         a, b = F.pad(a, (0, 0, 0, padding)), F.pad(b, (0, padding))
-    return grouped_linear(grouped_linear(x, a, groups) * scale, b, groups)
+    inner = grouped_linear(x, a, groups)
+    return grouped_linear(inner if scale == 1 else inner * scale, b, groups)
 
 
 def dequantize(weight: Packed, dtype: torch.dtype) -> Tensor:

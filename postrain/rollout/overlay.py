@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.lora.lora_model import LoRAModel
-from vllm.lora.lora_weights import LoRALayerWeights, PackedLoRALayerWeights
 from vllm.lora.request import LoRARequest
 
 from postrain.adapter.spec import AdapterSpec
 from postrain.errors import PostrainError, some_of
+from postrain.models.architecture import GATED_MLP
 
 _EXPERT_ORDER = ("gate_proj", "down_proj", "up_proj")  # vLLM's w1, w2 and w3
 
@@ -22,71 +22,90 @@ class Overlay:
         self.manager, self.spec, self.experts = manager, spec, experts
         self.projections = {factor.projection.name: factor.projection for factor in spec.factors.values()}
         self.request: Any = None
-        self._loads = 0
+        self._loads = self._next_layer = 0
 
     def require_slots(self) -> None:
         """vLLM ignores tensors that match none of its modules."""
         if homeless := self.projections.keys() - {name for name, *_ in self._slots()}:
             raise PostrainError(f"vLLM has no adapter slot for {some_of(homeless)}. Remove it from lora.targets.")
 
-    def load(self, adapter: Mapping[str, Tensor]) -> None:
-        """`adapter` has this rank's experts. Each gets a new name, as cached prefixes are keyed by it."""
+    def load(self, layers: range, adapter: Mapping[str, Tensor]) -> None:
+        """`adapter` has this rank's experts of the next layers. It goes straight into the slot, and is not kept."""
+        if layers.start == 0:
+            self._begin()
+        elif layers.start != self._next_layer:
+            raise RuntimeError(f"The adapter's layer {layers.start} arrived before layer {self._next_layer}.")
+        factors = {
+            name: (adapter[f"{name}.lora_A"], adapter[f"{name}.lora_B"] * self.spec.scale)
+            for name in {factor.projection.name for factor in self.spec.factors_of(layers).values()}
+        }
+        for name, module in self.manager.modules.items():
+            members = self._members(name, _EXPERT_ORDER)
+            if any(member in factors for member in members):
+                sides = ([factors[m][side] if m in factors else None for m in members] for side in range(2))
+                module.set_lora(0, *(_as_taken(name, side) for side in sides))
+        self.verify(factors)
+        self._next_layer = layers.stop
+        if layers.stop == self.spec.layers.stop:
+            # vLLM would turn to the path only if it had lost the adapter, and must then fail.
+            self.request = LoRARequest(f"policy-{self._loads}", self._loads, "/nonexistent")
+
+    def _begin(self) -> None:
+        """Activates an empty adapter. Each gets a new name, as cached prefixes are keyed by it."""
         self.request = None
         self._loads += 1
-        factors = {
-            name: (adapter[f"{name}.lora_A"], adapter[f"{name}.lora_B"] * self.spec.scale) for name in self.projections
-        }
         self.manager.remove_all_adapters()
-        self.manager.add_adapter(LoRAModel(self._loads, self.spec.rank, self._layers(factors)))
+        self.manager._registered_adapters[self._loads] = LoRAModel(self._loads, self.spec.rank, {})
         self.manager.activate_adapter(self._loads)
-        self.verify(factors)
-        # vLLM would turn to the path only if it had lost the adapter, and must then fail.
-        self.request = LoRARequest(f"policy-{self._loads}", self._loads, "/nonexistent")
-
-    def _layers(self, factors: Mapping[str, tuple[Tensor, Tensor]]) -> dict[str, Any]:
-        """Experts stay stacked. Under PEFT's names they would be up to 115,000 tensors for vLLM to stack again."""
-        rank, layers = self.spec.rank, {}
-        for name, projection in self.projections.items():
-            if not projection.experts:
-                layers[name] = LoRALayerWeights(name, rank, rank, *(factor[0] for factor in factors[name]))
-            elif (parent := projection.parent) not in layers:
-                a, b = zip(*(factors[f"{parent}.{leaf}"] for leaf in _EXPERT_ORDER), strict=True)
-                layers[parent] = PackedLoRALayerWeights(parent, rank, [rank] * 3, list(a), list(b))
-        return layers
 
     def tensors(self) -> list[Tensor]:
-        """vLLM's buffers, and its host copy of the adapter."""
-        layers = [layer for adapter in self.manager.list_adapters().values() for layer in adapter.loras.values()]
-        sides = [side for layer in layers for side in (layer.lora_a, layer.lora_b)]
-        copies = [t for side in sides for t in (side if isinstance(side, list) else [side]) if t is not None]
-        return copies + [buffer for _, _, *buffers in self._slots() for buffer in buffers]
+        return [buffer for _, _, *buffers in self._slots() for buffer in buffers]
+
+    def _members(self, module: str, expert_leaves: tuple[str, ...]) -> list[str]:
+        if module.endswith(".experts"):
+            return [f"{module}.{leaf}" for leaf in expert_leaves]
+        return self.manager.packed_modules.get(module, [module])
 
     def _slots(self) -> Iterator[tuple[str, Any, Tensor, Tensor]]:
         """Each projection that vLLM can adapt, with its module and the `[experts, out, in]` buffers for A and B."""
         for name, module in self.manager.modules.items():
             if name.endswith(".experts"):
-                members = [f"{name}.{leaf}" for leaf in ("gate_proj", "up_proj", "down_proj")]
                 a = module.w13_lora_a_stacked + module.w2_lora_a_stacked
                 b = module.w13_lora_b_stacked + module.w2_lora_b_stacked
             else:
-                members = self.manager.packed_modules.get(name, [name])
                 a, b = module.lora_a_stacked, module.lora_b_stacked
-            for member, inner, outer in zip(members, a, b, strict=False):
+            for member, inner, outer in zip(self._members(name, GATED_MLP), a, b, strict=False):
                 yield member, module, inner[0], outer[0]
 
     def verify(self, factors: Mapping[str, tuple[Tensor, Tensor]]) -> None:
         for name, module, *buffers in self._slots():
             for side, held, sent in zip("AB", buffers, factors.get(name, ()), strict=False):
-                if not torch.equal(held, _as_held(sent, held, side, module)):
+                if not _holds(held, sent, side, module):
                     raise PostrainError(f"After the sync, vLLM does not hold what was sent for {name}.")
 
 
-def _as_held(sent: Tensor, held: Tensor, side: str, module: Any) -> Tensor:
-    """The part of a factor that belongs on this tensor-parallel rank, padded with zeros to vLLM's buffer."""
+def _as_taken(module: str, factors: list[Any]) -> Any:
+    """Experts stay stacked. Under PEFT's names they would be up to 115,000 tensors for vLLM to stack again."""
+    if module.endswith(".experts"):
+        return factors
+    matrices = [None if factor is None else factor[0] for factor in factors]
+    return matrices if len(matrices) > 1 else matrices[0]
+
+
+def _holds(held: Tensor, sent: Tensor, side: str, module: Any) -> bool:
+    """Whether vLLM's buffer has the part of a factor that belongs on this tensor-parallel rank, padded with zeros."""
     axis = 2 if side == "A" else 1
     # More ranks than pieces happens with key-value heads, which neighbouring ranks then share.
     pieces = min(module.tp_size, -(-sent.shape[axis] // held.shape[axis]))
     part = sent.chunk(pieces, axis)[module.tp_rank * pieces // module.tp_size]
-    expected = torch.zeros_like(held)
-    expected[:, : part.shape[1], : part.shape[2]] = part
-    return expected
+    _, height, width = part.shape
+    padded = held[:, height:].any() or held[:, :, width:].any()
+    return not padded and _same_bits(held[:, :height, :width], part.to(held.device).expand(len(held), -1, -1))
+
+
+def _same_bits(*pair: Tensor) -> bool:
+    """Eight bytes at a time where they allow it, which is several times faster on a CPU."""
+    flat = [tensor.reshape(-1).view(torch.uint8) for tensor in pair]
+    if all(len(each) % 8 == each.storage_offset() % 8 == 0 for each in flat):
+        flat = [each.view(torch.int64) for each in flat]
+    return torch.equal(*flat)

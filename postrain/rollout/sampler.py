@@ -9,9 +9,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from postrain.adapter.channel import Channel, Parcel
 from postrain.adapter.spec import AdapterSpec, Shard
 from postrain.config import Config
 from postrain.cpu import enable_vllm_platform
+from postrain.cpu.sharing import share
 from postrain.errors import PostrainError
 from postrain.memory.audit import Audit, audit
 from postrain.memory.footprint import ADAPTER, KV_CACHE
@@ -50,9 +52,19 @@ class Sampler:
             self.overlay.require_slots()
         self.version = -1
 
-    def load_adapter(self, version: int, *shards: Shard) -> None:
-        self.overlay.load(self.overlay.spec.assemble(shards, self.overlay.experts))
+    def share_weights(self, folder: Path) -> None:
+        share(self.runner.get_model().parameters(), folder)
+
+    def load_adapter(self, version: int, layers: range, *shards: Shard) -> None:
+        """Called for one run of layers after another. Nothing can be sampled in between."""
+        self.overlay.load(layers, self.overlay.spec.assemble(shards, self.overlay.experts, layers))
         self.version = version
+
+    def open_channel(self, *arguments: Any) -> None:
+        self.channel = Channel(self.device, self.runner.model_config.dtype, *arguments)
+
+    def receive_adapter(self, version: int, layers: range, *parcels: Parcel) -> None:
+        self.load_adapter(version, layers, *self.channel.exchange(parcels))
 
     def generate(self, requests: Sequence[Request], decoding: Decoding) -> list[Completion]:
         settings = {

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -38,6 +39,20 @@ class Manifest:
     progress: Progress
     base_fingerprint: str
     lora: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Order:
+    """What a save writes, and the checkpoints that it removes once it has succeeded."""
+
+    folder: Path
+    manifest: Manifest
+    adapter: Path
+    obsolete: Sequence[Path] = ()
+
+
+def remove_checkpoint(folder: Path) -> None:
+    shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.old")))  # never half a checkpoint by its name
 
 
 def is_checkpoint(folder: Path) -> bool:

@@ -3,7 +3,7 @@
 import json
 import re
 import shutil
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -82,14 +82,6 @@ class RunFolder:
 
     def sample_files(self) -> dict[int, Path]:
         return _by_step(self._samples)
-
-    def prune_checkpoints(self, keep: int, protected: Container[int] = ()) -> None:
-        """0 keeps all."""
-        self.remove_checkpoints(step for step in list(self.checkpoints())[:-keep] if step not in protected)
-
-    def remove_checkpoints(self, steps: Iterable[int]) -> None:
-        for path in map(self.checkpoint, steps):
-            shutil.rmtree(path.rename(path.with_name(f".{path.name}.old")))  # never half a checkpoint by its name
 
     def abandoned(self, rollback: int) -> "RunFolder":
         return RunFolder(self.path / "rollbacks" / str(rollback))

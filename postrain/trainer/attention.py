@@ -12,7 +12,9 @@ from megatron.core.transformer.experimental_attention_variant.absorbed_mla impor
 from torch import Tensor, nn
 from torch.nn.attention.bias import causal_lower_right
 
-_MASKED_TREE_TOKENS = 512  # up to here, one call with a mask is cheaper than a call for each branch
+from postrain.trainer.packing import Segment
+
+_MASKED_PACK_TOKENS = 512  # up to here, one call with a mask is cheaper than a call for each segment
 
 
 def place_branches(_layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -22,7 +24,7 @@ def place_branches(_layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> tupl
 
 
 class PackedAttention(nn.Module):
-    """Causal attention within each tree of a pack, on PyTorch's kernels. A branch sees its trunk and itself."""
+    """Causal attention over the segments of a pack, on PyTorch's kernels."""
 
     def __init__(self, *, softmax_scale: float | None = None, **_megatron: Any) -> None:
         super().__init__()
@@ -33,22 +35,21 @@ class PackedAttention(nn.Module):
     def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, packed_seq_params: Any, **__: Any) -> Tensor:
         """The tensors are `[tokens, heads, head_dim]`."""
         dtype = torch.float32 if query.is_cpu else query.dtype  # most CPUs only emulate bfloat16 products
-        segments = packed_seq_params.pack.segments
-        sizes = [sum(lengths) for lengths in segments]
-        trees = (tensor.to(dtype).transpose(0, 1)[None].split(sizes, dim=2) for tensor in (query, key, value))
-        outputs = [output for tree in zip(segments, *trees, strict=True) for output in self._tree(*tree)]
-        return torch.cat(outputs, dim=2)[0].transpose(0, 1).to(query.dtype)
+        pack, heads_first = packed_seq_params.pack, [t.to(dtype).transpose(0, 1)[None] for t in (query, key, value)]
+        if query.is_cpu and len(query) <= _MASKED_PACK_TOKENS:
+            mixed = self.attend(*heads_first, pack.visible)
+        else:
+            mixed = torch.cat(list(self._by_segment(pack.segments, *heads_first)), dim=2)
+        return mixed[0].transpose(0, 1).to(query.dtype).contiguous()
 
-    def _tree(self, lengths: list[int], query: Tensor, key: Tensor, value: Tensor) -> Iterator[Tensor]:
-        if len(lengths) > 1 and query.is_cpu and sum(lengths) <= _MASKED_TREE_TOKENS:
-            segment = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
-            yield self.attend(query, key, value, ((segment == 0) | (segment == segment[:, None])).tril())
-            return
-        trunk, *branches = zip(*(tensor.split(lengths, dim=2) for tensor in (query, key, value)), strict=True)
-        yield self.attend(*trunk, is_causal=True)
-        for queries, *own in branches:
-            keys, values = (torch.cat(pair, dim=2) for pair in zip(trunk[1:], own, strict=True))
-            yield self.attend(queries, keys, values, causal_lower_right(queries.shape[2], keys.shape[2]))
+    def _by_segment(self, segments: list[Segment], *tensors: Tensor) -> Iterator[Tensor]:
+        queries, *both = (tensor.split([segment.length for segment in segments], dim=2) for tensor in tensors)
+        for i, (length, after) in enumerate(segments):
+            if after:
+                keys, values = (torch.cat([parts[j] for j in (*after, i)], dim=2) for parts in both)
+                yield self.attend(queries[i], keys, values, causal_lower_right(length, keys.shape[2]))
+            else:
+                yield self.attend(queries[i], *(parts[i] for parts in both), is_causal=True)
 
 
 class _RMSNorm(nn.RMSNorm):

@@ -1,8 +1,10 @@
-"""The tensors of a checkpoint, through torch.distributed.checkpoint, keyed by global names.
+"""The tensors of a checkpoint, keyed by global names.
 
-They are stored as safetensors, so loading unpickles nothing.
+Each rank writes what it owns as a safetensors file that notes where its experts start. torch.distributed.checkpoint
+reads those at any layout, and unpickles nothing.
 """
 
+import json
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,6 +12,7 @@ from pathlib import Path
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from megatron.core import parallel_state
+from safetensors.torch import save_file
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
@@ -44,18 +47,24 @@ def _digests(tensor: Tensor) -> list[int]:
     return [zlib.crc32(matrix) for matrix in tensor.cpu().numpy()]
 
 
-def save(folder: Path, lora: Lora, optimizer: Optimizer) -> SavedPart:
-    state = local_state(lora, optimizer)
-    writer = dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True)
-    dcp.save(_distributed(state, lora.ranks.device.type), storage_writer=writer)
-    return SavedPart(
-        checksums={path.name: file_checksum(path) for path in folder.glob(f"shard-{dist.get_rank() + 1:05d}-*")},
-        digests={
-            key: dict(enumerate(_digests(tensor), offset or 0))
-            for key, (tensor, offset) in state.items()
-            if lora.ranks.owns(per_expert=offset is not None)
-        },
-    )
+def snapshot(lora: Lora, optimizer: Optimizer) -> State:
+    """A host copy of what this rank owns."""
+    return {
+        key: (tensor.to("cpu", copy=True), offset)
+        for key, (tensor, offset) in local_state(lora, optimizer).items()
+        if lora.ranks.owns(per_expert=offset is not None)
+    }
+
+
+def write(folder: Path, state: State) -> SavedPart:
+    if not state:
+        return SavedPart({}, {})
+    path = folder / f"shard-{dist.get_rank() + 1:05d}-model-00001-of-00001.safetensors"
+    offsets = {key: {"saved_offsets": [offset or 0, 0, 0]} for key, (_, offset) in state.items()}
+    metadata = {"format": "pt", "DCP_VERSION": "1.0", "DCP_SHARDING_INFO": json.dumps(offsets)}
+    save_file({key: tensor for key, (tensor, _) in state.items()}, path, metadata)
+    digests = {key: dict(enumerate(_digests(tensor), offset or 0)) for key, (tensor, offset) in state.items()}
+    return SavedPart({path.name: file_checksum(path)}, digests)
 
 
 def load(folder: Path, lora: Lora, optimizer: Optimizer | None) -> None:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from postrain.adapter.spec import AdapterSpec, Factor, Shard
+from postrain.adapter.spec import AdapterSpec, Factor, Probe, Shard
 from postrain.models.architecture import Projection
 from postrain.nvfp4.checkpoint import ALL
 from postrain.nvfp4.groups import Groups
@@ -22,8 +22,7 @@ class Lora:
     def __init__(self, spec: AdapterSpec, ranks: Ranks) -> None:
         self.spec, self.ranks = spec, ranks
         self.enabled = True
-        here = {p for layer in ranks.layers for p in spec.architecture.layer_projections(layer)}
-        self.factors = {name: factor for name, factor in spec.factors.items() if factor.projection in here}
+        self.factors = spec.factors_of(ranks.layers)
         self.parameters = {
             name: nn.Parameter(
                 torch.empty(len(ranks.experts) if factor.per_expert else 1, *factor.shape[1:], device=ranks.device)
@@ -36,14 +35,21 @@ class Lora:
         for name, parameter in self.parameters.items():
             parameter.copy_(value_of(self.factors[name], self.ranks.experts))
 
-    def shard(self, value_of: Callable[[nn.Parameter], Tensor], dtype: torch.dtype) -> Shard:
-        """A host copy of what this rank owns."""
+    def shard(self, layers: range, probe: Probe | None = None) -> Shard:
+        """What this rank owns of these layers, uncopied."""
+        wanted = self.spec.factors_of(layers)
         tensors = {
-            name: value_of(parameter).detach().to(dtype, copy=True).cpu()
-            for name, parameter in self.parameters.items()
-            if self.ranks.owns(self.factors[name].per_expert)
+            name: self._probe_value(name, probe) if probe else self.parameters[name].detach()
+            for name, factor in self.factors.items()
+            if name in wanted and self.ranks.owns(factor.per_expert)
         }
         return Shard(tensors, self.ranks.experts.start)
+
+    def _probe_value(self, name: str, probe: Probe) -> Tensor:
+        (target, size), factor, value = probe, self.factors[name], torch.zeros_like(self.parameters[name])
+        if factor.projection.target == target:
+            value.copy_(factor.probe_value(self.ranks.experts, size / self.spec.scale))
+        return value
 
     @contextmanager
     def switched_off(self) -> Iterator[None]:
@@ -54,15 +60,10 @@ class Lora:
             self.enabled = True
 
     @contextmanager
-    def probing(self, probe: tuple[str, float] | None) -> Iterator[None]:
-        """Replaces the adapter by one of the given size on the given target, and zero elsewhere."""
+    def probing(self, probe: Probe | None) -> Iterator[None]:
         trained = self.parameters
         if probe:
-            target, size = probe
-            self.parameters = {name: nn.Parameter(torch.zeros_like(value), False) for name, value in trained.items()}
-            for name, factor in self.factors.items():
-                if factor.projection.target == target:
-                    self.parameters[name].copy_(factor.probe_value(self.ranks.experts, size / self.spec.scale))
+            self.parameters = {name: nn.Parameter(self._probe_value(name, probe), False) for name in trained}
         try:
             yield
         finally:

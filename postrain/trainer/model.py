@@ -89,6 +89,10 @@ def frozen_weights(model: Any) -> list[Frozen]:
     return [module for module in model.modules() if isinstance(module, Frozen)]
 
 
+def base_tensors(model: Any) -> list[Tensor]:
+    return [*model.parameters(), *(buffer for frozen in frozen_weights(model) for buffer in frozen.buffers())]
+
+
 def base_weights(model: Any) -> dict[str, Weight]:
     projections = {frozen.projections[0].name: frozen.weight for frozen in frozen_weights(model)}
     return dict(model.named_parameters()) | projections

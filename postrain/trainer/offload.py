@@ -1,9 +1,9 @@
 """Moves the frozen weights to host memory and back, for GPUs that cannot hold both engines' bases."""
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from postrain.trainer.model import frozen_weights
+from postrain.trainer.model import base_tensors
 
 
 class Offload:
@@ -11,8 +11,7 @@ class Offload:
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self._device = device
-        self._tensors: list[Tensor] = [*model.parameters()]
-        self._tensors += [buffer for frozen in frozen_weights(model) for buffer in frozen.buffers()]
+        self._tensors = base_tensors(model)
 
     def to_host(self) -> None:
         self._move(torch.device("cpu"))

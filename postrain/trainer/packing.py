@@ -1,13 +1,14 @@
 """Divides a step's samples into packs, the micro-batches, and lays each out as one row of tokens.
 
 A pack is a row of trees. A tree is one sample, or a prompt followed by several completions of it: the prompt is then
-computed once.
+computed once. So is a beginning that all of a pack's prompts have in common, such as a system prompt.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, takewhile
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,9 +20,22 @@ from postrain.samples import Sample
 Tree = list[int]  # indices of samples
 
 
+class Segment(NamedTuple):
+    """Tokens that see one another causally, and all of the earlier segments `after`."""
+
+    length: int
+    after: tuple[int, ...] = ()
+
+
 def tree_tokens(samples: Sequence[Sample], tree: Tree) -> int:
     """Nothing is predicted from a completion's last token, so it is left out."""
     return len(samples[tree[0]].prompt_ids) + sum(len(samples[index].completion.ids) - 1 for index in tree)
+
+
+def _common_tokens(samples: Sequence[Sample], trees: Sequence[Tree]) -> int:
+    """Each prompt keeps its last token to itself."""
+    columns = zip(*(samples[tree[0]].prompt_ids[:-1] for tree in trees), strict=False)
+    return sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, columns)) if len(trees) > 1 else 0
 
 
 def _trees(samples: Sequence[Sample], max_tokens: int, share: bool) -> list[Tree]:
@@ -41,7 +55,9 @@ def plan_packs(samples: Sequence[Sample], max_tokens: int, replicas: int, share:
     All replicas get the same number of packs, empty ones if need be, because they exchange tokens in every expert
     layer. A sample longer than `max_tokens` gets a pack to itself.
     """
-    sized = [(tree_tokens(samples, tree), tree) for tree in _trees(samples, max_tokens, share)]
+    trees = _trees(samples, max_tokens, share)
+    common = _common_tokens(samples, trees) if share else 0
+    sized, max_tokens = [(tree_tokens(samples, tree) - common, tree) for tree in trees], max(1, max_tokens - common)
     sized.sort(key=lambda pair: -pair[0])
     each = max(1, sum(min(size, max_tokens) for size, _ in sized) // (max_tokens * replicas))
     while True:
@@ -60,7 +76,7 @@ def plan_packs(samples: Sequence[Sample], max_tokens: int, replicas: int, share:
 class Pack:
     indices: list[int]
     samples: list[Sample]
-    segments: list[list[int]]  # for each tree, the length of its trunk and of each branch
+    segments: list[Segment]
     real_tokens: int  # the rest is padding
     input_ids: Tensor  # [1, tokens]
     depths: Tensor  # each token's position in its own sequence
@@ -70,11 +86,20 @@ class Pack:
 
     @cached_property
     def lengths(self) -> list[int]:
-        return [len(sample.completion.ids) for sample in self.samples]
+        return [len(sample.completion.sampled) for sample in self.samples]
 
     @cached_property
     def branches(self) -> bool:
-        return any(len(tree) > 1 for tree in self.segments)
+        return any(segment.after for segment in self.segments)
+
+    @cached_property
+    def visible(self) -> Tensor:
+        """`[tokens, tokens]`, on the host."""
+        sees = torch.eye(len(self.segments), dtype=torch.bool)
+        for number, segment in enumerate(self.segments):
+            sees[number, list(segment.after)] = True
+        numbers = torch.repeat_interleave(torch.tensor([segment.length for segment in self.segments]))
+        return sees[numbers][:, numbers].tril()
 
     def per_token(self, values: Sequence[float]) -> Tensor:
         """Repeats a value of each sample along its completion."""
@@ -86,7 +111,7 @@ class Pack:
         Megatron hands it to every layer, also when it recomputes one, so it carries the pack. With branches Megatron
         sees one long sequence, and postrain's hook and attention do the rest.
         """
-        lengths = [self.input_ids.shape[1]] if self.branches else [trunk for (trunk,) in self.segments]
+        lengths = [self.input_ids.shape[1]] if self.branches else [each.length for each in self.segments]
         bounds = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=self.input_ids.device)
         longest = max(lengths)
         params = PackedSeqParams(
@@ -96,32 +121,43 @@ class Pack:
         return params
 
 
-def build_pack(samples: Sequence[Sample], trees: list[Tree], multiple: int, device: torch.device) -> Pack:
+def build_pack(samples: Sequence[Sample], trees: list[Tree], share: bool, multiple: int, device: torch.device) -> Pack:
     """Pads to a positive multiple of `multiple` with one more sequence, from which nothing is predicted."""
     ids: list[int] = []
     depths: list[int] = []
     positions: list[int] = []
-    segments, routes = [], []
+    labels: list[int] = []
+    segments: list[Segment] = []
+    routes = []
+
+    def add(sample: Sample, start: int, end: int, after: tuple[int, ...]) -> tuple[int, ...]:
+        """Lays out a stretch of a sample, and returns what its continuation comes after."""
+        if start == end:
+            return after
+        ids.extend((sample.prompt_ids + sample.completion.ids)[start:end])
+        depths.extend(range(start, end))
+        segments.append(Segment(end - start, after))
+        if sample.completion.routes is not None:
+            routes.append(sample.completion.routes[start:end])
+        return (*after, len(segments) - 1)
+
+    common = _common_tokens(samples, trees) if share else 0
+    root = add(samples[trees[0][0]], 0, common, ()) if common else ()
     for tree in trees:
-        start, prompt = len(ids), samples[tree[0]].prompt_ids
-        ids += prompt
-        depths += range(len(prompt))
-        lengths = [len(prompt)]
-        for index in tree:
-            completion = samples[index].completion
-            branch = completion.ids[:-1]
-            positions += [start + len(prompt) - 1, *range(len(ids), len(ids) + len(branch))]
-            ids += branch
-            depths += range(len(prompt), len(prompt) + len(branch))
-            lengths += [len(branch)] if branch else []
-            if completion.routes is not None:
-                routes.append(completion.routes[0 if index == tree[0] else len(prompt) :])
-        segments.append(lengths if len(lengths) > 2 else [sum(lengths)])
+        first = samples[tree[0]]
+        prompt, prompt_end = len(first.prompt_ids), len(ids) + len(first.prompt_ids) - common
+        trunk = add(first, common, prompt if len(tree) > 1 else len(first) - 1, root)
+        for sample in (samples[index] for index in tree):
+            start = len(ids) if len(tree) > 1 else prompt_end
+            if len(tree) > 1:
+                add(sample, prompt, len(sample) - 1, trunk)
+            positions += [start + i - 1 if i else prompt_end - 1 for i in sample.completion.sampled]
+            labels += [sample.completion.ids[i] for i in sample.completion.sampled]
     real_tokens = len(ids)
     if padding := -real_tokens % multiple if trees else multiple:
         ids += [0] * padding
         depths += range(padding)
-        segments.append([padding])
+        segments.append(Segment(padding))
 
     def tensor(values: list[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.long, device=device)
@@ -135,6 +171,6 @@ def build_pack(samples: Sequence[Sample], trees: list[Tree], multiple: int, devi
         input_ids=tensor(ids)[None],
         depths=tensor(depths),
         positions=tensor(positions),
-        labels=tensor([token for index in indices for token in samples[index].completion.ids]),
+        labels=tensor(labels),
         routes=torch.from_numpy(np.concatenate(routes).astype(np.int16)) if routes else None,
     )

@@ -41,7 +41,7 @@ class Policy:
     def my_packs(self, samples: Sequence[Sample]) -> list[Pack]:
         ranks, share = self.lora.ranks, shares_prompts(self.config, self.lora.spec.architecture)
         plan = plan_packs(samples, self.config.trainer.micro_batch_tokens, ranks.dp_size, share)
-        return [build_pack(samples, trees, ranks.layout.tp, ranks.device) for trees in plan[ranks.dp_rank]]
+        return [build_pack(samples, trees, share, ranks.layout.tp, ranks.device) for trees in plan[ranks.dp_rank]]
 
     def run(self, packs: list[Pack], finish: Callable[[Pack, Tensor], Tensor | None], backward: bool) -> None:
         """Runs Megatron's schedule. The last stage calls `finish`, in order, with each pack and the hidden states at

@@ -2,33 +2,38 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from itertools import batched
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from postrain.adapter.channel import Channel, Parcel
 from postrain.adapter.peft import AdapterFile, save_adapter
-from postrain.adapter.spec import AdapterSpec, Shard
+from postrain.adapter.spec import AdapterSpec, Probe, Shard
 from postrain.algo.loss import estimate_kl
 from postrain.algo.recipe import Recipe
 from postrain.config import Config, changed
+from postrain.cpu.sharing import share
 from postrain.memory.audit import Audit, audit
 from postrain.memory.footprint import ADAPTER, GRADIENTS, OPTIMIZER
 from postrain.models.layout import Layout
 from postrain.models.weights import BaseWeights
 from postrain.nvfp4.buffers import free_decode_buffers
 from postrain.samples import Sample
-from postrain.tracking.checkpoints import SavedPart, is_checkpoint
+from postrain.tracking.checkpoints import Order, is_checkpoint
 from postrain.trainer import checkpoint, ranks
 from postrain.trainer.layers import Context
 from postrain.trainer.lora import Lora
-from postrain.trainer.model import base_weights, build_model, load_weights
+from postrain.trainer.model import base_tensors, base_weights, build_model, load_weights
 from postrain.trainer.offload import Offload
 from postrain.trainer.optimizer import Optimizer
 from postrain.trainer.policy import Policy
 from postrain.trainer.routes import Routes
+from postrain.trainer.saver import Saver
 from postrain.trainer.update import Minibatch
 
 
@@ -48,6 +53,10 @@ class Trainer:
         load_weights(self.model, base, self.ranks)
         self.offload = Offload(self.model, self.ranks.device)
         self.routes = Routes(self.model, architecture, self.lora)
+        self.saver = Saver(config.cluster.timeout_s)
+
+    def share_weights(self, folder: Path) -> None:
+        share(base_tensors(self.model), folder)
 
     def reset(self, config: Config) -> None:
         """Starts afresh, on the base that is loaded."""
@@ -84,8 +93,8 @@ class Trainer:
         metrics = minibatch.backward() | self.routes.take_metrics(self.config.algo.routing_replay)
         return metrics | {"grad_norm": self.optimizer.reduce_gradients()}
 
-    def score(self, samples: Sequence[Sample], probe: tuple[str, float] | None = None) -> list[list[float]]:
-        """The logprobs of each sample's completion at temperature 1. See `Lora.probing`."""
+    def score(self, samples: Sequence[Sample], probe: Probe | None = None) -> list[list[float]]:
+        """The logprobs of each sample's completion at temperature 1."""
         plain = changed(self.config, {"rollout.temperature": 1.0, "rollout.top_p": 1.0})
         with self.lora.probing(probe):
             return Policy(self.model, self.lora, plain).score(samples)
@@ -98,9 +107,17 @@ class Trainer:
         estimator = self.config.algo.kl.estimator
         return [estimate_kl(torch.tensor(own), torch.tensor(base), estimator).sum().item() for own, base in pairs]
 
-    def adapter_shard(self, probe: tuple[str, float] | None = None) -> Shard:
-        with self.lora.probing(probe):
-            return self.lora.shard(lambda parameter: parameter, self.dtype)
+    def adapter_shard(self, layers: range, probe: Probe | None = None) -> Shard:
+        return self.lora.shard(layers, probe).on_host(self.dtype)
+
+    def open_channel(self, *arguments: Any) -> None:
+        self.channel = Channel(self.ranks.device, self.dtype, *arguments)
+
+    def post_adapter(self, layers: range, probe: Probe | None) -> Parcel:
+        return self.channel.post(self.lora.shard(layers, probe))
+
+    def send_adapter(self, *parcels: Parcel) -> None:
+        self.channel.exchange(parcels)
 
     def write_adapter(self, folder: Path, *shards: Shard) -> None:
         """On one rank only, given the shards of all."""
@@ -112,8 +129,13 @@ class Trainer:
         else:
             self.lora.fill(AdapterFile(folder, self.lora.spec).read)
 
-    def save_checkpoint(self, folder: Path) -> SavedPart:
-        return checkpoint.save(folder, self.lora, self.optimizer)
+    def begin_save(self, order: Order, *shards: Shard) -> None:
+        """Returns once the state is copied. The rank that is given all `shards` also writes the adapter."""
+        adapter = partial(self.write_adapter, order.adapter, *shards) if shards else None
+        self.saver.begin(order, checkpoint.snapshot(self.lora, self.optimizer), adapter)
+
+    def finish_save(self, wait: bool) -> bool:
+        return self.saver.finish(wait)
 
     def load_checkpoint(self, folder: Path, optimizer_steps: int) -> None:
         checkpoint.load(folder, self.lora, self.optimizer)

@@ -18,7 +18,7 @@ class Minibatch:
 
     def __init__(self, policy: Policy, samples: Sequence[Sample], recipe: Recipe, first: bool) -> None:
         self.policy, self.recipe, config = policy, recipe, policy.config
-        lengths = [len(sample.completion.ids) for sample in samples]
+        lengths = [len(sample.completion.sampled) for sample in samples]
         weights = sequence_weights(lengths, recipe.objective.normalize, config.rollout.max_tokens)
         skip = config.trainer.skip_zero_advantage and not (recipe.kl_in_loss or recipe.entropy)
         needed = [not skip or sample.advantage != 0 for sample in samples]

@@ -80,7 +80,7 @@ def test_the_glm_recipe_trains_on_two_nodes_with_two_replicas(cluster, tmp_path)
         model.path=./model model.dtype=float32 data.train=sums.jsonl cluster.device=cpu cluster.address={cluster}
         trainer.workers=2 trainer.tp=2 trainer.ep=2 trainer.micro_batch_tokens=256 rollout.workers=2 rollout.tp=1
         rollout.prompts_per_step=3 rollout.max_prompt_tokens=88 rollout.max_tokens=3 eval.size=2
-        run.steps=2 run.dir=run
+        run.steps=2 run.dir=run cluster.sync=collective
     """
     command("postrain.run", "+experiment=glm_nvfp4", *overrides.split(), cwd=tmp_path)
     _, *steps = lines(tmp_path / "run/metrics.jsonl")

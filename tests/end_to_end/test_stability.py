@@ -24,6 +24,7 @@ def runs(tmp_path_factory):
             if start := SCENARIOS[name].start:
                 run(start)
             config = changed(configure(root, name, SEED), {key.replace("__", "."): v for key, v in settings.items()})
+            config.cluster.colocate, config.cluster.sync = False, "collective"  # as on separate GPUs
             config.run.dir = str(root / variant) if variant else config.run.dir
             return play(session, config, None if variant else SCENARIOS[name].until), Path(config.run.dir)
 
@@ -83,3 +84,22 @@ def test_a_kl_penalty_in_the_reward_is_the_whole_gradient_where_rewards_agree(ru
     (line,) = lines(run / "metrics.jsonl")
     assert line["grad_share/kl"] == pytest.approx(1)
     assert line["kl"] > 0.1
+
+
+@pytest.mark.parametrize("bound", [1, 2])
+def test_async_mode_learns_within_its_staleness_bound_and_resumes(runs, bound):
+    settings = {"rollout__max_staleness": bound, "reward__fn": "digit_share"}
+    runs("learns", f"async{bound}", run__steps=7, **settings)
+    events, run = runs("learns", f"async{bound}", run__steps=16, **settings)
+    metrics = lines(run / "metrics.jsonl")
+    samples = [lines(run / f"samples/step_{step:06d}.jsonl") for step in range(1, 17)]
+    ages = [[done - sample["policy_version"] for sample in batch] for done, batch in enumerate(samples)]
+    rounds = [0, *(list(range(1, bound + 1)) * 8)]
+    assert [max(batch) for batch in ages] == [line["staleness"] for line in metrics] == rounds[:7] + rounds[:9]
+    assert [line["mismatch/abs"] < 1e-3 for line in metrics] == [not line["staleness"] for line in metrics]
+    assert any(line["mismatch/bounded_share"] for line in metrics)
+    assert not events
+    assert metrics[-1]["reward/mean"] > metrics[0]["reward/mean"] + 0.3
+    in_turns = runs("learns")[1]
+    for step, batch in enumerate(samples, 1):
+        assert [s["prompt"] for s in batch] == [s["prompt"] for s in lines(in_turns / f"samples/step_{step:06d}.jsonl")]

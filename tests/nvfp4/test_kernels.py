@@ -13,7 +13,7 @@ from postrain.nvfp4.ops import dequantize, grouped_linear, grouped_lora
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
-COUNTS = [0, 1, 7, 0, 150, 2, 40, 0]  # both of the CPU's paths, and empty experts at either end
+COUNTS = [0, 1, 7, 0, 200, 2, 40, 0]  # more rows than one task or tile takes, and empty experts at either end
 
 
 def decoded(weight):
@@ -86,6 +86,51 @@ def test_decoding_is_exact(device):
 @pytest.mark.parametrize("device", DEVICES)
 def test_forward_and_input_gradient(device, dtype, packed):
     check_products(device, dtype, packed)
+    check_products(device, dtype, packed, height=296, width=400)
+
+
+def check_odd_shapes():
+    for dtype in (torch.float32, torch.bfloat16):
+        for height, width in ((1, 16), (33, 48), (261, 272)):
+            check_products("cpu", dtype, True, height, width)
+            check_products("cpu", dtype, False, height, width)
+        check_lora("cpu", dtype, shared=False)
+    test_decoding_is_exact("cpu")
+
+
+def in_a_process(function, **environment):
+    command = [sys.executable, "-c", f"import runpy; runpy.run_path({__file__!r})[{function.__name__!r}]()"]
+    result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+def test_odd_shapes_with_this_processors_vectors_and_with_avx2():
+    check_odd_shapes()
+    in_a_process(check_odd_shapes, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2,+fma")
+
+
+def test_a_rows_result_does_not_depend_on_the_other_rows():
+    weight, x = random_weight(1, 72, 400, "cpu"), torch.randn(30, 400)
+    assert torch.equal(grouped_linear(x, weight, Groups([30]))[17:18], grouped_linear(x[17:18], weight, Groups([1])))
+
+
+def test_nan_survives_rounding_to_bfloat16():
+    x = torch.full((1, 16), -1, dtype=torch.int32).view(torch.float32)  # rounding its bits up would give zero
+    assert grouped_linear(x, torch.ones(1, 2, 16), Groups([1]), torch.bfloat16).isnan().all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fused_rows", [0, 1000])
+def test_both_gpu_paths_match_and_never_wait_for_the_device(monkeypatch, fused_rows):
+    monkeypatch.setattr("postrain.nvfp4.gpu.FUSED_MAX_ROWS", fused_rows)
+    monkeypatch.setattr("postrain.nvfp4.gpu.GPU_BUFFER_VALUES", 4 * 2048 * 2048)
+    check_products("cuda", torch.bfloat16, True, 2048, 2048)
+    weight, x = random_weight(8, 2048, 2048, "cuda"), torch.randn(250, 2048, device="cuda").bfloat16().requires_grad_()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        grouped_linear(x, weight, Groups(COUNTS)).sum().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 @pytest.mark.parametrize("native", [True, False])
@@ -105,46 +150,54 @@ def test_lora_and_its_gradients(device, dtype, shared):
 def test_nothing_decoded_is_kept_for_the_backward_pass():
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
-        out = grouped_linear(torch.ones(200, 96, requires_grad=True), random_weight(8, 72, 96, "cpu"), Groups(COUNTS))
+        out = grouped_linear(torch.ones(250, 96, requires_grad=True), random_weight(8, 72, 96, "cpu"), Groups(COUNTS))
     assert out.requires_grad
     assert saved == []
 
 
 def interpret():
-    """The GPU backend on CPU tensors, three experts at a time."""
+    """The GPU backend on CPU tensors, fused and two experts at a time."""
     from postrain.nvfp4 import gpu, ops
 
     ops._backend = lambda device: gpu
-    gpu.GPU_BUFFER_VALUES = 3 * 72 * 96
+    gpu.GPU_BUFFER_VALUES = 4 * 72 * 96
     weight = every_byte_with_every_scale("cpu")
     for dtype in (torch.float32, torch.bfloat16):
         out = torch.empty(weight.shape, dtype=dtype)
         gpu.decode(weight.codes, weight.block_scales, out)
         assert torch.equal(out.float(), decoded(weight))
+        gpu.FUSED_MAX_ROWS = 0
         for flag in (True, False):
             check_products("cpu", dtype, packed=flag)
             check_lora("cpu", dtype, shared=flag)
+    gpu.FUSED_MAX_ROWS = 1000
+    check_products("cpu", torch.float32, packed=True)  # the interpreter cannot multiply in bfloat16
 
 
 def test_the_gpu_backend_matches_in_tritons_interpreter():
-    command = [sys.executable, "-c", f"import runpy; runpy.run_path({__file__!r})['interpret']()"]
-    result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+    in_a_process(interpret, TRITON_INTERPRET="1")
 
 
-@pytest.mark.parametrize("out", ["*bf16", "*fp32"])
-@pytest.mark.parametrize("capability", [90, 100])
-def test_the_triton_kernel_compiles(capability, out, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("capability", "kind", "rows"), [(90, "*bf16", 16), (100, "*bf16", 64), (90, "*fp32", 16)])
+def test_the_triton_kernels_compile(capability, kind, rows, tmp_path, monkeypatch):
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    from postrain.nvfp4.gpu import BLOCKS_PER_PROGRAM
-    from postrain.nvfp4.triton_kernels import decode_kernel
+    from postrain.nvfp4.gpu import BLOCKS_PER_PROGRAM, FUSED_SIDE
+    from postrain.nvfp4.triton_kernels import decode_kernel, fused_kernel
+
+    def build(kernel, types, constants):
+        source = ASTSource(kernel, types | dict.fromkeys(constants, "constexpr"), constants)
+        compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32))
+        assert f".target sm_{capability}" in compiled.asm["ptx"]
+        assert compiled.asm["cubin"]
+        return compiled.asm["ptx"]
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    signature = {"codes": "*u8", "scales": "*u8", "out": out, "num_blocks": "i32", "BLOCKS": "constexpr"}
-    source = ASTSource(decode_kernel, signature, {"BLOCKS": BLOCKS_PER_PROGRAM})
-    compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32))
-    assert f".target sm_{capability}" in compiled.asm["ptx"]
-    assert compiled.asm["cubin"]
+    weight = {"codes": "*u8", "scales": "*u8"}
+    build(decode_kernel, weight | {"out": kind, "num_blocks": "i32"}, {"BLOCKS": BLOCKS_PER_PROGRAM})
+    types = {"x": kind, **weight, "global_scales": "*fp32", "tiles": "*i32", "out": kind}
+    for forward in (True, False):
+        sizes = {"HEIGHT": 4096, "WIDTH": 6144, "FORWARD": forward, "ROWS": rows, "SIDE": FUSED_SIDE}
+        assert ("mma" in build(fused_kernel, types, sizes)) == (kind == "*bf16")

@@ -7,6 +7,7 @@ import sys
 
 from safetensors.torch import load_file
 
+TIMED = ("time/", "tokens_per_s/")
 NO_CHECKS = ("checks.serving=false", "checks.longest_step=false", "checks.audit=false")
 
 
@@ -36,7 +37,7 @@ def lines(path):
 
 
 def untimed_metrics(run):
-    return [{k: v for k, v in line.items() if "time/" not in k} for line in lines(run / "metrics.jsonl")]
+    return [{k: v for k, v in line.items() if not k.startswith(TIMED)} for line in lines(run / "metrics.jsonl")]
 
 
 def checkpoint_tensors(run, step):

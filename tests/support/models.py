@@ -184,8 +184,10 @@ def random_adapter(spec, seed=0, only=None):
     }
 
 
-def random_samples(lengths=((30, 9), (None, 1), (None, 12), (5, 1), (40, 4), (1, 6), (None, 3), (26, 8)), seed=0):
-    """Prompt and completion lengths; None repeats the prompt. Only some importance weights are truncated."""
+def random_samples(
+    lengths=((30, 9), (None, 1), (None, 12), (5, 1), (40, 4), (1, 6), (None, 3), (26, 8)), seed=0, opening=(7, 8, 9)
+):
+    """Prompt and completion lengths; None repeats the prompt. All prompts start alike, as far as they reach."""
     generator = torch.Generator().manual_seed(seed)
 
     def ids(count):
@@ -193,7 +195,7 @@ def random_samples(lengths=((30, 9), (None, 1), (None, 12), (5, 1), (40, 4), (1,
 
     samples = []
     for i, (prompt, length) in enumerate(lengths):
-        prompt_ids = ids(prompt) if prompt else samples[-1].prompt_ids
+        prompt_ids = [*opening, *ids(prompt)[len(opening) :]][:prompt] if prompt else samples[-1].prompt_ids
         samples.append(
             Sample(prompt_ids, Completion(ids(length), [-6.0] * length, "length", 0), (-1) ** i * (0.5 + i / 4))
         )

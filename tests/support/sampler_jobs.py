@@ -29,12 +29,19 @@ def build(*args):
     return Sampler(*args, kv_cache_bytes=1 << 24)
 
 
+def load(sampler, version, adapter):
+    spec = sampler.overlay.spec
+    for layers in (range(1), spec.layers[1:]):
+        bucket = {name: value for name, value in adapter.items() if (".layers.0." in name) == (0 in layers)}
+        sampler.load_adapter(version, layers, Shard(bucket))
+
+
 def sample(sampler, rounds):
     """For each (adapter, requests, decoding): the completions, or the error."""
     results = []
     for version, (adapter, requests, decoding) in enumerate(rounds):
         try:
-            sampler.load_adapter(version, Shard(adapter))
+            load(sampler, version, adapter)
             results.append(sampler.generate(requests, decoding))
         except PostrainError as error:
             results.append(str(error))
@@ -66,7 +73,7 @@ def lose_one_expert(sampler, adapter):
         module.w2_lora_a_stacked[0][0, -1] = 0
 
     module.set_lora = faulty
-    sampler.load_adapter(0, Shard(adapter))
+    load(sampler, 0, adapter)
     return name
 
 

@@ -6,10 +6,12 @@ import torch.distributed as dist
 from transformers import GlmMoeDsaConfig, GraniteMoeConfig, Qwen3MoeConfig  # noqa: F401  (imported once, before forks)
 
 import postrain.nvfp4.cpu  # noqa: F401
+from postrain.adapter.spec import Shard
 from postrain.algo.recipe import Recipe
 from postrain.config import changed
 from postrain.errors import PostrainError
-from postrain.tracking.checkpoints import Manifest, Progress, read_manifest, write_manifest
+from postrain.tracking.checkpoints import Manifest, Order, Progress, read_manifest
+from postrain.trainer import attention
 from postrain.trainer.trainer import Trainer
 
 build = Trainer
@@ -22,11 +24,20 @@ def _from_all_ranks(value):
 
 
 def _whole(trainer, value_of):
-    return trainer.lora.spec.assemble(_from_all_ranks(trainer.lora.shard(value_of, torch.float32)))
+    lora = trainer.lora
+    own = lora.shard(lora.spec.layers)
+    values = Shard({name: value_of(lora.parameters[name]).detach() for name in own.tensors}, own.expert_offset)
+    return lora.spec.assemble(_from_all_ranks(values.on_host(torch.float32)))
 
 
 def set_adapter(trainer, adapter):
     trainer.lora.fill(lambda f, mine: adapter[f.name][mine.start : mine.stop] if f.per_expert else adapter[f.name])
+
+
+def gradients_by_segment(trainer, *args):
+    """With the attention that long packs and GPUs use."""
+    attention._MASKED_PACK_TOKENS = 0
+    return gradients_under(trainer, *args)
 
 
 def state(trainer):
@@ -77,11 +88,12 @@ def _train(trainer, batches, adapter=None, warm_start=None, resume=None, save=No
     start = state(trainer)
     for step in range(len(batches) + 1):
         if save and step == save_after:
-            parts = _from_all_ranks(trainer.save_checkpoint(save))
-            if dist.get_rank() == 0:
-                write_manifest(save, Manifest(Progress(0, step, step), "", trainer.lora.spec.settings()), parts)
+            manifest = Manifest(Progress(0, step, step), "", trainer.lora.spec.settings())
+            trainer.begin_save(Order(save, manifest, save.parent))  # the next step trains while it is written
         if step < len(batches):
             trainer.train_step(batches[step], step + 1)
+    trainer.finish_save(wait=True)
+    dist.barrier()
     return state(trainer) | {"start": start}
 
 

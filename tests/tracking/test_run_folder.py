@@ -19,15 +19,6 @@ def test_a_resume_forgets_later_steps_and_a_torn_line(tmp_path):
     assert sorted(path.name for path in (tmp_path / "samples").iterdir()) == ["step_000001.jsonl", "step_000002.jsonl"]
 
 
-@pytest.mark.parametrize(("keep", "left"), [(2, [10, 20]), (0, [5, 10, 20])])
-def test_retention_keeps_the_newest(tmp_path, keep, left):
-    folder = RunFolder(tmp_path)
-    for step in (5, 10, 20):
-        folder.checkpoint(step).mkdir(parents=True)
-    folder.prune_checkpoints(keep)
-    assert list(folder.checkpoints()) == left
-
-
 def test_a_folder_with_someone_elses_config_is_refused(tmp_path):
     (tmp_path / "config.yaml").write_text("mine: 1")
     with pytest.raises(PostrainError, match="not the folder of a run"):

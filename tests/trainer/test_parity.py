@@ -1,5 +1,7 @@
 """The trainer against transformers, in float32 and with an adapter that is non-zero everywhere."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -90,3 +92,21 @@ def test_other_routing_rules_match(models, tmp_path, family, settings):
 @pytest.mark.parametrize("family", ["glm", "qwen", "granite"])
 def test_a_gpu_matches_transformers(models, family):
     assert_matches_transformers(models(family, "all"), make_config(family), device="cuda:0")
+
+
+@pytest.mark.parametrize("job", ["gradients_under", "gradients_by_segment"])
+def test_a_shared_system_prompt_matches_and_an_environments_tokens_get_no_gradient(models, job):
+    folder, config = models("granite", "experts"), make_config("granite", algo__importance__mode="none")
+    spec, samples = spec_for(folder, config), []
+    for sample in random_samples(((30, 9), (None, 1), (None, 12), (25, 6), (40, 8), (None, 7)), opening=range(20)):
+        mask = [not 2 <= i < 5 for i in range(len(sample.completion.ids))]
+        samples.append(replace(sample, completion=replace(sample.completion, logprobs=[-6.0] * sum(mask), mask=mask)))
+    leaves = {name: value.requires_grad_() for name, value in random_adapter(spec).items()}
+    pairs = [(sample.prompt_ids, sample.completion.ids) for sample in samples]
+    logprobs = reference_for(folder).logprobs(pairs, per_expert_names(spec, leaves), spec.scale, temperature=0.7)
+    torch.cat(
+        [-s.advantage * each[s.completion.mask] for s, each in zip(samples, logprobs, strict=True)]
+    ).mean().backward()
+    ((gradients, _),) = on_trainers(job, config, folder, random_adapter(spec), samples, [{}])[0]
+    for name, leaf in leaves.items():
+        assert (gradients[name] - leaf.grad).norm() < 1e-4 * leaf.grad.norm(), name

@@ -67,15 +67,12 @@ def test_packs_hold_every_completion_token_once_after_its_own_context(lengths, l
     samples = random_samples([(3, 2), *lengths])
     plan = plan_packs(samples, limit, replicas, share)
     assert len({len(packs) for packs in plan}) == 1
-    packs = [build_pack(samples, trees, multiple, torch.device("cpu")) for packs in plan for trees in packs]
+    packs = [build_pack(samples, trees, share, multiple, torch.device("cpu")) for packs in plan for trees in packs]
     assert sorted(index for pack in packs for index in pack.indices) == list(range(len(samples)))
     for pack in packs:
         assert len(pack.indices) <= 1 or pack.real_tokens <= limit
-        ids, contexts = iter(pack.input_ids[0].tolist()), []
-        for tree in pack.segments:
-            trunk, *branches = ([next(ids) for _ in range(length)] for length in tree)
-            contexts += [trunk[: i + 1] for i in range(len(trunk))]
-            contexts += [trunk + branch[: i + 1] for branch in branches for i in range(len(branch))]
+        ids = pack.input_ids[0]
+        contexts = [ids[sees].tolist() for sees in pack.visible]
         assert len(contexts) % multiple == 0 < len(contexts) == pack.input_ids.shape[1]
         assert pack.depths.tolist() == [len(context) - 1 for context in contexts]
         got = [[*contexts[at], label] for at, label in zip(pack.positions.tolist(), pack.labels.tolist(), strict=True)]

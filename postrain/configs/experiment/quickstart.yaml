@@ -15,9 +15,10 @@ rollout:
   group_size: 8
   max_prompt_tokens: 128
   max_tokens: 16
-  kv_cache_gb: 0.25
+  kv_cache_gb: 0.1
 trainer:
   micro_batch_tokens: 256
+  logit_chunk_tokens: 64
   skip_zero_advantage: false # so that the mismatch is measured on every token
 data:
   train: reasoning_gym:chain_sum

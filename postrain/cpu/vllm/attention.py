@@ -81,7 +81,9 @@ class Impl(AttentionImpl):
     ) -> Tensor:
         sharing = self.num_heads // self.num_kv_heads
         for batch in metadata.batches if metadata else ():
-            keys, values = cache[batch.blocks, :, batch.slots].float().transpose(1, 2).chunk(2, -1)
+            _, heads, size, width = cache.shape
+            rows = (batch.blocks[:, None] * heads + torch.arange(heads)[:, None]) * size + batch.slots[:, None]
+            keys, values = F.embedding(rows, cache.view(-1, width)).float().chunk(2, -1)
             # The heads that share a key-value head count as further queries of it, so its keys are read once.
             queries = query[batch.tokens].float().unflatten(2, (-1, sharing)).permute(0, 2, 3, 1, 4)
             mask = batch.visible.repeat(1, sharing, 1)[:, None]

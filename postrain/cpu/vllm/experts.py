@@ -10,7 +10,6 @@ from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedE
 from vllm.model_executor.layers.fused_moe.experts.lora_experts_mixin import LoRAExpertsMixin
 from vllm.model_executor.layers.fused_moe.oracle import nvfp4, unquantized
 
-from postrain.cpu.vllm.linear import adapters_in_use
 from postrain.nvfp4.codec import Packed, Weight
 from postrain.nvfp4.groups import Groups
 from postrain.nvfp4.ops import grouped_linear, grouped_lora
@@ -46,17 +45,20 @@ class Experts(LoRAExpertsMixin, CPUUnquantizedExperts):
         tokens = routes // topk_ids.shape[1]
         groups = Groups(experts[here].bincount(minlength=len(w1)).tolist())
         lora = self._lora_context
-        adapters = list(adapters_in_use(lora.punica_wrapper.token_lora_indices[tokens]))
+        adapters = lora.punica_wrapper.in_use
 
         def project(x: Tensor, weight: Weight, a: Sequence[Tensor], b: Sequence[Tensor]) -> Sequence[Tensor]:
             outputs = grouped_linear(x, weight, groups).chunk(len(a), 1)
             for slot, mask in adapters:
                 if lora.adapter_enabled[slot]:
                     for out, inner, outer in zip(outputs, a, b, strict=True):
-                        out.addcmul_(grouped_lora(x, inner[slot], outer[slot], groups), mask)
+                        change = grouped_lora(x, inner[slot], outer[slot], groups)
+                        out.add_(change if mask is None else change * mask[tokens])
             return outputs
 
-        gate, up = project(hidden_states[tokens], gate_up, lora.w13_lora_a_stacked, lora.w13_lora_b_stacked)
+        gate, up = project(
+            hidden_states.index_select(0, tokens), gate_up, lora.w13_lora_a_stacked, lora.w13_lora_b_stacked
+        )
         weighted = F.silu(gate) * up * topk_weights.flatten()[routes, None].to(up.dtype)
         (results,) = project(weighted, down, lora.w2_lora_a_stacked, lora.w2_lora_b_stacked)
         output.copy_(torch.zeros(output.shape, dtype=torch.float32).index_add_(0, tokens, results.float()))

@@ -1,6 +1,6 @@
 """Dense layers and their adapters, on the kernels that the trainer uses."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,24 +14,29 @@ from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.quantization import modelopt
 
 from postrain.nvfp4.codec import Packed
-from postrain.nvfp4.ops import linear
-
-
-def adapters_in_use(slots: Tensor) -> Iterator[tuple[int, Tensor]]:
-    """From each token's adapter slot, or -1: every slot that occurs, with a `[tokens, 1]` mask of its tokens."""
-    return ((slot, (slots == slot)[:, None]) for slot in slots.unique().tolist() if slot >= 0)
+from postrain.nvfp4.groups import one_group
+from postrain.nvfp4.ops import grouped_lora, linear
 
 
 class Punica(PunicaWrapperCPU):
     """Multiplies once per adapter. The base class gathers a copy of the adapter for every token."""
 
+    in_use: Sequence[tuple[int, Tensor | None]] = ()  # each slot, with a mask of its tokens unless it has them all
+
+    def update_metadata(self, *args: Any, **kwargs: Any) -> None:
+        super().update_metadata(*args, **kwargs)
+        slots = self.token_lora_indices
+        found = slots.unique().tolist()
+        self.in_use = [(slot, (slots == slot)[:, None] if len(found) > 1 else None) for slot in found if slot >= 0]
+
     def add_lora_linear(
         self, y: Tensor, x: Tensor, a: Sequence[Tensor], b: Sequence[Tensor], scale: float, widths: Any, **_: Any
     ) -> None:
-        outputs = y.view(-1, y.shape[-1]).split(list(widths), 1)
-        for slot, mask in adapters_in_use(self.token_lora_indices):
+        outputs, rows = y.view(-1, y.shape[-1]).split(list(widths), 1), x.flatten(0, -2)
+        for slot, mask in self.in_use:
             for output, down, up in zip(outputs, a, b, strict=True):
-                output.add_(linear(linear(x.flatten(0, -2), down[slot, 0]) * mask, up[slot, 0]), alpha=scale)
+                change = grouped_lora(rows, down[slot], up[slot], one_group(len(rows)), scale)
+                output.add_(change if mask is None else change * mask)
 
 
 class PackedLinear(EmulationNvFp4LinearKernel):

@@ -1,0 +1,60 @@
+"""Writes a checkpoint while training goes on."""
+
+import shutil
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+from safetensors import SafetensorError
+
+from postrain.errors import PostrainError
+from postrain.tracking.checkpoints import Order, SavedPart, remove_checkpoint, write_manifest
+from postrain.trainer import checkpoint
+
+
+class Saver:
+    """One for each rank. Once all have written their parts, the first gives the checkpoint its name."""
+
+    def __init__(self, timeout_s: float) -> None:
+        self._timeout, self._thread = timedelta(seconds=timeout_s), ThreadPoolExecutor(1)
+        self._group: Any = None  # its own, as the training's collectives run at the same time
+        self._writing: Future[None] | None = None
+
+    def begin(self, order: Order, state: checkpoint.State, write_adapter: Callable[[], None] | None) -> None:
+        self.finish(wait=True)
+        self._group = self._group or dist.new_group(backend="gloo", timeout=self._timeout)
+        self._writing = self._thread.submit(self._write, order, state, write_adapter)
+
+    def finish(self, wait: bool) -> bool:
+        """Whether nothing is being written. Raises what the writing raised."""
+        if self._writing and (wait or self._writing.done()):
+            writing, self._writing = self._writing, None
+            writing.result()
+        return self._writing is None
+
+    def _write(self, order: Order, state: checkpoint.State, write_adapter: Callable[[], None] | None) -> None:
+        draft = order.folder.with_name(f".{order.folder.name}.draft")
+        mine: SavedPart | str
+        try:
+            draft.mkdir(parents=True, exist_ok=True)
+            mine = checkpoint.write(draft, state)
+            state.clear()
+            if write_adapter:  # before the checkpoint exists, so that a run that resumes finds everything written
+                write_adapter()
+        except (OSError, SafetensorError) as error:
+            mine = f"Could not save {order.folder}: {error}"
+        parts: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(parts, mine, self._group)
+        if dist.get_rank() > 0:
+            return
+        try:
+            if faults := [part for part in parts if isinstance(part, str)]:
+                raise PostrainError(faults[0])
+            write_manifest(draft, order.manifest, parts)
+            draft.rename(order.folder)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+        for folder in order.obsolete:
+            remove_checkpoint(folder)
