@@ -61,7 +61,7 @@ def trl(config: Config, task: Task, model: torch.nn.Module, steps: int) -> dict[
             model,
             reward,
             arguments,
-            Dataset.from_dict({"prompt": texts, "answer": [str(prompt.columns["answer"]) for prompt in prompts]}),
+            Dataset.from_dict({"prompt": texts, "answer": [str(prompt.answer) for prompt in prompts]}),
             processing_class=tokenizer,
             peft_config=LoraConfig(r=config.lora.rank, lora_alpha=config.lora.alpha, target_modules=targets),
             callbacks=[Clock()],

@@ -9,7 +9,6 @@ import argparse
 import contextlib
 import io
 import json
-import random
 import tempfile
 from collections import Counter
 from dataclasses import dataclass
@@ -24,39 +23,8 @@ from postrain.supervisor import GuardStop
 from postrain.tracking.events import Event, read_events
 from postrain.tracking.run_folder import RunFolder
 
-HERE = Path(__file__).absolute()
-_MOST_STEPS = 100
-
-
-def digits(completion_ids: list[list[int]]) -> list[float]:
-    """Pass or fail, so that groups come to agree. Ids 15 to 24 are the tiny model's digits."""
-    return [float(2 * sum(15 <= token < 25 for token in ids) > len(ids)) for ids in completion_ids]
-
-
-def varied_digits(completion_ids: list[list[int]]) -> list[float]:
-    return [len({token for token in ids if 15 <= token < 25}) / 4 for ids in completion_ids]
-
-
-def short(completion_ids: list[list[int]]) -> list[float]:
-    return [float(ids[-1] in (256, 257, 258)) / len(ids) for ids in completion_ids]
-
-
-def long(completion_ids: list[list[int]]) -> list[float]:
-    return [float(len(ids)) for ids in completion_ids]
-
-
-def huge(completion_ids: list[list[int]]) -> list[float]:
-    return [1e40 * ids[0] for ids in completion_ids]
-
-
-def flat(completion_ids: list[list[int]]) -> list[float]:
-    return [0.5] * len(completion_ids)
-
-
-def noisy(prompts: list[str], completion_ids: list[list[int]]) -> list[float]:
-    """Nothing to learn: each prompt has its own chance of success, mostly near 0 or 1."""
-    chances = [random.Random(prompt).betavariate(0.5, 0.5) for prompt in prompts]
-    return [float(random.Random(str(ids)).random() < p) for ids, p in zip(completion_ids, chances, strict=True)]
+REWARDS = Path(__file__).absolute().with_name("campaign_rewards.py")
+_MOST_EXTRA_STEPS = 80
 
 
 @dataclass(frozen=True)
@@ -94,7 +62,7 @@ def configure(root: Path, name: str, seed: int) -> Config:
         "run.seed": seed,
         "run.steps": 20,
         "data.train": str(prompts),
-        "reward.fn": f"{HERE}:{scenario.reward}",
+        "reward.fn": f"{REWARDS}:{scenario.reward}",
         "lora.init_from": start,
         "rollout.max_tokens": 4,
         "eval.size": 0,
@@ -109,7 +77,7 @@ def configure(root: Path, name: str, seed: int) -> Config:
 def play(session: Session, config: Config, until: float | None = None) -> list[Event]:
     folder = RunFolder(config.run.dir)
     with contextlib.suppress(GuardStop), contextlib.redirect_stdout(io.StringIO()):
-        for steps in range(config.run.steps, _MOST_STEPS, 5):
+        for steps in range(config.run.steps, config.run.steps + _MOST_EXTRA_STEPS, 5):
             session.train(changed(config, {"run.steps": steps}))
             if until is None or fmean(line["reward/mean"] for line in folder.read_metrics()[-3:]) >= until:
                 break

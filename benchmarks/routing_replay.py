@@ -19,8 +19,8 @@ if __name__ == "__main__":
         if config.lora.init_from:
             engines.on_trainers("warm_start", Path(config.lora.init_from).absolute())
         engines.sync(0)
-        episodes = Collector(config, job.task, engines).collect(1, 0, resample=0).episodes
-        samples = [Sample(episode.prompt.ids, episode.completion, 1.0) for episode in episodes]
+        groups = Collector(config, job.task, engines).collect(1, 0, resample=0).groups
+        samples = [Sample(episode.prompt.ids, episode.completion, 1.0) for group in groups for episode in group]
         sampled = np.concatenate([sample.completion.logprobs for sample in samples])
         stripped = [replace(sample, completion=replace(sample.completion, routes=None)) for sample in samples]
         with engines.training():

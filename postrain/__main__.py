@@ -2,15 +2,19 @@
 
 import argparse
 import json
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
+from postrain.errors import PostrainError
 from postrain.tracking.console import reported, say
 
 
 def quantize(arguments: argparse.Namespace) -> None:
     """Turn a 16-bit mixture-of-experts model into a ModelOpt NVFP4 checkpoint."""
-    from postrain.models.quantize import quantize_model, require_empty
+    from postrain.models.quantize import quantize_model
     from postrain.models.store import locate
+    from postrain.models.writing import require_empty
 
     destination = arguments.destination.expanduser().resolve()
     require_empty(destination)  # before the download
@@ -45,6 +49,39 @@ def doctor(arguments: argparse.Namespace) -> None:
     examine(config)
 
 
+def evaluate(arguments: argparse.Namespace) -> None:
+    """Give the mean reward and pass@k of a run, a checkpoint or a base model, with confidence intervals."""
+    from postrain import evaluation
+    from postrain.config import changed
+    from postrain.hydra_config import load_config, saved_config
+    from postrain.session import Session
+    from postrain.tracking.run_folder import run_and_checkpoint
+
+    first, *others = arguments.overrides
+    if "=" in first and not Path(first).expanduser().is_dir():
+        config = load_config(arguments.overrides, arguments.config_dir)
+    else:
+        run, checkpoint = run_and_checkpoint(Path(first))
+        config = changed(
+            saved_config(run.config, others), {"run.dir": str(run.path), "lora.init_from": str(checkpoint)}
+        )
+    config = changed(config, {"checks.longest_step": False} | ({"lora.init_from": None} if arguments.base else {}))
+    with Session() as session, redirect_stdout(sys.stderr):
+        result = evaluation.evaluate(session, config, arguments.samples, arguments.threshold)
+    say(json.dumps(result, indent=2) if arguments.json else evaluation.as_text(result))
+
+
+def export(arguments: argparse.Namespace) -> None:
+    """Write a run's adapter for vLLM or PEFT, or its base with the adapter merged in."""
+    from postrain.export import command
+
+    if arguments.merge and arguments.with_base:
+        raise PostrainError("--with-base is for an adapter. A merged model needs no base.")
+    destination, form = arguments.destination.expanduser().resolve(), arguments.merge or arguments.consumer or "vllm"
+    notes = command.export(arguments.source, destination, form, arguments.with_base, not arguments.no_measure)
+    say("\n".join([f"Wrote {destination}. Its README.md says how to load it.", *notes]))
+
+
 def report(arguments: argparse.Namespace) -> None:
     """Write report.html into the folder of a run or a sweep."""
     from postrain.report.page import write_report
@@ -56,7 +93,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m postrain", description="To train, use python -m postrain.run.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     parsers = {}
-    for command in (quantize, plan, doctor, report):
+    for command in (quantize, plan, doctor, evaluate, export, report):
         parsers[command] = commands.add_parser(command.__name__, help=command.__doc__, description=command.__doc__)
         parsers[command].set_defaults(command=command)
     parsers[quantize].add_argument("source", help="a folder or hub name")
@@ -65,8 +102,22 @@ def _parser() -> argparse.ArgumentParser:
     parsers[quantize].add_argument("--scope", choices=("experts", "all"), default="experts", help=scope)
     for command in (plan, doctor):
         parsers[command].add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as for postrain.run")
+    what = "a run's folder or a checkpoint, or +experiment=NAME for a base model; then any settings to change"
+    parsers[evaluate].add_argument("overrides", nargs="+", metavar="WHAT", help=what)
+    parsers[evaluate].add_argument("--samples", type=int, help="for each prompt; rollout.group_size by default")
+    parsers[evaluate].add_argument("--threshold", type=float, default=1.0, help="the reward that passes (default 1)")
+    parsers[evaluate].add_argument("--base", action="store_true", help="without the adapter")
+    parsers[export].add_argument("source", type=Path, help="a run's folder, for its newest checkpoint, or a checkpoint")
+    parsers[export].add_argument("destination", type=Path, help="a new or empty folder")
+    form = parsers[export].add_mutually_exclusive_group()
+    form.add_argument("--for", dest="consumer", choices=("vllm", "peft"), help="an adapter; for vLLM by default")
+    form.add_argument("--merge", choices=("bf16", "nvfp4"), help="a whole model")
+    parsers[export].add_argument("--with-base", action="store_true", help="also write the base that the adapter fits")
+    parsers[export].add_argument("--no-measure", action="store_true", help="do not run a merged model to check it")
+    for command in (plan, doctor, evaluate):
         parsers[command].add_argument("--config-dir", "-cd", help="a folder with experiment/NAME.yaml of your own")
-    parsers[plan].add_argument("--json", action="store_true", help="print the plan as JSON")
+    for command in (plan, evaluate):
+        parsers[command].add_argument("--json", action="store_true", help="print the result as JSON")
     parsers[report].add_argument("folder", type=Path, help="run.dir of a run or a sweep")
     return parser
 

@@ -1,12 +1,10 @@
 """Samples a step's groups of episodes, and works out their advantages."""
 
-import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from itertools import batched
-from statistics import fmean, pstdev, stdev
+from dataclasses import dataclass
+from itertools import batched, islice
 from typing import Any
 
 from postrain.algo.advantages import group_advantages, overlong_share
@@ -14,12 +12,14 @@ from postrain.algo.recipe import Recipe
 from postrain.cluster.engines import Engines
 from postrain.config import Config
 from postrain.samples import Decoding, Request, Sample, derive_seed
+from postrain.tasks.episode import Episode
 from postrain.tasks.prompts import Prompt
-from postrain.tasks.task import Episode, Task
+from postrain.tasks.summary import Group, agrees, rewards_of, summarize
+from postrain.tasks.task import Task
+from postrain.tracking.console import say
+from postrain.turns import converse
 
-Group = tuple[Episode, ...]
 Metrics = dict[str, float]
-_REPEAT_TOKENS = 4
 
 
 @contextmanager
@@ -32,7 +32,7 @@ def timed(metrics: Metrics, phase: str) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Batch:
-    episodes: list[Episode]
+    groups: list[Group]
     position: int  # in the stream of prompts, after this batch
     metrics: Metrics
 
@@ -47,16 +47,25 @@ class Collector:
         self, prompts: Sequence[Prompt], copies: int, temperature: float, occasion: int | str, times: Metrics
     ) -> list[Group]:
         rollout, seed = self.config.rollout, self.config.run.seed
-        groups = [
-            [Request(prompt.ids, derive_seed(seed, occasion, number * copies + i)) for i in range(copies)]
-            for number, prompt in enumerate(prompts)
+        seeds = [
+            [derive_seed(seed, occasion, number * copies + i) for i in range(copies)] for number in range(len(prompts))
         ]
         decoding = Decoding(temperature, rollout.top_p, rollout.max_tokens, self.task.tokenizer.stop_ids)
         with timed(times, "rollout"):
-            completions = self.engines.generate(groups, decoding)
+            episodes = self._sample(list(zip(prompts, seeds, strict=True)), decoding)
         with timed(times, "reward"):
-            episodes = self.task.judge([prompt for prompt in prompts for _ in range(copies)], completions)
+            episodes = self.task.reward(episodes)
+        if failures := [episode.failure for episode in episodes if episode.failure]:
+            say(f"{len(failures)} of {len(episodes)} samples have no reward, and are left out. {failures[0]}")
         return list(batched(episodes, copies))
+
+    def _sample(self, groups: list[tuple[Prompt, list[int]]], decoding: Decoding) -> list[Episode]:
+        if self.config.env.cls:
+            conversations = [[self.task.conversation(prompt, seed) for seed in seeds] for prompt, seeds in groups]
+            converse(self.engines, conversations, decoding, self.config.env.timeout_s)
+            return [conversation.episode() for group in conversations for conversation in group]
+        completions = self.engines.generate([[Request(p.ids, seed) for seed in seeds] for p, seeds in groups], decoding)
+        return self.task.single_turns([prompt for prompt, seeds in groups for _ in seeds], completions)
 
     def collect(self, step: int, position: int, resample: int) -> Batch:
         """Up to `resample` more rounds replace groups whose rewards are all equal. The metrics cover all rounds."""
@@ -66,77 +75,60 @@ class Collector:
             occasion = f"{step}.{attempt}" if attempt else step
             played += self.play(drawn.prompts, rollout.group_size, rollout.temperature, occasion, times)
             position, too_long = drawn.position, too_long + drawn.too_long
-            if sum(not _agrees(group) for group in played) >= rollout.prompts_per_step:
+            if sum(not agrees(group) for group in played) >= rollout.prompts_per_step:
                 break
-        kept = sorted(played, key=_agrees)[: rollout.prompts_per_step] if attempt else played
+        kept = sorted(played, key=agrees)[: rollout.prompts_per_step] if attempt else played
         metrics = summarize(played) | {"prompts/sampled": len(played), "prompts/too_long": too_long}
-        completions = [episode.completion for group in played for episode in group]
+        completions = [episode.completion for group in played for episode in group if not episode.failure]
         metrics["staleness"] = step - 1 - min(completion.policy_version for completion in completions)
-        metrics["tokens_per_s/rollout"] = sum(len(completion.ids) for completion in completions) / times["time/rollout"]
-        return Batch([episode for group in kept for episode in group], position, metrics | times)
+        metrics["tokens_per_s/rollout"] = (
+            sum(len(completion.sampled) for completion in completions) / times["time/rollout"]
+        )
+        return Batch(kept, position, metrics | times)
 
-    def weigh(self, episodes: Sequence[Episode], recipe: Recipe) -> tuple[list[Sample], Metrics]:
-        """With a KL penalty in the reward this calls the trainer."""
+    def weigh(self, groups: Sequence[Group], recipe: Recipe) -> tuple[list[list[Sample]], Metrics]:
+        """The episodes that have a reward, by group. With a KL penalty in the reward this calls the trainer."""
         rollout, objective, metrics = self.config.rollout, recipe.objective, Metrics()
-        samples = [Sample(episode.prompt.ids, episode.completion, 0.0) for episode in episodes]
-        lengths = [len(episode.completion.ids) for episode in episodes]
-        overlong = [overlong_share(length, rollout.max_tokens, objective.overlong_tokens) for length in lengths]
-        rewards = [e.reward - self.config.algo.overlong_penalty * o for e, o in zip(episodes, overlong, strict=True)]
-        penalties = [0.0] * len(samples)
+        scored = [[episode for episode in group if not episode.failure] for group in groups]
+        samples = [Sample(episode.prompt.ids, episode.completion, 0.0) for group in scored for episode in group]
+        distances = [0.0] * len(samples)
         if recipe.kl_in_reward:
             distances = self.engines.on_batch("kl_to_base", samples)
-            penalties, metrics["kl"] = [recipe.kl_in_reward * kl for kl in distances], sum(distances) / sum(lengths)
-        groups = zip(batched(rewards, rollout.group_size), batched(penalties, rollout.group_size), strict=True)
-        advantages = [pair for group in groups for pair in group_advantages(*group, objective.scale_advantages)]
-        return [
-            replace(s, advantage=a, kl_advantage=kl) for s, (a, kl) in zip(samples, advantages, strict=True)
-        ], metrics
+            metrics["kl"] = sum(distances) / sum(len(sample.completion.sampled) for sample in samples)
+        weighed, penalties = [], (recipe.kl_in_reward * distance for distance in distances)
+        for group in filter(None, scored):
+            overlong = [
+                overlong_share(len(e.completion.ids), rollout.max_tokens, objective.overlong_tokens) for e in group
+            ]
+            rewards = [
+                r - self.config.algo.overlong_penalty * o for r, o in zip(rewards_of(group), overlong, strict=True)
+            ]
+            advantages = group_advantages(rewards, list(islice(penalties, len(group))), objective.scale_advantages)
+            weighed.append(
+                [Sample(e.prompt.ids, e.completion, *pair) for e, pair in zip(group, advantages, strict=True)]
+            )
+        return weighed, metrics
 
 
-def _agrees(group: Group) -> bool:
-    return len({episode.reward for episode in group}) == 1
+def records(groups: Sequence[Group], weighed: Sequence[Sequence[Sample]]) -> list[dict[str, Any]]:
+    advantages = (sample.advantage for group in weighed for sample in group)
+    return [_record(each, None if each.failure else next(advantages)) for group in groups for each in group]
 
 
-def _standard_error(groups: list[list[float]]) -> float:
-    """Of the mean. Prompts differ, so the samples of a group are not independent."""
-    values = [value for group in groups for value in group]
-    between = stdev(map(fmean, groups)) / math.sqrt(len(groups)) if len(groups) > 1 else 0.0
-    return max(between, pstdev(values) / math.sqrt(len(values)))
-
-
-def _repetition(ids: list[int]) -> float:
-    stretches = [tuple(ids[i : i + _REPEAT_TOKENS]) for i in range(len(ids) - _REPEAT_TOKENS + 1)]
-    return 1 - len(set(stretches)) / len(stretches) if stretches else 0.0
-
-
-def summarize(groups: Sequence[Group]) -> Metrics:
-    episodes = [episode for group in groups for episode in group]
-    rewards = [episode.reward for episode in episodes]
-    truncated = [[float(episode.completion.finish_reason == "length") for episode in group] for group in groups]
-    return {
-        "reward/mean": fmean(rewards),
-        "reward/std": pstdev(rewards),
-        "reward/min": min(rewards),
-        "reward/max": max(rewards),
-        "reward/error": _standard_error([[episode.reward for episode in group] for group in groups]),
-        "reward/zero_variance": fmean(map(_agrees, groups)),
-        "length/mean": fmean(len(episode.completion.ids) for episode in episodes),
-        "length/truncated": fmean(map(fmean, truncated)),
-        "length/truncated_error": _standard_error(truncated),
-        "repetition": fmean(_repetition(episode.completion.ids) for episode in episodes),
-    }
-
-
-def as_record(episode: Episode, sample: Sample) -> dict[str, Any]:
+def _record(episode: Episode, advantage: float | None) -> dict[str, Any]:
     completion = episode.completion
-    return {
+    record = {
         "prompt": episode.prompt.content,
         "completion": episode.text,
         "prompt_ids": episode.prompt.ids,
         "completion_ids": completion.ids,
         "logprobs": completion.logprobs,
         "reward": episode.reward,
-        "advantage": sample.advantage,
+        "rewards": episode.parts,
+        "advantage": advantage,
         "finish_reason": completion.finish_reason,
         "policy_version": completion.policy_version,
     }
+    if completion.mask is not None:
+        record |= {"messages": episode.messages, "mask": list(map(int, completion.mask))}
+    return record | ({"failure": episode.failure} if episode.failure else {})

@@ -72,8 +72,11 @@ class RolloutConfig:
 
 @dataclass
 class DataConfig:
-    train: str = "???"
-    eval: str | None = None
+    train: Any = "???"  # one name or a list, as are `eval` and `reward.fn`
+    weights: list[float] | None = None
+    eval: Any = None
+    prompt_column: str | None = None
+    template_args: dict[str, Any] = field(default_factory=dict)
     subset: str | None = None
     train_split: str = "train"
     eval_split: str = "test"
@@ -86,8 +89,20 @@ class DataConfig:
 
 @dataclass
 class RewardConfig:
-    fn: str = "exact_match"
-    answer_column: str = "answer"
+    fn: Any = "exact_match"
+    weights: list[float] | None = None
+    answer_column: str | None = None
+    pattern: str | None = None
+    workers: int = 4
+    timeout_s: float = 60.0
+    max_failures: float = 0.1
+
+
+@dataclass
+class EnvConfig:
+    cls: str | None = None
+    max_turns: int = 8
+    timeout_s: float = 60.0
 
 
 @dataclass
@@ -212,6 +227,7 @@ class Config:
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
     data: DataConfig = field(default_factory=DataConfig)
     reward: RewardConfig = field(default_factory=RewardConfig)
+    env: EnvConfig = field(default_factory=EnvConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
     algo: AlgoConfig = field(default_factory=AlgoConfig)
@@ -227,6 +243,10 @@ class Config:
         """How many GPUs, or slots on a CPU cluster, the run takes."""
         sides = self.trainer.workers, self.rollout.workers * self.rollout.tp
         return max(sides) if self.cluster.colocate else sum(sides)
+
+
+def listed(names: Any) -> list[str]:
+    return [] if names is None else [str(name) for name in (names if isinstance(names, list) else [names])]
 
 
 def value_of(config: Config, key: str) -> Any:

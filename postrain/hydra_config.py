@@ -1,11 +1,14 @@
 """From Hydra's command line to a checked `Config`."""
 
 import copy
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
+from pathlib import Path
 from typing import Any
 
+import yaml
 from hydra import compose, initialize_config_module
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -15,6 +18,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from postrain.config import Config
 from postrain.errors import PostrainError, first_line, suggest
+from postrain.files import read_text
 from postrain.validation import validate
 
 ConfigStore.instance().store("schema", Config)
@@ -79,3 +83,28 @@ def load_config(overrides: Sequence[str], config_dir: str | None = None) -> Conf
     search = [f"hydra.searchpath=['file://{config_dir}']"] if config_dir else []
     with explained(), initialize_config_module("postrain.configs", version_base="1.3"):
         return to_config(compose("config", [*search, *overrides]))
+
+
+def _literal(value: Any) -> Any:
+    """A saved value is resolved already, so `${` in it is text."""
+    if isinstance(value, dict):
+        return {key: _literal(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_literal, value))
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+def saved_config(path: Path, overrides: Sequence[str] = ()) -> Config:
+    """A run's config.yaml, with changes."""
+    try:
+        saved = yaml.safe_load(read_text(path))
+    except yaml.YAMLError as error:
+        raise PostrainError(f"{path} is not valid YAML: {first_line(error)}") from None
+    with explained():
+        merged = OmegaConf.merge(OmegaConf.structured(Config), _literal(saved))
+        for override in parse_overrides(overrides):
+            OmegaConf.update(merged, override.key_or_group, override.value(), merge=False)
+        config = OmegaConf.to_object(merged)
+    assert isinstance(config, Config)
+    validate(config)
+    return config

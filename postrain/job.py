@@ -98,6 +98,8 @@ class Job:
         if too_long:
             limit = config.rollout.max_prompt_tokens
             say(f"{too_long} of the next {rows} prompts exceed rollout.max_prompt_tokens={limit} and are left out.")
+        if skipped := self.task.prompts.held_out_too_long:
+            say(f"{skipped} held-out prompts exceed rollout.max_prompt_tokens and are left out.")
         if not self.task.prompts.held_out_is_clean:
             say("data.eval is data.train, which is too small to set eval.size rows aside: eval/reward is not held out.")
         if not self.task.prompts.held_out and config.eval.size:

@@ -5,12 +5,13 @@ from contextlib import closing
 from dataclasses import replace
 
 from postrain.algo.recipe import Recipe
-from postrain.batch import Collector, Metrics, as_record, summarize, timed
+from postrain.batch import Collector, Metrics, records, timed
 from postrain.config import as_overrides
 from postrain.job import Job
 from postrain.launch import Loaded
 from postrain.rollouts import Rollouts
 from postrain.supervisor import Supervisor
+from postrain.tasks.summary import summarize
 from postrain.tracking.checkpoints import Manifest, Order
 from postrain.tracking.console import StepLines, say
 from postrain.tracking.events import Event
@@ -83,17 +84,17 @@ class Loop:
             with timed(times, "wait"):
                 batch = self.rollouts.take(step)
             with timed(times, "train"), self.engines.training():
-                samples, trained = self.collector.weigh(batch.episodes, recipe)
-                self.folder.log_samples(step, records := list(map(as_record, batch.episodes, samples)))
-                trained |= self.engines.on_batch("train_step", samples, step)
+                groups, trained = self.collector.weigh(batch.groups, recipe)
+                self.folder.log_samples(step, lines := records(batch.groups, groups))
+                trained |= self.engines.on_batch("train_step", groups, step)
             with timed(times, "wait"):
                 due = self.rollouts.sync_is_due()
             with timed(times, "sync"):
                 if due:
                     self.rollouts.sync(step)
-        times["tokens_per_s/train"] = sum(map(len, samples)) / times["time/train"]
+        times["tokens_per_s/train"] = sum(len(sample) for group in groups for sample in group) / times["time/train"]
         if _due(step, self.config.eval.every) or step == self.config.run.steps:
-            self.wandb.log_samples(step, records)
+            self.wandb.log_samples(step, lines)
         updates = int(trained["updates"])
         self.progress = replace(self.progress, step=step, optimizer_steps=updates, prompts_used=batch.position)
         finite = {name: value for name, value in trained.items() if math.isfinite(value)}
@@ -105,7 +106,11 @@ class Loop:
             with timed(metrics, "eval"):
                 self.rollouts.sync(self.progress.step)
                 summary = summarize(self.collector.play(held_out, 1, self.config.eval.temperature, "eval", {}))
-            metrics |= {"eval/reward": summary["reward/mean"], "eval/length": summary["length/mean"]}
+            metrics |= {
+                "eval/reward": summary["reward/mean"],
+                "eval/length": summary["length/mean"],
+                "eval/failed": summary["reward/failed"],
+            }
         return metrics
 
     def log(self, metrics: Metrics) -> None:

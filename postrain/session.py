@@ -12,7 +12,7 @@ from postrain.tracking.console import say
 from postrain.tracking.wandb_log import WandbLog
 
 # Settings that loaded engines, their memory plan and their checks do not depend on.
-_FREE_SECTIONS = ("run", "optim", "algo", "guard", "wandb", "checkpoint", "data", "reward")
+_FREE_SECTIONS = ("run", "optim", "algo", "guard", "wandb", "checkpoint", "data", "reward", "env")
 _FREE_KEYS = (
     "lora.init_from",
     "eval.every",
@@ -26,7 +26,8 @@ _FREE_KEYS = (
 def _engine_settings(config: Config) -> dict[str, Any]:
     sections = {key: value for key, value in flattened(config).items() if key.split(".")[0] not in _FREE_SECTIONS}
     return {key: value for key, value in sections.items() if key not in _FREE_KEYS} | {
-        "routes": config.algo.routing_replay
+        "routes": config.algo.routing_replay,
+        "eval.size": max(config.eval.size, config.rollout.prompts_per_step * config.rollout.group_size),
     }
 
 

@@ -1,9 +1,10 @@
 """Refuses settings that are wrong whatever the model."""
 
 import math
+import re
 from functools import partial
 
-from postrain.config import Config, value_of
+from postrain.config import Config, listed, value_of
 from postrain.errors import PostrainError, suggest
 
 _SCHEDULES = ("optim.schedule", "optim.weight_decay_schedule", "algo.kl.schedule", "algo.entropy.schedule")
@@ -45,6 +46,11 @@ _AT_LEAST = {
     "rollout.max_staleness": 0,
     "rollout.temperature": 0.01,  # vLLM raises anything lower to this
     "data.generator_size": 1,
+    "reward.workers": 1,
+    "reward.max_failures": 0,
+    "reward.timeout_s": 0.01,
+    "env.max_turns": 1,
+    "env.timeout_s": 0.01,
     "eval.every": 0,
     "eval.size": 0,
     "eval.temperature": 0,
@@ -82,6 +88,7 @@ _POSITIVE = (
 _AT_MOST = {
     "lora.rank": 512,
     "rollout.top_p": 1,
+    "reward.max_failures": 1,
     "algo.clip_low": 1,
     "algo.importance.low": 1,
     **{f"{schedule}.floor": 1 for schedule in _SCHEDULES},
@@ -116,9 +123,30 @@ def validate(config: Config) -> None:
         raise PostrainError("algo.minibatches must be at most rollout.prompts_per_step, as groups stay whole.")
     if (config.algo.overlong_tokens or 0) > config.rollout.max_tokens:
         raise PostrainError("algo.overlong_tokens must be at most rollout.max_tokens.")
+    _validate_task(config)
     for name in _SCHEDULES:
         schedule = get(name)
         if schedule.decay == "none" and (schedule.end is not None or schedule.floor):
             raise PostrainError(f"{name}.end and .floor need {name}.decay=linear or cosine.")
         if schedule.decay != "none" and schedule.warmup >= (config.run.steps if schedule.end is None else schedule.end):
             raise PostrainError(f"{name}.warmup must be below {name}.end, which is run.steps unless set.")
+
+
+def _validate_task(config: Config) -> None:
+    data, reward = config.data, config.reward
+    if not listed(data.train):
+        raise PostrainError("data.train is empty.")
+    if not listed(reward.fn) and not config.env.cls:
+        raise PostrainError("reward.fn may be empty only where env.cls gives the rewards.")
+    for key, names, weights in (("data", "train", data.weights), ("reward", "fn", reward.weights)):
+        count = len(listed(value_of(config, f"{key}.{names}")))
+        if weights is not None and (len(weights) != count or not all(map(math.isfinite, weights))):
+            raise PostrainError(f"{key}.weights must be {count} finite numbers, one for each of {key}.{names}.")
+    if data.weights and min(data.weights) <= 0:
+        raise PostrainError("data.weights must all be above 0.")
+    if ("regex" in listed(reward.fn)) != bool(reward.pattern):
+        raise PostrainError("reward.fn=regex and reward.pattern need each other.")
+    try:
+        re.compile(reward.pattern or "")
+    except re.error as error:
+        raise PostrainError(f"reward.pattern is not a regular expression: {error}.") from None

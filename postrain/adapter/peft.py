@@ -1,7 +1,7 @@
 """Adapters in PEFT's folder format, with the tensor names that vLLM serves."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ _STACKED_LEAVES = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 _UNSUPPORTED_OPTIONS = ("use_dora", "use_rslora", "modules_to_save", "alora_invocation_tokens", "layer_replication")
 
 
-def _key(module: str, side: str) -> str:
+def tensor_key(module: str, side: str) -> str:
     return f"{_PREFIX}{module}.lora_{side}.weight"
 
 
@@ -28,17 +28,14 @@ def _keys(factor: Factor, stacked: bool) -> list[str]:
     """One name for each matrix of the factor, or a single name for vLLM's stacked shared-outer layout."""
     projection = factor.projection
     if stacked and projection.experts:
-        return [_key(f"{projection.parent}.{_STACKED_LEAVES[projection.leaf]}", factor.side)]
-    return [_key(module, factor.side) for module in projection.modules()]
+        return [tensor_key(f"{projection.parent}.{_STACKED_LEAVES[projection.leaf]}", factor.side)]
+    return [tensor_key(module, factor.side) for module in projection.modules()]
 
 
-def peft_tensors(spec: AdapterSpec, adapter: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Views of the adapter's tensors under their names in a file."""
-    tensors: dict[str, Tensor] = {}
-    for name, factor in spec.factors.items():
-        values = [adapter[name]] if spec.shared_outer and factor.projection.experts else adapter[name].unbind()
-        tensors.update(zip(_keys(factor, spec.shared_outer), values, strict=True))
-    return tensors
+def factor_tensors(spec: AdapterSpec, factor: Factor, value: Tensor) -> Iterable[tuple[str, Tensor]]:
+    """Views of a factor under their names in a file."""
+    values = [value] if spec.shared_outer and factor.projection.experts else value.unbind()
+    return zip(_keys(factor, spec.shared_outer), values, strict=True)
 
 
 def peft_config(spec: AdapterSpec, base_model: str) -> dict[str, Any]:
@@ -56,7 +53,8 @@ def peft_config(spec: AdapterSpec, base_model: str) -> dict[str, Any]:
 
 def save_adapter(folder: Path, spec: AdapterSpec, adapter: Mapping[str, Tensor], base_model: str) -> None:
     with staged(folder / WEIGHTS_FILE) as draft:
-        save_file(peft_tensors(spec, adapter), draft, metadata={"format": "pt"})
+        pairs = (pair for name, factor in spec.factors.items() for pair in factor_tensors(spec, factor, adapter[name]))
+        save_file(dict(pairs), draft, metadata={"format": "pt"})
     write_json(folder / CONFIG_FILE, peft_config(spec, base_model))
 
 
@@ -92,7 +90,7 @@ class AdapterFile:
         if not self._is_fused(factor):
             return _keys(factor, self._stacked)
         # PEFT wraps the experts module once per parameter: gate_up_proj inside, down_proj outside.
-        return [_key(projection.parent + ("" if projection.leaf == "down_proj" else ".base_layer"), factor.side)]
+        return [tensor_key(projection.parent + ("" if projection.leaf == "down_proj" else ".base_layer"), factor.side)]
 
     def _check(self, factor: Factor) -> None:
         projection, (_, height, width) = factor.projection, factor.shape

@@ -18,7 +18,7 @@ def group_advantages(rewards: Sequence[float], penalties: Sequence[float], scale
     It is exactly 0 where the whole group agrees.
     """
     totals = [reward - penalty for reward, penalty in zip(rewards, penalties, strict=True)]
-    if not (spread := stdev(totals)):
+    if len(totals) < 2 or not (spread := stdev(totals)):
         return [(0.0, 0.0)] * len(totals)
     unit, mean, mean_penalty = spread + _EPSILON if scale else 1.0, fmean(totals), fmean(penalties)
     return [((total - mean) / unit, (mean_penalty - own) / unit) for total, own in zip(totals, penalties, strict=True)]

@@ -47,12 +47,15 @@ class Engines:
     def on_trainers(self, method: str, *args: Any) -> list[Any]:
         return self.finish(start(self.trainers, method, *args))
 
-    def on_batch(self, method: str, samples: Sequence[Sample], *args: Any) -> Any:
+    def on_batch(self, method: str, samples: Sequence[Sample | Sequence[Sample]], *args: Any) -> Any:
         """The samples, which with their routes can be gigabytes, are stored once for all trainer ranks."""
         return self.on_trainers(method, ray.put(samples), *args)[0]
 
     def on_samplers(self, method: str, *args: Any) -> list[Any]:
         return self.finish(start(self.samplers, method, *args))
+
+    def on_replica(self, replica: int, method: str, *args: Any) -> Any:
+        return self.finish(start(self.replicas[replica], method, *args))[0]
 
     def build(self, model_folder: Path, kv_cache_bytes: int, scratch: Path) -> None:
         logs = self.trainers[0].log.parent
@@ -76,8 +79,8 @@ class Engines:
         self._hand_over_to_samplers()
         if self.trainers[0].place.gpu is None and not self.config.cluster.address:
             with tempfile.TemporaryDirectory(dir=scratch) as folder:
-                self.on_trainers("share_weights", Path(folder))
                 self.on_samplers("share_weights", Path(folder))
+                self.on_trainers("share_weights", Path(folder))
         if self._collective:
             self._open_channel(scratch)
 

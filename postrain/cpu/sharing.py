@@ -5,23 +5,33 @@ import hashlib
 from collections.abc import Iterable
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from postrain.files import staged
 
-_PAGE = 4096
+_SMALLEST, _NAMING_BYTES = 4096, 1 << 20
+
+
+def return_free_memory() -> None:
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def share(tensors: Iterable[Tensor], folder: Path) -> None:
-    """Maps each tensor from a file that is named after its bytes. The files can be removed once all have done so."""
+    """Maps each tensor from a file that starts with its bytes. The files can be removed once all have done so.
+
+    vLLM pads the vocabulary, so its table can serve a trainer that comes after it.
+    """
     for tensor in tensors:
-        if tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes >= _PAGE:
-            content = tensor.detach().view(-1).view(torch.uint8).numpy()
-            path = folder / hashlib.sha256(content.data).hexdigest()
+        if tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes >= _SMALLEST:
+            content = tensor.detach().view(-1).view(torch.uint8)
+            path = folder / hashlib.sha256(content[:_NAMING_BYTES].numpy().data).hexdigest()
             if not path.exists():
                 with staged(path) as draft:
-                    draft.write_bytes(content.data)
-            mapped = torch.from_file(str(path), shared=False, size=tensor.nbytes, dtype=torch.uint8)
-            tensor.data = mapped.view(tensor.dtype).view(tensor.shape)
-    ctypes.CDLL(None).malloc_trim(0)
+                    draft.write_bytes(content.numpy().data)
+            if path.stat().st_size >= tensor.nbytes:
+                mapped = torch.from_file(str(path), shared=False, size=tensor.nbytes, dtype=torch.uint8)
+                if np.array_equal(mapped.numpy(), content.numpy()):
+                    tensor.data = mapped.view(tensor.dtype).view(tensor.shape)
+    return_free_memory()

@@ -1,7 +1,7 @@
 """Estimates of the memory that lives only during a pass. benchmarks/layer_memory.py measures them on a CPU."""
 
 from postrain.memory.footprint import Model
-from postrain.models.architecture import GroupedQueryAttention
+from postrain.models.architecture import GroupedQueryAttention, SparseLatentAttention
 from postrain.models.layout import uses_sparse_kernels
 
 _BUSIEST_RANK = 2  # how many times its even share of tokens an expert-parallel rank is assumed to get
@@ -26,6 +26,10 @@ def _attention(model: Model, tokens: int, tp: int) -> tuple[int, int]:
         core = 2 * (queries + keys) * (size if model.gpu else 4)
         normed = 4 * (queries + keys) * attention.qk_norm
         return tokens * (core + normed + (hidden + queries) * size), 2 * tokens * core
+    if not isinstance(attention, SparseLatentAttention):  # the values are padded to the keys' width
+        core = 4 * heads * (attention.nope_dim + attention.rope_dim) * (size if model.gpu else 4)
+        others = hidden // tp + 3 * (attention.q_rank + attention.kv_rank) + heads * attention.v_dim
+        return tokens * (core + others * size), tokens * core
     latent = attention.kv_rank + attention.rope_dim
     kept = tokens * (hidden // tp + 3 * attention.q_rank + heads * (attention.kv_rank + attention.v_dim)) * size
     kept += tokens * heads * (attention.nope_dim + attention.rope_dim + latent) * size  # queries, plain and absorbed
@@ -66,7 +70,7 @@ def _training_tensors(model: Model, layers: range, stage: int) -> int:
         return in_flight * sum(kept for kept, _ in costs) + max(work for _, work in costs)
     inputs = len(layers) * tokens // trainer.tp * model.architecture.hidden * model.value_bytes
     attention = model.architecture.attention
-    if not isinstance(attention, GroupedQueryAttention):  # the keys that each indexer picked
+    if isinstance(attention, SparseLatentAttention):  # the keys that each indexer picked
         inputs += 4 * tokens * min(tokens, attention.index_topk) * sum(attention.has_indexer[i] for i in layers)
     return in_flight * inputs + max(kept + work for kept, work in costs)
 

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from postrain.adapter.spec import AdapterSpec
 from postrain.config import Config
-from postrain.models.architecture import Architecture, GroupedQueryAttention, Projection
+from postrain.models.architecture import Architecture, GroupedQueryAttention, Projection, SparseLatentAttention
 from postrain.nvfp4.codec import BLOCK, CPU_TILE_VALUES, GPU_BUFFER_VALUES
 
 PACKED, UNQUANTIZED = "packed base", "unquantized base"
@@ -101,9 +101,11 @@ class Model:
         if isinstance(attention, GroupedQueryAttention):
             heads = max(1, attention.kv_heads // self.config.rollout.tp)
             return architecture.layers * 2 * heads * attention.head_dim * self.value_bytes
-        # Every rank keeps all latents. The indexer's keys are FP8 on a GPU, with a float32 scale per 128.
+        latent = (attention.kv_rank + attention.rope_dim) * self.value_bytes  # every rank keeps all of them
+        if not isinstance(attention, SparseLatentAttention):
+            return architecture.layers * latent
+        # The indexer's keys are FP8 on a GPU, with a float32 scale per 128.
         index_key = (attention.index_dim + attention.index_dim // 128 * 4) * (1 if self.gpu else self.value_bytes)
-        latent = (attention.kv_rank + attention.rope_dim) * self.value_bytes
         return architecture.layers * latent + sum(attention.has_indexer) * index_key
 
     def decode_buffer(self) -> int:

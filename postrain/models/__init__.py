@@ -5,10 +5,16 @@ from typing import Any
 
 from postrain.errors import PostrainError
 from postrain.files import read_json
-from postrain.models import glm_moe_dsa, granite_moe, qwen3_moe
+from postrain.models import deepseek_v3, glm4_moe, glm_moe_dsa, granite_moe, qwen3_moe
 from postrain.models.architecture import Architecture
 
-FAMILIES = {"glm_moe_dsa": glm_moe_dsa, "granitemoe": granite_moe, "qwen3_moe": qwen3_moe}
+FAMILIES = {
+    "deepseek_v3": deepseek_v3,
+    "glm4_moe": glm4_moe,
+    "glm_moe_dsa": glm_moe_dsa,
+    "granitemoe": granite_moe,
+    "qwen3_moe": qwen3_moe,
+}
 
 
 def read_config(folder: Path) -> Any:

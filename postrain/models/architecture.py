@@ -42,6 +42,8 @@ class GroupedQueryAttention:
     head_dim: int
     qk_norm: bool = False
     softmax_scale: float | None = None
+    qkv_bias: bool = False
+    rotary_share: float = 1.0  # of each head
 
     def projections(self, parent: str, hidden: int, layer: int) -> Iterator[Projection]:
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
@@ -50,16 +52,23 @@ class GroupedQueryAttention:
         yield Projection(parent, "o_proj", hidden, queries, "o_proj")
 
     def plain_tensors(self, hidden: int, layer: int) -> dict[str, tuple[int, ...]]:
-        return dict.fromkeys(("q_norm.weight", "k_norm.weight"), (self.head_dim,)) if self.qk_norm else {}
+        norms = dict.fromkeys(("q_norm.weight", "k_norm.weight"), (self.head_dim,)) if self.qk_norm else {}
+        biased = [p for p in self.projections("", hidden, layer) if self.qkv_bias and p.fused]
+        return {**norms, **{f"{projection.leaf}.bias": (projection.out_features,) for projection in biased}}
 
 
 @dataclass(frozen=True)
-class SparseLatentAttention:
-    """Multi-head latent attention over the `index_topk` keys that an indexer picks.
+class Yarn:
+    factor: float
+    original_positions: int
+    beta_fast: float
+    beta_slow: float
+    mscale: float
+    mscale_all_dim: float
 
-    A layer without an indexer of its own reuses the last one's choice.
-    """
 
+@dataclass(frozen=True, kw_only=True)
+class LatentAttention:
     heads: int
     q_rank: int
     kv_rank: int
@@ -67,10 +76,7 @@ class SparseLatentAttention:
     rope_dim: int
     v_dim: int
     latent_norm_eps: float
-    index_heads: int
-    index_dim: int
-    index_topk: int
-    has_indexer: tuple[bool, ...]
+    yarn: Yarn | None = None
 
     def projections(self, parent: str, hidden: int, layer: int) -> Iterator[Projection]:
         for leaf, height, width, fused in (
@@ -81,15 +87,28 @@ class SparseLatentAttention:
             ("o_proj", hidden, self.heads * self.v_dim, None),
         ):
             yield Projection(parent, leaf, height, width, leaf, fused=fused)
+
+    def plain_tensors(self, hidden: int, layer: int) -> dict[str, tuple[int, ...]]:
+        return {"q_a_layernorm.weight": (self.q_rank,), "kv_a_layernorm.weight": (self.kv_rank,)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SparseLatentAttention(LatentAttention):
+    """Over the `index_topk` keys that an indexer picks. A layer without one reuses the last one's choice."""
+
+    index_heads: int
+    index_dim: int
+    index_topk: int
+    has_indexer: tuple[bool, ...]
+
+    def projections(self, parent: str, hidden: int, layer: int) -> Iterator[Projection]:
+        yield from super().projections(parent, hidden, layer)
         if self.has_indexer[layer]:
             yield Projection(f"{parent}.indexer", "wq_b", self.index_heads * self.index_dim, self.q_rank, "wq_b")
             yield Projection(f"{parent}.indexer", "wk", self.index_dim, hidden, "wk")
 
     def plain_tensors(self, hidden: int, layer: int) -> dict[str, tuple[int, ...]]:
-        shapes: dict[str, tuple[int, ...]] = {
-            "q_a_layernorm.weight": (self.q_rank,),
-            "kv_a_layernorm.weight": (self.kv_rank,),
-        }
+        shapes = super().plain_tensors(hidden, layer)
         if self.has_indexer[layer]:
             shapes["indexer.k_norm.weight"] = shapes["indexer.k_norm.bias"] = (self.index_dim,)
             shapes["indexer.weights_proj.weight"] = (self.index_heads, hidden)
@@ -123,7 +142,7 @@ class Architecture:
     norm_eps: float
     rope_theta: float
     tied_embeddings: bool
-    attention: GroupedQueryAttention | SparseLatentAttention
+    attention: GroupedQueryAttention | LatentAttention
     experts: Experts
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
@@ -165,12 +184,16 @@ class Architecture:
         for layer in range(self.layers):
             yield from self.layer_projections(layer)
 
-    def fused_groups(self) -> Iterator[list[str]]:
-        """The names of all projections' weights, those that vLLM fuses side by side."""
+    def siblings(self) -> list[list[Projection]]:
+        """All projections, those that vLLM fuses side by side."""
         siblings: dict[tuple[str, str], list[Projection]] = {}
         for projection in self.projections():
             siblings.setdefault((projection.parent, projection.fused or projection.leaf), []).append(projection)
-        for group in siblings.values():
+        return list(siblings.values())
+
+    def fused_groups(self) -> Iterator[list[str]]:
+        """The names of the siblings' weights, for one expert at a time."""
+        for group in self.siblings():
             for modules in zip(*(projection.modules() for projection in group), strict=True):
                 yield [f"{module}.weight" for module in modules]
 
@@ -201,30 +224,3 @@ class Architecture:
             for module in projection.modules():
                 shapes[f"{module}.weight"] = (projection.out_features, projection.in_features)
         return shapes
-
-
-def require(config: Any, **expected: Any) -> None:
-    """Refuses a config that switches on something the trainer does not compute."""
-    for key, value in expected.items():
-        actual = getattr(config, key, None)
-        if actual is not None and actual != value:
-            raise PostrainError(f"config.json has {key}={actual}; postrain runs {config.model_type} with {value} only.")
-
-
-def common_fields(config: Any) -> dict[str, Any]:
-    """The `Architecture` fields that every family's transformers config spells alike."""
-    require(config, hidden_act="silu", attention_bias=False, mlp_bias=False, use_sliding_window=False)
-    rope = config.rope_parameters
-    if rope.get("rope_type", "default") != "default":
-        raise PostrainError(f"config.json scales RoPE with {rope['rope_type']}; postrain supports plain RoPE only.")
-    return {
-        "model_type": config.model_type,
-        "layers": config.num_hidden_layers,
-        "hidden": config.hidden_size,
-        "vocab": config.vocab_size,
-        "max_positions": config.max_position_embeddings,
-        "dense_width": config.intermediate_size,
-        "norm_eps": config.rms_norm_eps,
-        "rope_theta": rope["rope_theta"],
-        "tied_embeddings": config.tie_word_embeddings,
-    }

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from postrain.models.architecture import Architecture, Experts, GroupedQueryAttention, common_fields
+from postrain.models.architecture import Architecture, Experts, GroupedQueryAttention
+from postrain.models.fields import common_fields
 
 
 def describe(config: Any) -> Architecture:

@@ -133,5 +133,5 @@ def uses_sparse_kernels(config: Config, architecture: Architecture, gpu: bool) -
 
 
 def shares_prompts(config: Config, architecture: Architecture) -> bool:
-    """Sparse attention's kernels need each sequence's keys side by side."""
+    """Megatron's latent attention finds its own rotary positions, for sequences that lie side by side."""
     return config.trainer.share_prompts and isinstance(architecture.attention, GroupedQueryAttention)

@@ -1,6 +1,5 @@
 """Turns a 16-bit model into a ModelOpt NVFP4 checkpoint, one fused group of matrices at a time."""
 
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,18 +7,10 @@ from rich.console import Console
 from rich.progress import track
 
 from postrain.errors import PostrainError
-from postrain.files import read_json, staged, write_json
-from postrain.models.weights import BaseWeights, module_list
-from postrain.nvfp4 import modelopt
+from postrain.files import staged
+from postrain.models.weights import BaseWeights
+from postrain.models.writing import require_empty, write_model
 from postrain.nvfp4.codec import BLOCK, Weight, global_scale_for, quantize
-
-# What a model needs beside its weights and config: tokenizer, chat template, generation settings and licence.
-COMPANION_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "LICENSE*")
-
-
-def require_empty(destination: Path) -> None:
-    if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
-        raise PostrainError(f"{destination} already exists. Name a new or empty folder.")
 
 
 def quantize_model(source: Path, destination: Path, scope: str = "experts") -> None:
@@ -37,19 +28,8 @@ def quantize_model(source: Path, destination: Path, scope: str = "experts") -> N
         if base.shapes[name][1] % BLOCK:
             raise PostrainError(f"{name} has {base.shapes[name][1]} inputs; NVFP4 needs a multiple of {BLOCK}.")
     plain = sorted(base.shapes.keys() - {name for group in groups for name in group})
-    config = read_json(source / "config.json")
-    config["quantization_config"] = modelopt.quantization_config(
-        module_list(name for name in plain if len(base.shapes[name]) == 2)
-    )
-    if config.get("num_nextn_predict_layers"):  # the multi-token prediction layers are left out
-        config["num_nextn_predict_layers"] = 0
     with staged(destination) as draft:
-        draft.mkdir()
-        for pattern in COMPANION_FILES:
-            for path in source.glob(pattern):
-                shutil.copyfile(path, draft / path.name)
-        write_json(draft / "config.json", config)
-        modelopt.write_weights(draft, _convert(base, plain, groups))
+        write_model(source, draft, _convert(base, plain, groups))
 
 
 def _convert(base: BaseWeights, plain: list[str], groups: list[list[str]]) -> Iterator[tuple[str, Weight]]:

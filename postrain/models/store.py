@@ -10,9 +10,10 @@ from pathlib import Path
 from filelock import FileLock
 
 from postrain.errors import PostrainError, first_line
-from postrain.models.quantize import COMPANION_FILES, quantize_model
+from postrain.models.quantize import quantize_model
 from postrain.models.tiny import TINY_GLM, write_random_model
 from postrain.models.weights import BaseWeights, has_weights, needed_files
+from postrain.models.writing import COMPANION_FILES
 
 TINY = "tiny-glm"
 

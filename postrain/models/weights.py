@@ -158,4 +158,6 @@ class BaseWeights:
 def module_list(weight_names: Iterable[str]) -> list[str]:
     """The modules that hold these weights, as vLLM's ignore lists name them."""
     modules = {re.sub(r"(\.experts)\.\d+\..*", r"\1", name.removesuffix(".weight")) for name in weight_names}
-    return sorted(modules | {"lm_head"})
+    # For Qwen3's dense layers, vLLM does not know which two modules make up the fused one.
+    fused = {name.replace(".gate_proj", ".gate_up_proj") for name in modules}
+    return sorted(modules | fused | {"lm_head"})

@@ -32,7 +32,8 @@ def _last_samples(folder: RunFolder) -> Lines:
     if not (files := list(folder.sample_files().values())):
         return []
     try:
-        return sorted(map(json.loads, read_text(files[-1]).splitlines()), key=lambda sample: sample["reward"])
+        samples = map(json.loads, read_text(files[-1]).splitlines())
+        return sorted((each for each in samples if each["reward"] is not None), key=lambda each: each["reward"])
     except (ValueError, KeyError, TypeError):
         raise PostrainError(f"{files[-1]} is damaged. Remove it.") from None
 

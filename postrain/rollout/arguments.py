@@ -17,10 +17,7 @@ def engine_arguments(config: Config, base: BaseWeights, kv_cache_bytes: int, gpu
     overrides = {**architecture.vllm_overrides, "head_dtype": "float32", "num_hidden_layers": architecture.layers}
     if base.quantized:
         # Whatever the checkpoint declares: the trainer quantizes neither activations nor keys and values.
-        plain = base.unquantized_modules()
-        # For Qwen3's dense layers, vLLM does not know yet which two modules make up the fused one.
-        fused = [name.replace(".gate_proj", ".gate_up_proj") for name in plain if name.endswith(".gate_proj")]
-        overrides["quantization_config"] = quantization_config(plain + fused)
+        overrides["quantization_config"] = quantization_config(base.unquantized_modules())
     arguments = {
         "model": str(base.folder),
         "load_format": LOAD_FORMAT,

@@ -10,7 +10,7 @@ from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
-from postrain.models.architecture import Architecture, SparseLatentAttention
+from postrain.models.architecture import Architecture, LatentAttention
 from postrain.models.weights import BaseWeights
 from postrain.nvfp4.modelopt import stored_tensors
 
@@ -59,5 +59,5 @@ def _compute_as_the_trainer(model: Any, architecture: Architecture) -> None:
     for name, module in model.named_modules():
         if isinstance(module, GateLinear) and module.out_dtype is None:
             module.set_out_dtype(torch.float32)  # rounded router logits send tokens to other experts
-        if isinstance(attention, SparseLatentAttention) and name.endswith(("q_a_layernorm", "kv_a_layernorm")):
+        if isinstance(attention, LatentAttention) and name.endswith(("q_a_layernorm", "kv_a_layernorm")):
             module.variance_epsilon = attention.latent_norm_eps

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,30 @@ from postrain.adapter.channel import Channel, Parcel
 from postrain.adapter.spec import AdapterSpec, Shard
 from postrain.config import Config
 from postrain.cpu import enable_vllm_platform
-from postrain.cpu.sharing import share
+from postrain.cpu.sharing import return_free_memory, share
 from postrain.errors import PostrainError
 from postrain.memory.audit import Audit, audit
 from postrain.memory.footprint import ADAPTER, KV_CACHE
 from postrain.models.weights import BaseWeights
 from postrain.samples import Completion, Decoding, Request
+
+
+def _settings(request: Request, decoding: Decoding) -> dict[str, Any]:
+    return {
+        "seed": request.seed,
+        "temperature": decoding.temperature,
+        "top_p": decoding.top_p,
+        "max_tokens": decoding.max_tokens,
+        "stop_token_ids": list(decoding.stop_ids),
+        "ignore_eos": True,  # `stop_ids` are all that end a completion
+        "logprobs": 0,
+    }
+
+
+def _parameters(settings: dict[str, Any]) -> Any:
+    from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+    return SamplingParams(**settings, detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY)
 
 
 class Sampler:
@@ -67,22 +85,35 @@ class Sampler:
         self.load_adapter(version, layers, *self.channel.exchange(parcels))
 
     def generate(self, requests: Sequence[Request], decoding: Decoding) -> list[Completion]:
-        settings = {
-            "temperature": decoding.temperature,
-            "top_p": decoding.top_p,
-            "max_tokens": decoding.max_tokens,
-            "stop_token_ids": list(decoding.stop_ids),
-            "ignore_eos": True,  # `stop_ids` are all that end a completion
-            "logprobs": 0,
-        }
-        outputs = self._run([r.prompt_ids for r in requests], [settings | {"seed": r.seed} for r in requests])
-        completions = []
-        for (output,) in (output.outputs for output in outputs):
-            ids = list(output.token_ids)
-            logprobs = self._logprobs(ids, output.logprobs)
-            routes = output.routed_experts if dist.get_rank() == 0 else None  # only the first rank's are read
-            completions.append(Completion(ids, logprobs, output.finish_reason, self.version, routes))
-        return completions
+        outputs = self._run([r.prompt_ids for r in requests], [_settings(r, decoding) for r in requests])
+        return_free_memory()  # for a trainer on the same machine
+        return list(map(self._completion, outputs))
+
+    def advance(self, new: Mapping[int, tuple[Request, Decoding]], steps: int) -> dict[int, Completion]:
+        """Adds requests to those under way, and decodes until one ends, but for `steps` at most."""
+        engine = self.llm.llm_engine
+        for number, (request, decoding) in new.items():
+            prompt, parameters = {"prompt_token_ids": request.prompt_ids}, _parameters(_settings(request, decoding))
+            engine.add_request(str(number), prompt, parameters, lora_request=self.overlay.request)
+        for _ in range(steps):
+            if ended := [output for output in engine.step() if output.finished]:
+                return {int(output.request_id): self._completion(output) for output in ended}
+        return {}
+
+    def clear(self) -> None:
+        """What is cached decides the batches, and so the rounding. A resumed run must sample what the first would."""
+        if self.overlay.request is None:
+            raise RuntimeError("The sampler holds no adapter.")
+        engine = self.llm.llm_engine
+        if abandoned := list(engine.output_processor.request_states):
+            engine.abort_request(abandoned, internal=True)
+        self.llm.reset_prefix_cache()
+
+    def _completion(self, result: Any) -> Completion:
+        (output,) = result.outputs
+        ids = list(output.token_ids)
+        routes = output.routed_experts if dist.get_rank() == 0 else None  # only the first rank's are read
+        return Completion(ids, self._logprobs(ids, output.logprobs), output.finish_reason, self.version, routes)
 
     def score(self, texts: list[list[int]]) -> list[list[float]]:
         """The logprobs of each text's tokens after the first, from its prefill, at temperature 1."""
@@ -106,15 +137,10 @@ class Sampler:
         return audit(base_weights(self.runner.get_model()), state)
 
     def _run(self, prompts: list[list[int]], settings: list[dict[str, Any]]) -> Any:
-        from vllm import SamplingParams
-
-        if self.overlay.request is None:
-            raise RuntimeError("The sampler holds no adapter.")
-        # What is cached decides what is batched, and so the rounding. A resumed run must sample what the first would.
-        self.llm.reset_prefix_cache()
+        self.clear()
         return self.llm.generate(
             [{"prompt_token_ids": prompt} for prompt in prompts],
-            [SamplingParams(**each, detokenize=False) for each in settings],
+            list(map(_parameters, settings)),
             lora_request=self.overlay.request,
             use_tqdm=False,
         )

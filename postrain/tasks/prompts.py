@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, zip_longest
 from typing import Any
 
-import numpy as np
-
-from postrain.config import Config
-from postrain.errors import PostrainError, first_line
-from postrain.samples import derive_seed
+from postrain.config import Config, listed
+from postrain.errors import PostrainError
+from postrain.tasks import columns
+from postrain.tasks.mixture import Mixture
 from postrain.tasks.sources import GENERATOR, Source, open_source
 from postrain.tasks.text import Messages, Tokenizer
 
@@ -20,6 +19,8 @@ class Prompt:
     ids: list[int]
     columns: dict[str, Any]  # the rest of its row
     where: str
+    answer: Any = None
+    source: str = ""
 
 
 @dataclass(frozen=True)
@@ -29,67 +30,54 @@ class Drawn:
     too_long: int
 
 
-def _content(value: Any, where: str, config: Config) -> str | Messages:
-    data = config.data
-    if isinstance(value, str) and value.strip():
-        if not data.chat and data.system_prompt is None:
-            return value
-        value = [{"role": "user", "content": value}]
-    if not isinstance(value, list) or not value:
-        raise PostrainError(f"{where}: prompt must be text or a list of messages, not {value!r:.60}.")
-    for number, message in enumerate(value, 1):
-        if not isinstance(message, dict) or not all(isinstance(message.get(key), str) for key in ("role", "content")):
-            raise PostrainError(f'{where}: message {number} of prompt needs a "role" and a "content" that are text.')
-        if message["role"] not in _ROLES:
-            raise PostrainError(f"{where}: message {number} has the role {message['role']!r}, not one of {_ROLES}.")
-    if data.system_prompt is not None and value[0]["role"] != "system":
-        return [{"role": "system", "content": data.system_prompt}, *value]
-    return value
-
-
-_ROLES = ("system", "developer", "user", "assistant", "tool")  # chat templates silently leave out any other
-
-
 class Prompts:
-    """The training prompts as an endless stream, shuffled anew for each epoch, and the held-out ones."""
+    """The training prompts as an endless stream, and the held-out ones."""
 
     def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
         self._config, self._tokenizer = config, tokenizer
-        data = config.data
-        self.train = self._open(data.train, held_out=False)
-        self._order: tuple[int, np.ndarray] | None = None
-        generated = data.train.startswith(GENERATOR)
-        self.held_out: list[Prompt] = []
-        if (name := data.eval or (data.train if generated else None)) and config.eval.size:
-            source = self._open(name, held_out=True)
-            self.held_out = list(islice(self._fitting(source), config.eval.size))
-            if not self.held_out:
-                raise self._nothing_fits(source)
+        names = listed(config.data.train)
+        self._train = [self._open(name, held_out=False) for name in names]
+        self._order = Mixture(list(map(len, self._train)), config.data.weights, config.run.seed)
+        self.epoch, self.held_out_too_long = self._order.epoch, 0
+        held_out = listed(config.data.eval) or [name for name in names if name.startswith(GENERATOR)]
+        sources = [self._open(name, held_out=True) for name in held_out] if config.eval.size else []
+        in_turns = (prompt for turn in zip_longest(*map(self._fitting, sources)) for prompt in turn if prompt)
+        self.held_out = list(islice(in_turns, config.eval.size))
+        if sources and not self.held_out:
+            raise self._nothing_fits(sources)
         # A generator may well come up with a held-out question again, and a file has no splits.
-        same_file = bool(self.held_out) and source.name == self.train.name and not generated
-        self.held_out_is_clean = not same_file or len(self.train) >= 2 * len(self.held_out)
-        exclude = (generated or same_file) and self.held_out_is_clean
-        self._excluded = {tuple(prompt.ids) for prompt in self.held_out} if exclude else set()
+        sizes = {source.name: len(source) for source in self._train}
+        shared = [prompt for prompt in self.held_out if prompt.source in sizes]
+        files = [prompt.source for prompt in shared if not prompt.source.startswith(GENERATOR)]
+        self.held_out_is_clean = all(sizes[name] >= 2 * files.count(name) for name in set(files))
+        self._excluded = {tuple(prompt.ids) for prompt in shared} if self.held_out_is_clean else set()
 
     def _open(self, name: str, held_out: bool) -> Source:
-        source = open_source(name, self._config.data, held_out)
-        if "prompt" not in source.columns:
-            raise PostrainError(f"{source.name} has no column named prompt, only {source.columns}.")
+        data = self._config.data
+        source = open_source(name, data, held_out)
+        if columns.prompt_column(source.columns, data) is None:
+            wanted = data.prompt_column or " or ".join(columns.PROMPT_COLUMNS)
+            raise PostrainError(f"{source.name} has no column {wanted}, only {source.columns}. Set data.prompt_column.")
         return source
 
     def _fitting(self, source: Source) -> Iterator[Prompt]:
-        return (prompt for index in range(len(source)) if self._fits(prompt := self._read(source, index)))
+        for index in range(len(source)):
+            if self._fits(prompt := self._read(source, index)):
+                yield prompt
+            else:
+                self.held_out_too_long += 1
 
     def _read(self, source: Source, index: int) -> Prompt:
-        row, where = source[index], source.where(index)
-        if "prompt" not in row:
-            raise PostrainError(f"{where} has no prompt, only {list(row)}.")
-        content = _content(row["prompt"], where, self._config)
-        try:
-            ids = self._tokenizer.encode(content)
-        except Exception as error:  # a chat template can raise anything
-            raise PostrainError(f"{where}: the model's tokenizer refuses this prompt: {first_line(error)}") from None
-        return Prompt(content, ids, {name: row.get(name) for name in source.columns if name != "prompt"}, where)
+        row, where, data = source[index], source.where(index), self._config.data
+        column = columns.prompt_column(source.columns, data) or ""
+        columns.check_nesting(row, where)
+        if row.get(column) is None:
+            raise PostrainError(f"{where} has no {column}.")
+        is_question = column.strip().casefold() in ("question", "problem") and self._tokenizer.has_template
+        content = columns.as_content(row[column], where, data, chat=is_question)
+        others = {name: row.get(name) for name in source.columns if name != column}
+        answer = columns.answer_of(row, source.columns, self._config.reward.answer_column)
+        return Prompt(content, self._tokenizer.encode(content, where), others, where, answer, source.name)
 
     def _fits(self, prompt: Prompt) -> bool:
         limit = self._config.rollout.max_prompt_tokens
@@ -100,24 +88,18 @@ class Prompts:
             )
         return len(prompt.ids) <= limit
 
-    def _nothing_fits(self, source: Source) -> PostrainError:
-        limit = self._config.rollout.max_prompt_tokens
-        return PostrainError(f"Every prompt of {source.name} is held out or above rollout.max_prompt_tokens={limit}.")
-
-    def _at(self, position: int) -> Prompt:
-        epoch, offset = divmod(position, len(self.train))
-        if self._order is None or self._order[0] != epoch:
-            generator = np.random.default_rng(derive_seed(self._config.run.seed, "order", epoch))
-            self._order = epoch, generator.permutation(len(self.train))
-        return self._read(self.train, int(self._order[1][offset]))
+    def _nothing_fits(self, sources: list[Source]) -> PostrainError:
+        limit, names = self._config.rollout.max_prompt_tokens, " and ".join(source.name for source in sources)
+        return PostrainError(f"Every prompt of {names} is held out or above rollout.max_prompt_tokens={limit}.")
 
     def draw(self, position: int, count: int) -> Drawn:
         prompts: list[Prompt] = []
         too_long, last_found = 0, position
         while len(prompts) < count:
-            if position - last_found >= 2 * len(self.train):  # so a whole epoch has passed
-                raise self._nothing_fits(self.train)
-            prompt = self._at(position)
+            if position - last_found >= 2 * self.epoch:  # so a whole epoch has passed
+                raise self._nothing_fits(self._train)
+            source, index = self._order.at(position)
+            prompt = self._read(self._train[source], index)
             position += 1
             if not self._fits(prompt):
                 too_long += 1

@@ -1,109 +1,131 @@
-"""Loads the reward function, calls it as TRL does, and checks what it returns."""
+"""Calls reward functions as TRL or verl would, and adds up what they return."""
 
-import copy
-import importlib.util
-import inspect
-import math
-import sys
-import traceback
-from collections.abc import Callable, Sequence
-from pathlib import Path
+import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from itertools import batched
 from typing import Any
 
-from postrain.config import RewardConfig
-from postrain.errors import PostrainError, suggest
-from postrain.samples import Completion
-from postrain.tasks.builtin_rewards import BUILT_IN
+from postrain.config import Config, listed
+from postrain.errors import PostrainError
+from postrain.tasks.builtin_rewards import BUILT_IN, gym_scorer
+from postrain.tasks.episode import Episode
 from postrain.tasks.prompts import Prompt
+from postrain.tasks.reward_pool import Pool
+from postrain.tasks.reward_worker import Outcome
 
-_OWN_ARGUMENTS = ("prompts", "completions", "completion_ids")
-
-
-def _describe(error: BaseException, file: str) -> str:
-    """The error, with the last line of the user's file that it passed through."""
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
-    return f"{type(error).__name__}: {error}" + (f" ({file}, line {frames[-1].lineno})" if frames else "")
-
-
-def _is_number(value: Any) -> bool:
-    try:
-        return math.isfinite(value)
-    except (TypeError, ValueError, RuntimeError, OverflowError):  # text, arrays and tensors each raise their own
-        return False
-
-
-def _load(name: str) -> Callable[..., Any]:
-    if name in BUILT_IN:
-        return BUILT_IN[name]
-    file, _, function = name.rpartition(":")
-    if not file.endswith(".py"):
-        raise PostrainError(f"reward.fn={name} is neither file.py:function nor built in. {suggest(name, BUILT_IN)}")
-    path = Path(file).expanduser().absolute()
-    spec = importlib.util.spec_from_file_location(f"postrain_reward_{path.stem}", path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        raise PostrainError(f"reward.fn: there is no file {file}.")
-    sys.path.append(str(path.parent))  # so that it can import the files beside it
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    try:
-        spec.loader.exec_module(module)
-    except Exception as error:
-        raise PostrainError(f"reward.fn: {file} does not import. {_describe(error, str(path))}") from None
-    functions = {key: value for key, value in vars(module).items() if callable(value)}
-    if function not in functions:
-        raise PostrainError(f"reward.fn: {file} has no function {function}. {suggest(function, functions)}")
-    return functions[function]
+_TRL_ARGUMENTS = {"prompts", "completions", "completion_ids"}
+_PATIENCE = 3  # batches in a row with too many failures
 
 
 class Reward:
-    def __init__(self, config: RewardConfig) -> None:
-        self.name, self._function = config.fn, _load(config.fn)
-        self._answer_column = config.answer_column
-        parameters = inspect.signature(self._function).parameters.values()
-        named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
-        self._required = [p.name for p in named if p.default is p.empty and p.name not in _OWN_ARGUMENTS]
-        self._accepted = None if any(p.kind is p.VAR_KEYWORD for p in parameters) else {p.name for p in named}
+    def __init__(self, config: Config) -> None:
+        self._config, self._group_size, self._bad_batches = config.reward, config.rollout.group_size, 0
+        self._names = listed(config.reward.fn)
+        self._weights = config.reward.weights or [1.0] * len(self._names)
+        short = [name.rpartition(":")[2] for name in self._names]
+        self._labels = [label if short.count(label) == 1 else f"{label}_{i}" for i, label in enumerate(short, 1)]
+        self._pool = Pool(self._names, config.reward.workers, config.reward.timeout_s)
 
-    def _columns(self, prompt: Prompt) -> dict[str, Any]:
-        if self._answer_column in prompt.columns:
-            return prompt.columns | {"answer": prompt.columns[self._answer_column]}
-        return {name: value for name, value in prompt.columns.items() if name != "answer"}
+    def _row(self, function: int, prompt: Prompt) -> dict[str, Any]:
+        """The arguments that come from the data."""
+        columns, answer = prompt.columns, prompt.answer
+        if self._pool.signatures[function].per_sample:
+            source = columns.get("data_source") or prompt.source
+            return {
+                "data_source": source,
+                "ground_truth": answer,
+                "extra_info": columns.get("extra_info") or dict(columns),
+            }
+        if self._names[function] in BUILT_IN or self._config.answer_column:
+            return columns | {"answer": answer}
+        return columns if answer is None else {"answer": answer} | columns
 
     def check(self, prompt: Prompt) -> None:
-        """Refuses a row that the function could not be called with."""
-        columns = self._columns(prompt)
-        if taken := columns.keys() & _OWN_ARGUMENTS:
+        """Refuses a row that a function could not be called with."""
+        if taken := prompt.columns.keys() & _TRL_ARGUMENTS:
             raise PostrainError(f"{prompt.where}: rename the column {min(taken)}; the reward has such an argument.")
-        for name in self._required:
-            # A user's function may expect None where a row has no value; a built-in would compare with "None".
-            if name not in columns or (columns[name] is None and self.name in BUILT_IN):
-                hint = " reward.answer_column names another column." if name == "answer" else ""
-                column = self._answer_column if name == "answer" else name
-                raise PostrainError(f"{prompt.where} has no {column}, which reward.fn={self.name} needs.{hint}")
+        for function, (name, signature) in enumerate(zip(self._names, self._pool.signatures, strict=True)):
+            row = self._row(function, prompt)
+            own = {"solution_str"} if signature.per_sample else _TRL_ARGUMENTS
+            if missing := [key for key in signature.required if key not in {*row, *own} and name not in BUILT_IN]:
+                raise PostrainError(
+                    f"{prompt.where} has no {missing[0]}, which reward.fn={name} needs. It has {list(row)}."
+                )
+            compares = name in ("exact_match", "math") or (
+                name == "regex" and re.compile(self._config.pattern or "").groups
+            )
+            if prompt.answer is None and (
+                compares or ("answer" in signature.required and name not in BUILT_IN and self._config.answer_column)
+            ):
+                column = self._config.answer_column or "answer"
+                raise PostrainError(
+                    f"{prompt.where} has no {column}, which reward.fn={name} needs. "
+                    "reward.answer_column names another column."
+                )
+            if name == "reasoning_gym":
+                if not isinstance(about := row.get("metadata"), dict) or "source_dataset" not in about:
+                    raise PostrainError(f"{prompt.where} is not from reasoning-gym, as reward.fn={name} needs.")
+                gym_scorer(about["source_dataset"])
 
-    def __call__(
-        self, prompts: Sequence[Prompt], texts: Sequence[str], completions: Sequence[Completion]
-    ) -> list[float]:
-        """One reward for each completion. The completion of a list of messages is a list of messages too."""
-        rows = [
-            self._columns(prompt)
-            | {
-                "prompts": prompt.content,
-                "completions": text if isinstance(prompt.content, str) else [{"role": "assistant", "content": text}],
-                "completion_ids": completion.ids,
-            }
-            | ({"truncated": completion.finish_reason == "length"} if self.name in BUILT_IN else {})
-            for prompt, text, completion in zip(prompts, texts, completions, strict=True)
+    def _calls(self, function: int, episodes: Sequence[Episode]) -> list[dict[str, Any]]:
+        signature, rows = self._pool.signatures[function], [self._row(function, each.prompt) for each in episodes]
+        if signature.per_sample:
+            calls = [row | {"solution_str": each.text} for row, each in zip(rows, episodes, strict=True)]
+        else:
+            call: dict[str, Any] = {name: [row.get(name) for row in rows] for name in set[str]().union(*rows)}
+            call["prompts"] = [each.prompt.content for each in episodes]
+            call["completions"] = [
+                each.text if isinstance(each.prompt.content, str) else each.messages for each in episodes
+            ]
+            call["completion_ids"] = [each.completion.ids for each in episodes]
+            if self._names[function] in BUILT_IN:
+                call["truncated"] = [each.completion.finish_reason == "length" for each in episodes]
+                call["pattern"] = self._config.pattern
+                call["completions"] = [each.messages for each in episodes]
+            calls = [call]
+        return [
+            {k: v for k, v in call.items() if signature.accepted is None or k in signature.accepted} for call in calls
         ]
-        names = [name for name in rows[0] if self._accepted is None or name in self._accepted]
-        try:  # copies, so that a function that edits its arguments cannot change what is trained on
-            values = self._function(**{name: [copy.deepcopy(row[name]) for row in rows] for name in names})
-        except Exception as error:
-            file = getattr(sys.modules.get(self._function.__module__), "__file__", "")
-            raise PostrainError(f"reward.fn={self.name} raised {_describe(error, file)}") from None
-        values = values.tolist() if hasattr(values, "tolist") else values
-        if not isinstance(values, list | tuple) or len(values) != len(rows):
-            raise PostrainError(f"reward.fn={self.name} must return a list of {len(rows)} numbers, not {values!r:.80}.")
-        for value, prompt in zip(values, prompts, strict=True):
-            if not _is_number(value):
-                raise PostrainError(f"reward.fn={self.name} returned {value!r:.40} for {prompt.where}, not a number.")
-        return [float(value) for value in values]
+
+    def _outcomes(self, function: int, episodes: Sequence[Episode]) -> list[Outcome]:
+        """If a call fails as a whole, each sample gets one of its own, so that only the culprit is lost."""
+        result = self._pool.call(function, self._calls(function, episodes), len(episodes))
+        if not isinstance(result, str):
+            return result
+        return [result] if len(episodes) == 1 else [self._outcomes(function, [each])[0] for each in episodes]
+
+    def _scored(self, episode: Episode, outcomes: Sequence[Outcome]) -> Episode:
+        total, parts, failure = 0.0, dict(episode.parts), None
+        for name, label, weight, outcome in zip(self._names, self._labels, self._weights, outcomes, strict=True):
+            if isinstance(outcome, str):
+                failure = failure or f"reward.fn={name} {outcome}, for {episode.prompt.where}."
+            else:
+                total += weight * outcome.get("score", 0.0)
+                parts |= {label if key == "score" else f"{label}/{key}": value for key, value in outcome.items()}
+        if not parts and not failure:
+            failure = f"Every reward.fn returned None for {episode.prompt.where}."
+        return replace(episode, reward=None if failure else total + (episode.reward or 0), parts=parts, failure=failure)
+
+    def __call__(self, episodes: Sequence[Episode]) -> list[Episode]:
+        """A call to a function covers one group."""
+        groups = [[each for each in group if not each.failure] for group in batched(episodes, self._group_size)]
+        groups = list(filter(None, groups))
+        with ThreadPoolExecutor(self._config.workers) as threads:
+            asked = [threads.map(self._outcomes, [i] * len(groups), groups) for i in range(len(self._names))]
+            columns = [iter([outcome for group in results for outcome in group]) for results in asked]
+        scored = [
+            replace(each, reward=None) if each.failure else self._scored(each, list(map(next, columns)))
+            for each in episodes
+        ]
+        failures = [episode.failure for episode in scored if episode.failure]
+        self._bad_batches = self._bad_batches + 1 if len(failures) > self._config.max_failures * len(scored) else 0
+        if len(failures) == len(scored):
+            raise PostrainError(f"No sample of this batch has a reward. {failures[0]}")
+        if self._bad_batches >= _PATIENCE:
+            limit = f"reward.max_failures={self._config.max_failures:g}"
+            raise PostrainError(
+                f"In {_PATIENCE} batches in a row, more than {limit} of the samples failed. {failures[0]}"
+            )
+        return scored

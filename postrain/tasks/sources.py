@@ -1,15 +1,16 @@
-"""Rows of data, from a JSONL file, a hub dataset or a reasoning-gym generator. None is held in memory whole."""
+"""Rows of data, from a file, a hub dataset or a reasoning-gym generator."""
 
-import json
-from array import array
+import glob
 from pathlib import Path
 from typing import Any, Protocol
 
 from postrain.config import DataConfig
 from postrain.errors import PostrainError, first_line, suggest
+from postrain.tasks.columns import prompt_column
+from postrain.tasks.text_files import Csv, JsonLines, JsonList, Row
 
 GENERATOR = "reasoning_gym:"
-Row = dict[str, Any]
+_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
 
 
 class Source(Protocol):
@@ -24,63 +25,24 @@ class Source(Protocol):
         """The row's place, for a message."""
 
 
-class JsonLines:
-    def __init__(self, path: Path) -> None:
-        self.name, self._path = str(path), path.absolute()
-        self._offsets, self._lines = array("q"), array("q")
-        columns: dict[str, None] = {}
-        with path.open("rb") as file:
-            self._stamp, offset = self._modified(), 0
-            for number, line in enumerate(file, 1):
-                if (row := self._parse(line, number)) is not None:
-                    columns |= dict.fromkeys(row)
-                    self._offsets.append(offset)
-                    self._lines.append(number)
-                offset += len(line)
-        self.columns = list(columns)
+class Dataset:
+    """Through the datasets library, which maps it from its cache on disk."""
 
-    def _modified(self) -> int | None:
-        return self._path.stat().st_mtime_ns if self._path.exists() else None
-
-    def _parse(self, line: bytes, number: int) -> Row | None:
-        where = f"{self.name}, line {number}"
-        try:
-            text = line.decode("utf-8-sig").strip()
-            if not text:
-                return None
-            row = json.loads(text)
-        except UnicodeDecodeError:
-            raise PostrainError(f"{where} is not UTF-8 text. Save the file as UTF-8.") from None
-        except (ValueError, RecursionError) as error:
-            reason = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-            raise PostrainError(f"{where} is not valid JSON: {reason}. Each line must be one whole object.") from None
-        if not isinstance(row, dict):
-            raise PostrainError(f'{where} must be an object such as {{"prompt": "..."}}, not {type(row).__name__}.')
-        return row
-
-    def __len__(self) -> int:
-        return len(self._offsets)
-
-    def __getitem__(self, index: int) -> Row:
-        if self._modified() != self._stamp:
-            raise PostrainError(f"{self.name} changed while the run was reading it. Resume the run to read it again.")
-        with self._path.open("rb") as file:
-            file.seek(self._offsets[index])
-            return self._parse(file.readline(), self._lines[index]) or {}
-
-    def where(self, index: int) -> str:
-        return f"{self.name}, line {self._lines[index]}"
-
-
-class HubDataset:
-    def __init__(self, name: str, subset: str | None, split: str) -> None:
+    def __init__(self, name: str, subset: str | None, split: str | None) -> None:
         import datasets
 
-        self.name = f"{name} ({split})"
+        datasets.disable_progress_bars()
+        datasets.logging.set_verbosity(datasets.logging.CRITICAL)
+        self.name = f"{name} ({split})" if split else name
         try:
-            self._rows = datasets.load_dataset(name, subset, split=split)
-        except (OSError, ValueError, RuntimeError) as error:
-            raise PostrainError(f"{name} is not a file, and did not load as a dataset: {first_line(error)}") from None
+            self._rows = (
+                datasets.load_dataset(name, subset, split=split)
+                if split
+                else datasets.Dataset.from_parquet(glob.escape(name))
+            )
+        except Exception as error:  # datasets, Arrow and the hub each have their own
+            what = "is not a file, and did not load as a dataset" if split else "did not load as Parquet"
+            raise PostrainError(f"{name} {what}: {first_line(error.__cause__ or error)}") from None
         self.columns = self._rows.column_names
 
     def __len__(self) -> int:
@@ -118,6 +80,19 @@ class Generated:
         return f"{self.name}, item {index}"
 
 
+def _open_file(path: Path, config: DataConfig) -> Source:
+    suffix = path.suffix.lower()
+    if suffix not in _SUFFIXES:
+        raise PostrainError(f"{path} must end in one of {', '.join(_SUFFIXES)}.")
+    if suffix == ".parquet":
+        return Dataset(str(path), None, None)
+    if suffix in (".csv", ".tsv"):
+        return Csv(path, lambda names: prompt_column(names, config) is not None)
+    with path.open("rb") as file:
+        one_per_line = file.read(4096).lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{")
+    return JsonLines(path) if suffix != ".json" or one_per_line else JsonList(path)
+
+
 def open_source(name: str, config: DataConfig, held_out: bool) -> Source:
     path = Path(name).expanduser()
     source: Source
@@ -125,11 +100,13 @@ def open_source(name: str, config: DataConfig, held_out: bool) -> Source:
         # reasoning-gym seeds each item with seed + index, so the two sets must be a whole size apart.
         source = Generated(name, config.generator, config.generator_size * held_out, config.generator_size)
     elif path.is_file():
-        source = JsonLines(path)
-    elif path.is_dir() or (name.count("/") == 1 and not name.startswith(("/", ".", "~")) and ".json" not in name):
-        source = HubDataset(name, config.subset, config.eval_split if held_out else config.train_split)
+        source = _open_file(path, config)
+    elif path.is_dir() or (
+        name.count("/") == 1 and not name.startswith(("/", ".", "~")) and path.suffix not in _SUFFIXES
+    ):
+        source = Dataset(str(path), config.subset, config.eval_split if held_out else config.train_split)
     else:
-        raise PostrainError(f"There is no file {name}. Name a JSONL file, a hub dataset or {GENERATOR}TASK.")
+        raise PostrainError(f"There is no file {name}. Name a data file, a hub dataset or {GENERATOR}TASK.")
     if not len(source):
         raise PostrainError(f"{source.name} has no rows.")
     return source

@@ -1,29 +1,31 @@
-"""A run's prompts, tokenizer and reward together."""
+"""A run's prompts, tokenizer, reward and environment together."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from postrain.config import Config
+from postrain.errors import PostrainError
 from postrain.samples import Completion
+from postrain.tasks import user_code
+from postrain.tasks.environment import Conversation
+from postrain.tasks.episode import Episode
 from postrain.tasks.prompts import Prompt, Prompts
 from postrain.tasks.rewards import Reward
 from postrain.tasks.text import Tokenizer
 
 
-@dataclass(frozen=True)
-class Episode:
-    prompt: Prompt
-    completion: Completion
-    text: str
-    reward: float
-
-
 class Task:
     def __init__(self, config: Config, model_folder: Path) -> None:
-        self.reward = Reward(config.reward)
-        self.tokenizer = Tokenizer(model_folder)
+        self._config, self.reward = config, Reward(config)
+        self.tokenizer = Tokenizer(model_folder, config.data.template_args)
         self.prompts = Prompts(config, self.tokenizer)
+        if config.env.cls:
+            self._environment = user_code.load(config.env.cls, "env.cls")
+            if not all(hasattr(self._environment, method) for method in ("reset", "step")):
+                raise PostrainError(f"env.cls={config.env.cls} must be a class with the methods reset and step.")
+
+    def conversation(self, prompt: Prompt, seed: int) -> Conversation:
+        return Conversation(self._environment, self._config, self.tokenizer, prompt, seed)
 
     def check(self, position: int, count: int) -> tuple[int, int]:
         """Reads the next `count` training prompts, or an epoch if that is less, so that a bad row stops the run now.
@@ -37,11 +39,19 @@ class Task:
             drawn = self.prompts.draw(position, 1)
             self.reward.check(drawn.prompts[0])
             position, too_long = drawn.position, too_long + drawn.too_long
-            if position - start >= len(self.prompts.train) + -start % len(self.prompts.train):
+            if position - start >= self.prompts.epoch + -start % self.prompts.epoch:
                 break
+        if self._config.env.cls:
+            trial = self.conversation(drawn.prompts[0], seed=0)
+            try:
+                trial.begin(trial.reset())
+            except Exception as error:
+                trial.fail(error)
+                raise PostrainError(trial.episode().failure) from None
         return position - start, too_long
 
-    def judge(self, prompts: Sequence[Prompt], completions: Sequence[Completion]) -> list[Episode]:
-        texts = [self.tokenizer.decode(completion) for completion in completions]
-        rewards = self.reward(prompts, texts, completions)
-        return [Episode(*fields) for fields in zip(prompts, completions, texts, rewards, strict=True)]
+    def single_turns(self, prompts: Sequence[Prompt], completions: Sequence[Completion]) -> list[Episode]:
+        return [
+            Episode(prompt, completion, [{"role": "assistant", "content": self.tokenizer.decode(completion)}])
+            for prompt, completion in zip(prompts, completions, strict=True)
+        ]

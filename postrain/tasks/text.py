@@ -1,5 +1,6 @@
 """Between a model's text and its token ids."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +9,11 @@ from postrain.files import read_json
 from postrain.samples import Completion
 
 Messages = list[dict[str, Any]]
+_GAP = "POSTRAIN_GAP_7d1c"  # stands in for a message's content, to find what a chat template puts around it
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, template_args: Mapping[str, Any]) -> None:
         from transformers import AutoTokenizer
 
         if not any((folder / name).exists() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")):
@@ -25,12 +27,40 @@ class Tokenizer:
         found = [self._tokenizer.eos_token_id, *(config.get("eos_token_id") for config in declared)]
         ids = {token for entry in found for token in (entry if isinstance(entry, list) else [entry])}
         self.stop_ids = tuple(sorted(token for token in ids if token is not None))
+        template, self._template_args = self._tokenizer.chat_template, template_args
+        self.has_template = bool(template)
+        if unused := [name for name in template_args if name not in str(template)]:
+            raise PostrainError(f"data.template_args has {unused[0]}, which the model's chat template does not use.")
 
-    def encode(self, prompt: str | Messages) -> list[int]:
-        if isinstance(prompt, str):
-            return self._tokenizer(prompt, verbose=False)["input_ids"]
-        text = self._tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False)
-        return self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+    def _render(self, messages: Messages) -> str:
+        settings = {**self._template_args, "add_generation_prompt": True, "tokenize": False}
+        return self._tokenizer.apply_chat_template(messages, **settings)
+
+    def _ids(self, text: str, **settings: bool) -> list[int]:
+        return self._tokenizer(text, verbose=False, **{"add_special_tokens": False} | settings)["input_ids"]
+
+    def encode(self, prompt: str | Messages, where: str = "A prompt") -> list[int]:
+        try:
+            return (
+                self._ids(prompt, add_special_tokens=True)
+                if isinstance(prompt, str)
+                else self._ids(self._render(prompt))
+            )
+        except Exception as error:  # a chat template can raise anything
+            raise PostrainError(f"{where}: the model's tokenizer refuses this prompt: {first_line(error)}") from None
+
+    def encode_reply(self, reply: str | Messages, last_id: int) -> list[int]:
+        """What follows a turn that ended with `last_id`. A special token's name in a reply stays text."""
+        if isinstance(reply, str):
+            return self._ids(reply, split_special_tokens=True)
+        before = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _GAP}]
+        _, *frames = self._render(before + [message | {"content": _GAP} for message in reply]).split(_GAP)
+        if len(frames) != len(reply) + 1:
+            raise PostrainError(f"The model's chat template leaves out a message with the role {reply[0]['role']}.")
+        ids = self._ids(frames[0])
+        for message, frame in zip(reply, frames[1:], strict=True):
+            ids += self._ids(message["content"], split_special_tokens=True) + self._ids(frame)
+        return ids[1:] if ids[:1] == [last_id] else ids
 
     def decode(self, completion: Completion) -> str:
         ids = completion.ids[:-1] if completion.finish_reason == "stop" else completion.ids

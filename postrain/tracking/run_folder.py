@@ -13,6 +13,7 @@ import yaml
 from postrain.config import Config
 from postrain.errors import PostrainError
 from postrain.files import read_text, staged
+from postrain.tracking.checkpoints import is_checkpoint
 
 _HEADER = "# The resolved config of a postrain run.\n"
 _STEP = re.compile(r"step_(\d+)(\.jsonl)?")
@@ -98,6 +99,20 @@ class RunFolder:
         archive._samples.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(self.metrics, archive.metrics)
         shutil.copyfile(samples, archive._samples / samples.name)
+
+
+def run_and_checkpoint(path: Path) -> tuple[RunFolder, Path]:
+    """From a run's folder, which stands for its newest checkpoint, or from one of its checkpoints."""
+    folder = RunFolder(path)
+    if is_checkpoint(folder.path):
+        if run := next((run for run in map(RunFolder, folder.path.parents[:3]) if run.is_run()), None):
+            return run, folder.path
+        raise PostrainError(f"{path} is not in the folder of its run, whose config.yaml is needed.")
+    if not folder.is_run():
+        raise PostrainError(f"{path} is neither the folder of one run nor a checkpoint.")
+    if not (checkpoints := folder.checkpoints()):
+        raise PostrainError(f"{path} has no checkpoint yet.")
+    return folder, checkpoints[max(checkpoints)]
 
 
 def _write_lines(path: Path, lines: Iterable[Mapping[str, Any]]) -> None:

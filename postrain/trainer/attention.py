@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from megatron.core.tensor_parallel import ColumnParallelLinear
+from megatron.core.transformer import multi_latent_attention
 from megatron.core.transformer.experimental_attention_variant.absorbed_mla import AbsorbedMLASelfAttention
 from torch import Tensor, nn
 from torch.nn.attention.bias import causal_lower_right
@@ -15,6 +16,9 @@ from torch.nn.attention.bias import causal_lower_right
 from postrain.trainer.packing import Segment
 
 _MASKED_PACK_TOKENS = 512  # up to here, one call with a mask is cheaper than a call for each segment
+
+# Without Transformer Engine this type is None, which Megatron's latent attention hands to isinstance().
+multi_latent_attention.QuantizedTensor = multi_latent_attention.QuantizedTensor or ()
 
 
 def place_branches(_layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -69,13 +73,22 @@ class Norm:
         return kind(hidden_size, own_eps or eps, dtype=config.params_dtype)
 
 
-class LatentAttention(AbsorbedMLASelfAttention):
+class _OwnDownProjections:
     """Megatron accepts only its own classes for the two down projections, so they are exchanged once it is built."""
 
     def __init__(self, *, submodules: Any, **megatron: Any) -> None:
         stand_ins = replace(
             submodules, linear_q_down_proj=ColumnParallelLinear, linear_kv_down_proj=ColumnParallelLinear
         )
-        super().__init__(submodules=stand_ins, **megatron)
+        megatron["submodules"] = stand_ins
+        super().__init__(**megatron)
         self.linear_q_down_proj = submodules.linear_q_down_proj()
         self.linear_kv_down_proj = submodules.linear_kv_down_proj()
+
+
+class DenseLatent(_OwnDownProjections, multi_latent_attention.MLASelfAttention):
+    pass
+
+
+class SparseLatent(_OwnDownProjections, AbsorbedMLASelfAttention):
+    pass

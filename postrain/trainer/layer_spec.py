@@ -10,12 +10,19 @@ from megatron.core.transformer.experimental_attention_variant import absorbed_ml
 from megatron.core.transformer.mlp import MLP, MLPSubmodules
 from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
+from megatron.core.transformer.multi_latent_attention import MLASelfAttentionSubmodules
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 from torch import Tensor, nn
 
-from postrain.models.architecture import GATED_MLP, Architecture, GroupedQueryAttention, SparseLatentAttention
-from postrain.trainer.attention import LatentAttention
+from postrain.models.architecture import (
+    GATED_MLP,
+    Architecture,
+    GroupedQueryAttention,
+    LatentAttention,
+    SparseLatentAttention,
+)
+from postrain.trainer.attention import DenseLatent, SparseLatent
 from postrain.trainer.layers import Context, Linear, RoutedExperts, Split
 
 _CAUSAL = {"attn_mask_type": AttnMaskType.causal}
@@ -42,17 +49,17 @@ class _Layer:
         self.projections = {p.name: p for p in architecture.layer_projections(layer)}
         self.attention_name = f"model.layers.{layer}.self_attn"
 
-    def linear(self, parent: str, *leaves: str, split: Split = "none", interleave: int = 1) -> Any:
+    def linear(self, parent: str, *leaves: str, split: Split = "none", **options: Any) -> Any:
         projections = [self.projections[f"{parent}.{leaf}"] for leaf in leaves]
-        return ModuleSpec(
-            Linear, {"context": self.context, "projections": projections, "split": split, "interleave": interleave}
-        )
+        return ModuleSpec(Linear, {"context": self.context, "projections": projections, "split": split, **options})
 
     def grouped_query_attention(self, attention: GroupedQueryAttention, core: Any) -> Any:
         linear, norm = partial(self.linear, self.attention_name), self.norm if attention.qk_norm else None
         local_kv_heads = attention.kv_heads // self.context.ranks.layout.tp
         submodules = SelfAttentionSubmodules(
-            linear_qkv=linear("q_proj", "k_proj", "v_proj", split="rows", interleave=local_kv_heads),
+            linear_qkv=linear(
+                "q_proj", "k_proj", "v_proj", split="rows", interleave=local_kv_heads, biased=attention.qkv_bias
+            ),
             core_attention=core,
             linear_proj=linear("o_proj", split="columns"),
             q_layernorm=norm,
@@ -60,7 +67,7 @@ class _Layer:
         )
         return ModuleSpec(SelfAttention, _CAUSAL, submodules)
 
-    def latent_attention(self, attention: SparseLatentAttention) -> Any:
+    def sparse_core(self, attention: SparseLatentAttention) -> Any:
         linear, indexer = partial(self.linear, self.attention_name), None
         if attention.has_indexer[self.layer]:
             parts = dsa.DSAIndexerSubmodules(
@@ -70,18 +77,28 @@ class _Layer:
                 linear_weights_proj=_PlainLinear,
             )
             indexer = ModuleSpec(dsa.DSAIndexer, submodules=parts)
-        norm = ModuleSpec(self.norm, {"own_eps": attention.latent_norm_eps})
-        submodules = absorbed_mla.AbsorbedMLASelfAttentionSubmodules(
-            linear_q_down_proj=linear("q_a_proj"),
-            linear_q_up_proj=linear("q_b_proj", split="rows"),
-            linear_kv_down_proj=linear("kv_a_proj_with_mqa"),
-            linear_kv_up_proj=linear("kv_b_proj", split="rows"),
-            core_attention=ModuleSpec(dsa.DSAttention, submodules=dsa.DSAttentionSubmodules(indexer=indexer)),
-            linear_proj=linear("o_proj", split="columns"),
-            q_layernorm=norm,
-            kv_layernorm=norm,
+        return ModuleSpec(dsa.DSAttention, submodules=dsa.DSAttentionSubmodules(indexer=indexer))
+
+    def latent_attention(self, attention: LatentAttention, core: Any) -> Any:
+        linear, norm = (
+            partial(self.linear, self.attention_name),
+            ModuleSpec(self.norm, {"own_eps": attention.latent_norm_eps}),
         )
-        return ModuleSpec(LatentAttention, _CAUSAL, submodules)
+        parts = {
+            "linear_q_down_proj": linear("q_a_proj"),
+            "linear_q_up_proj": linear("q_b_proj", split="rows"),
+            "linear_kv_down_proj": linear("kv_a_proj_with_mqa"),
+            "linear_kv_up_proj": linear("kv_b_proj", split="rows"),
+            "linear_proj": linear("o_proj", split="columns"),
+            "q_layernorm": norm,
+            "kv_layernorm": norm,
+        }
+        if isinstance(attention, SparseLatentAttention):
+            submodules = absorbed_mla.AbsorbedMLASelfAttentionSubmodules(
+                **parts, core_attention=self.sparse_core(attention)
+            )
+            return ModuleSpec(SparseLatent, _CAUSAL, submodules)
+        return ModuleSpec(DenseLatent, _CAUSAL, MLASelfAttentionSubmodules(**parts, core_attention=core))
 
     def gated_mlp(self, parent: str) -> Any:
         gate, up, down = GATED_MLP
@@ -111,7 +128,7 @@ def layer_spec(architecture: Architecture, context: Context, layer: int, norm: A
         self_attention=(
             parts.grouped_query_attention(attention, core_attention)
             if isinstance(attention, GroupedQueryAttention)
-            else parts.latent_attention(attention)
+            else parts.latent_attention(attention, core_attention)
         ),
         self_attn_bda=residual_add,
         pre_mlp_layernorm=norm,

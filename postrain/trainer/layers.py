@@ -13,7 +13,7 @@ from postrain.models.architecture import Projection
 from postrain.models.weights import BaseWeights
 from postrain.nvfp4.checkpoint import ALL
 from postrain.nvfp4.codec import BLOCK, Packed, Weight
-from postrain.nvfp4.groups import Groups
+from postrain.nvfp4.groups import Groups, one_group
 from postrain.nvfp4.ops import dequantize, grouped_linear
 from postrain.trainer.lora import Lora
 from postrain.trainer.ranks import Ranks
@@ -103,12 +103,15 @@ class Linear(nn.Module):
         projections: Sequence[Projection],
         split: Split = "none",
         interleave: int = 1,
+        biased: bool = False,
         **_megatron: Any,
     ) -> None:
         super().__init__()
         self.frozen = Frozen(context, projections, split)
         self.split = split if context.ranks.layout.tp > 1 else "none"
         self.interleave, self.dtype = interleave, context.dtype
+        sizes = zip(projections, self.frozen.heights, strict=True) if biased else ()
+        self.biases = nn.ParameterDict({p.leaf: torch.empty(height, dtype=context.dtype) for p, height in sizes})
 
     @property
     def weight(self) -> Tensor:
@@ -120,7 +123,9 @@ class Linear(nn.Module):
         if self.split == "rows":
             x = tensor_parallel.gather_from_sequence_parallel_region(x)
         tokens = x.flatten(0, -2)
-        parts = self.frozen(tokens, Groups([len(tokens)]))
+        parts = self.frozen(tokens, one_group(len(tokens)))
+        if self.biases:
+            parts = [part + self.biases[p.leaf] for part, p in zip(parts, self.frozen.projections, strict=True)]
         out = parts[0] if len(parts) == 1 else torch.cat([p.unflatten(1, (self.interleave, -1)) for p in parts], 2)
         out = out.reshape(*x.shape[:-1], -1)
         if self.split == "columns":

@@ -9,7 +9,7 @@ from megatron.core.transformer.transformer_config import MLATransformerConfig, T
 
 from postrain.config import TrainerConfig
 from postrain.errors import PostrainError
-from postrain.models.architecture import Architecture, GroupedQueryAttention, SparseLatentAttention
+from postrain.models.architecture import Architecture, GroupedQueryAttention, LatentAttention, SparseLatentAttention
 from postrain.models.layout import pipeline_stages
 
 
@@ -90,9 +90,8 @@ def _parallelism(architecture: Architecture, config: TrainerConfig, dtype: torch
     return settings
 
 
-def _latent_attention(attention: SparseLatentAttention) -> dict[str, Any]:
-    period, offset = _index_sharing(attention.has_indexer)
-    return {
+def _latent_attention(attention: LatentAttention) -> dict[str, Any]:
+    settings = {
         "multi_latent_attention": True,
         "qk_layernorm": True,
         "q_lora_rank": attention.q_rank,
@@ -104,6 +103,20 @@ def _latent_attention(attention: SparseLatentAttention) -> dict[str, Any]:
         "rotary_scaling_factor": 1.0,
         "mscale": 1.0,
         "mscale_all_dim": 1.0,
+    }
+    if yarn := attention.yarn:
+        settings |= {
+            "rope_type": "yarn",
+            "rotary_scaling_factor": yarn.factor,
+            "original_max_position_embeddings": yarn.original_positions,
+            **{name: getattr(yarn, name) for name in ("beta_fast", "beta_slow", "mscale", "mscale_all_dim")},
+        }
+    return settings | _indexer(attention) if isinstance(attention, SparseLatentAttention) else settings
+
+
+def _indexer(attention: SparseLatentAttention) -> dict[str, Any]:
+    period, offset = _index_sharing(attention.has_indexer)
+    return {
         "experimental_attention_variant": "dsa",
         "dsa_kernel_backend": "none",
         "dsa_indexer_n_heads": attention.index_heads,

@@ -28,6 +28,7 @@ _IN_LAYER = {
     ".post_attention_layernorm.weight": "pre_mlp_layernorm.weight",
     ".self_attn.q_norm.weight": "self_attention.q_layernorm.weight",
     ".self_attn.k_norm.weight": "self_attention.k_layernorm.weight",
+    **{f".{leaf}_proj.bias": f"self_attention.linear_qkv.biases.{leaf}_proj" for leaf in "qkv"},
     ".q_a_layernorm.weight": "self_attention.q_layernorm.weight",
     ".kv_a_layernorm.weight": "self_attention.kv_layernorm.weight",
     ".indexer.k_norm.weight": "self_attention.core_attention.indexer.k_norm.weight",
@@ -55,6 +56,7 @@ def build_model(architecture: Architecture, run: Config, context: Context) -> An
             pre_process=ranks.first_stage,
             post_process=ranks.last_stage,
             position_embedding_type="rope",
+            rotary_percent=getattr(architecture.attention, "rotary_share", 1.0),
             rotary_base=architecture.rope_theta,
             # The weights are frozen, so a last stage can simply read its own copy.
             share_embeddings_and_output_weights=architecture.tied_embeddings and config.pp == 1,
@@ -80,9 +82,9 @@ def plain_weights(model: Any, architecture: Architecture, ranks: Ranks) -> Itera
             yield EMBEDDING if architecture.tied_embeddings else HEAD, vocab, model.output_layer.weight
     places = _IN_LAYER | {f".{architecture.experts.router}.weight": "mlp.router.weight"}
     for number, layer in zip(ranks.layers, model.decoder.layers, strict=True):
-        for name in architecture.layer_plain_tensors(number):
+        for name, shape in architecture.layer_plain_tensors(number).items():
             (path,) = (path for suffix, path in places.items() if name.endswith(suffix))
-            yield name, ALL, reduce(getattr, path.split("."), layer)
+            yield name, ranks.split(shape[0]) if ".biases." in path else ALL, reduce(getattr, path.split("."), layer)
 
 
 def frozen_weights(model: Any) -> list[Frozen]:

@@ -59,7 +59,7 @@ class Optimizer:
             if len(buffer):
                 dist.all_reduce(buffer, group=group)
                 if ranks.owns(per_expert):  # in pieces, as one long float32 sum loses digits
-                    squares += torch.stack([piece.square().sum() for piece in buffer.split(1 << 24)]).double().sum()
+                    squares += torch.stack([piece.square().sum() for piece in buffer.split(1 << 22)]).double().sum()
         dist.all_reduce(squares)
         return math.sqrt(squares.item())
 

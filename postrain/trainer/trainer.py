@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from functools import partial
-from itertools import batched
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -17,7 +16,7 @@ from postrain.adapter.spec import AdapterSpec, Probe, Shard
 from postrain.algo.loss import estimate_kl
 from postrain.algo.recipe import Recipe
 from postrain.config import Config, changed
-from postrain.cpu.sharing import share
+from postrain.cpu.sharing import return_free_memory, share
 from postrain.memory.audit import Audit, audit
 from postrain.memory.footprint import ADAPTER, GRADIENTS, OPTIMIZER
 from postrain.models.layout import Layout
@@ -68,13 +67,12 @@ class Trainer:
     def policy(self) -> Policy:
         return Policy(self.model, self.lora, self.config)
 
-    def train_step(self, samples: Sequence[Sample], step: int) -> dict[str, float]:
+    def train_step(self, groups: Sequence[Sequence[Sample]], step: int) -> dict[str, float]:
         """Makes the step's updates, and returns their mean metrics. It stops before one that is not finite."""
         algo, recipe = self.config.algo, Recipe.at(self.config, step)
-        groups = list(batched(samples, self.config.rollout.group_size))
         minibatches = [
             Minibatch(self.policy, [s for group in groups[i :: algo.minibatches] for s in group], recipe, first=i == 0)
-            for i in range(algo.minibatches)
+            for i in range(min(algo.minibatches, len(groups)))
         ]
         results = []
         for minibatch in minibatches * algo.epochs:
@@ -131,6 +129,7 @@ class Trainer:
 
     def begin_save(self, order: Order, *shards: Shard) -> None:
         """Returns once the state is copied. The rank that is given all `shards` also writes the adapter."""
+        return_free_memory()  # the copy would not fit into the gaps that the activations left
         adapter = partial(self.write_adapter, order.adapter, *shards) if shards else None
         self.saver.begin(order, checkpoint.snapshot(self.lora, self.optimizer), adapter)
 

@@ -4,12 +4,18 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from benchmarks.guard_campaign import SCENARIOS, configure, is_right, play
 from postrain.config import changed
+from postrain.evaluation import evaluate
+from postrain.hydra_config import saved_config
+from postrain.models import store
 from postrain.report.page import write_report
 from postrain.session import Session
+from postrain.tracking.run_folder import run_and_checkpoint
 from tests.support.commands import checkpoint_tensors, lines
+from tests.support.reference import reference_for
 
 SEED = 100
 
@@ -28,6 +34,7 @@ def runs(tmp_path_factory):
             config.run.dir = str(root / variant) if variant else config.run.dir
             return play(session, config, None if variant else SCENARIOS[name].until), Path(config.run.dir)
 
+        run.session = session
         yield run
 
 
@@ -103,3 +110,55 @@ def test_async_mode_learns_within_its_staleness_bound_and_resumes(runs, bound):
     in_turns = runs("learns")[1]
     for step, batch in enumerate(samples, 1):
         assert [s["prompt"] for s in batch] == [s["prompt"] for s in lines(in_turns / f"samples/step_{step:06d}.jsonl")]
+
+
+TALKER = """
+import threading
+others_ended = threading.Semaphore(0)
+
+class Talker:
+    def reset(self, prompt, row):
+        self.slow = prompt == "slow"
+        self.broken, self.turns = prompt == "broken", 0
+        return prompt + "="
+
+    def step(self, text):
+        self.turns += 1
+        assert not self.broken
+        if self.slow and self.turns == 1:  # only if the others go on meanwhile
+            assert others_ended.acquire(timeout=30)
+            others_ended.release()
+        if self.turns == 2:
+            others_ended.release()
+        return (None if self.turns == 2 else "!"), 0.5
+"""
+
+
+def test_conversations_go_on_independently_and_only_the_models_tokens_are_scored(runs, tmp_path):
+    (tmp_path / "talker.py").write_text(TALKER)
+    (tmp_path / "rows.csv").write_text("prompt\nslow\nbroken\n" + "quick\n" * 2)
+    stopper = runs("learns to stop")[1] / "adapter"
+    settings = {"env__cls": f"{tmp_path}/talker.py:Talker", "data__train": str(tmp_path / "rows.csv")}
+    _, run = runs("learns", "talks", run__steps=1, lora__init_from=str(stopper), **settings)
+    (metrics,), samples = lines(run / "metrics.jsonl"), lines(run / "samples/step_000001.jsonl")
+    failed = [sample for sample in samples if sample["reward"] is None]
+    assert {sample["prompt"] for sample in failed} == {"broken="}
+    assert metrics["reward/failed"] == len(failed)
+    assert metrics["mismatch/abs"] < 1e-3
+    assert "slow=" in {sample["prompt"] for sample in samples if sample["rewards"]["environment"] == 1}
+    reference, adapter = reference_for(store.locate("tiny-glm")), load_file(stopper / "adapter_model.safetensors")
+    for sample in [sample for sample in samples if 0 in sample["mask"]][:6]:
+        (want,) = reference.logprobs([(sample["prompt_ids"], sample["completion_ids"])], adapter, 2.0)
+        torch.testing.assert_close(
+            torch.tensor(sample["logprobs"]), want[torch.tensor(sample["mask"]).bool()], atol=1e-3, rtol=0
+        )
+
+
+def test_evaluation_tells_a_checkpoint_from_its_base(runs):
+    run, checkpoint = run_and_checkpoint(runs("solves")[1])
+    config = saved_config(run.config, [f"data.eval={run.path.parents[1]}/prompts.jsonl", "eval.size=16"])
+    base, trained = (
+        evaluate(runs.session, changed(config, {"lora.init_from": start}), 4, 1.0)["estimates"]
+        for start in (None, str(checkpoint))
+    )
+    assert base["pass@1"]["high"] < trained["pass@1"]["low"] < trained["reward"]["value"] <= trained["pass@4"]["value"]

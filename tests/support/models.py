@@ -52,6 +52,23 @@ CONFIGS = {
         "tie_word_embeddings": True,
     },
 }
+_SIGMOID = {
+    "intermediate_size": 96,
+    "moe_intermediate_size": 32,
+    "n_routed_experts": 8,
+    "n_group": 2,
+    "topk_group": 1,
+    "first_k_dense_replace": 1,
+    "routed_scaling_factor": 2.5,
+}
+_YARN = {"type": "yarn", "factor": 16, "original_max_position_embeddings": 32, "mscale": 1.0, "mscale_all_dim": 0.7}
+CONFIGS["deepseek"] = (
+    _SMALL | _SIGMOID | {key: value for key, value in TINY_GLM.items() if key.endswith(("_rank", "e_head_dim"))}
+)
+CONFIGS["deepseek"] |= {"architectures": ["DeepseekV3ForCausalLM"], "model_type": "deepseek_v3", "rope_scaling": _YARN}
+CONFIGS["deepseek"] |= {"num_key_value_heads": 4, "v_head_dim": 16}
+CONFIGS["glm4"] = _SMALL | _SIGMOID | {"architectures": ["Glm4MoeForCausalLM"], "model_type": "glm4_moe"}
+CONFIGS["glm4"] |= {"head_dim": 32, "attention_bias": True, "use_qk_norm": True}
 # Sizes that a GPU's 4-bit kernels accept.
 CONFIGS["wide"] = CONFIGS["qwen"] | {
     "hidden_size": 256,
@@ -64,6 +81,7 @@ ALL_TARGETS = {
     "qwen": ["attention", "experts", "gate_proj", "up_proj", "down_proj"],
     "granite": ["attention", "experts"],
 }
+ALL_TARGETS |= dict.fromkeys(("deepseek", "glm4"), ALL_TARGETS["glm"])
 
 
 def rewrite(source, destination, change_tensors=None, change_config=None):

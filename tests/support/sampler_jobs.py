@@ -108,3 +108,24 @@ def gpu_engine_config(config, folder):
         "routes": made.aux_output_config.enabled,
         "sleeps": made.model_config.enable_sleep_mode,
     }
+
+
+def stock_logprobs(exports, texts):
+    """With vLLM's own loader and settings, for (model folder, adapter folder or None, further arguments)."""
+    from vllm import LLM, SamplingParams
+    from vllm.lora.request import LoRARequest
+
+    model, adapter, arguments = exports
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    small = {"max_model_len": 128, "kv_cache_memory_bytes": 1 << 24, "enforce_eager": True}
+    llm = LLM(str(model), dtype="float32", enable_lora=bool(adapter), **small, **arguments)
+    outputs = llm.generate(
+        [{"prompt_token_ids": ids} for ids in texts],
+        SamplingParams(max_tokens=1, prompt_logprobs=0),
+        lora_request=adapter and LoRARequest("policy", 1, str(adapter)),
+        use_tqdm=False,
+    )
+    return [
+        [table[token].logprob for token, table in zip(ids[1:], out.prompt_logprobs[1:], strict=True)]
+        for ids, out in zip(texts, outputs, strict=True)
+    ]

@@ -1,5 +1,7 @@
 """What tests do inside a trainer rank. See `on_trainers`."""
 
+from itertools import batched
+
 import megatron.core.models.gpt.experimental_attention_variant_module_specs  # noqa: F401
 import torch
 import torch.distributed as dist
@@ -10,6 +12,7 @@ from postrain.adapter.spec import Shard
 from postrain.algo.recipe import Recipe
 from postrain.config import changed
 from postrain.errors import PostrainError
+from postrain.export.command import export
 from postrain.tracking.checkpoints import Manifest, Order, Progress, read_manifest
 from postrain.trainer import attention
 from postrain.trainer.trainer import Trainer
@@ -28,6 +31,10 @@ def _whole(trainer, value_of):
     own = lora.shard(lora.spec.layers)
     values = Shard({name: value_of(lora.parameters[name]).detach() for name in own.tensors}, own.expert_offset)
     return lora.spec.assemble(_from_all_ranks(values.on_host(torch.float32)))
+
+
+def _groups(trainer, samples):
+    return list(batched(samples, trainer.config.rollout.group_size))
 
 
 def set_adapter(trainer, adapter):
@@ -91,7 +98,7 @@ def _train(trainer, batches, adapter=None, warm_start=None, resume=None, save=No
             manifest = Manifest(Progress(0, step, step), "", trainer.lora.spec.settings())
             trainer.begin_save(Order(save, manifest, save.parent))  # the next step trains while it is written
         if step < len(batches):
-            trainer.train_step(batches[step], step + 1)
+            trainer.train_step(_groups(trainer, batches[step]), step + 1)
     trainer.finish_save(wait=True)
     dist.barrier()
     return state(trainer) | {"start": start}
@@ -99,7 +106,9 @@ def _train(trainer, batches, adapter=None, warm_start=None, resume=None, save=No
 
 def train_once(trainer, adapter, samples):
     set_adapter(trainer, adapter)
-    return {"kl": trainer.kl_to_base(samples), "metrics": trainer.train_step(samples, 1)} | state(trainer)
+    return {"kl": trainer.kl_to_base(samples), "metrics": trainer.train_step(_groups(trainer, samples), 1)} | state(
+        trainer
+    )
 
 
 def resume_with_the_first_block_everywhere(trainer, folder):
@@ -168,7 +177,7 @@ def audits(trainer, samples):
         "each expert": lambda weight: [matrix.clone() for matrix in dequantize(weight, torch.float32)],
         "columnwise": columnwise,
     }
-    trainer.train_step(samples, 1)
+    trainer.train_step(_groups(trainer, samples), 1)
     results = {}
     for name, plant in plants.items():
         trainer.kept = [plant(frozen.weight) for frozen in frozen_weights(trainer.model) if frozen.packed]
@@ -234,3 +243,20 @@ def sparse_hooks_reached(trainer, samples):
     except PostrainError as error:
         return reached, str(error)
     return reached, None
+
+
+def save_and_score(trainer, adapter, folder, fingerprint, samples):
+    set_adapter(trainer, adapter)
+    manifest = Manifest(Progress(0, 1, 1), fingerprint, trainer.lora.spec.settings())
+    trainer.begin_save(Order(folder, manifest, folder.parent))
+    trainer.finish_save(wait=True)
+    return trainer.score(samples)
+
+
+def export_measured(run, destination):
+    return export(run, destination, "nvfp4")
+
+
+def save_onto_a_file(trainer, folder):
+    trainer.begin_save(Order(folder / "step_000001", Manifest(Progress(0), "", {}), folder))
+    trainer.finish_save(wait=True)

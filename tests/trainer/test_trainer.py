@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from postrain.adapter.peft import save_adapter
+from postrain.errors import PostrainError
 from postrain.trainer.packing import build_pack, plan_packs
 from tests.support.models import make_config, random_adapter, random_samples, spec_for
 from tests.support.ranks import on_trainers
@@ -99,3 +100,9 @@ def test_sparse_kernels_are_asked_for_in_every_layer_and_may_not_fall_back(model
     assert reached.count("run_fused_qk_topk") == 2  # the layers with an indexer
     assert reached.count("run_fused_absorbed_sparse_attention") == 4
     assert "trainer.fused_kernels=false" in message
+
+
+def test_a_save_that_fails_in_the_background_is_reported(models, tmp_path):
+    (tmp_path / "taken").touch()
+    with pytest.raises(PostrainError, match=r"Could not save .*step_000001"):
+        on_trainers("save_onto_a_file", make_config("granite"), models("granite", "experts"), tmp_path / "taken")

@@ -81,7 +81,7 @@ class Impl(AttentionImpl):
     ) -> Tensor:
         sharing = self.num_heads // self.num_kv_heads
         for batch in metadata.batches if metadata else ():
-            _, heads, size, width = cache.shape
+            heads, size, width = cache.shape[1:]
             rows = (batch.blocks[:, None] * heads + torch.arange(heads)[:, None]) * size + batch.slots[:, None]
             keys, values = F.embedding(rows, cache.view(-1, width)).float().chunk(2, -1)
             # The heads that share a key-value head count as further queries of it, so its keys are read once.

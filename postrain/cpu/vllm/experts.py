@@ -45,22 +45,19 @@ class Experts(LoRAExpertsMixin, CPUUnquantizedExperts):
         tokens = routes // topk_ids.shape[1]
         groups = Groups(experts[here].bincount(minlength=len(w1)).tolist())
         lora = self._lora_context
-        adapters = lora.punica_wrapper.in_use
 
-        def project(x: Tensor, weight: Weight, a: Sequence[Tensor], b: Sequence[Tensor]) -> Sequence[Tensor]:
-            outputs = grouped_linear(x, weight, groups).chunk(len(a), 1)
-            for slot, mask in adapters:
-                if lora.adapter_enabled[slot]:
-                    for out, inner, outer in zip(outputs, a, b, strict=True):
-                        change = grouped_lora(x, inner[slot], outer[slot], groups)
-                        out.add_(change if mask is None else change * mask[tokens])
+        def project(x: Tensor, weight: Weight, name: str, parts: int) -> Sequence[Tensor]:
+            outputs = grouped_linear(x, weight, groups).chunk(parts, 1)
+            for slot, mask in lora.punica_wrapper.in_use if lora else ():
+                a, b = (getattr(lora, f"{name}_lora_{side}_stacked") for side in "ab")
+                for out, inner, outer in zip(outputs, a, b, strict=True) if lora.adapter_enabled[slot] else ():
+                    change = grouped_lora(x, inner[slot], outer[slot], groups)
+                    out.add_(change if mask is None else change * mask[tokens])
             return outputs
 
-        gate, up = project(
-            hidden_states.index_select(0, tokens), gate_up, lora.w13_lora_a_stacked, lora.w13_lora_b_stacked
-        )
+        gate, up = project(hidden_states.index_select(0, tokens), gate_up, "w13", 2)
         weighted = F.silu(gate) * up * topk_weights.flatten()[routes, None].to(up.dtype)
-        (results,) = project(weighted, down, lora.w2_lora_a_stacked, lora.w2_lora_b_stacked)
+        (results,) = project(weighted, down, "w2", 1)
         output.copy_(torch.zeros(output.shape, dtype=torch.float32).index_add_(0, tokens, results.float()))
 
 

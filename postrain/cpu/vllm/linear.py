@@ -13,7 +13,7 @@ from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.quantization import modelopt
 
-from postrain.nvfp4.codec import Packed
+from postrain.nvfp4.codec import Packed, Weight
 from postrain.nvfp4.groups import one_group
 from postrain.nvfp4.ops import grouped_lora, linear
 
@@ -39,16 +39,20 @@ class Punica(PunicaWrapperCPU):
                 output.add_(change if mask is None else change * mask)
 
 
+def _affine(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+    return linear(x, weight) if bias is None else linear(x, weight) + bias
+
+
 class PackedLinear(EmulationNvFp4LinearKernel):
     def process_weights_after_loading(self, layer: Any) -> None:
         """The checkpoint's bytes are used as they are."""
 
-    def apply_weights(self, layer: Any, x: Tensor, bias: None = None) -> Tensor:
-        return linear(x, Packed(layer.weight, layer.weight_scale, layer.weight_global_scale))
+    def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return _affine(x, Packed(layer.weight, layer.weight_scale, layer.weight_global_scale), bias)
 
 
 def _use_plain_weight(layer: Any, remove_weight: bool) -> None:
-    layer.cpu_linear = lambda x, weight, _bias: linear(x, weight)
+    layer.cpu_linear = _affine
 
 
 def _router_logits(gate: Any, x: Tensor) -> Any:

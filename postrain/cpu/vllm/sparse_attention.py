@@ -1,4 +1,4 @@
-"""Latent attention over the keys that an indexer picks. On a GPU the indexer is FP8; here it has the model's type."""
+"""Latent attention over all keys, or those that an indexer picks. That is FP8 on a GPU, and not quantized here."""
 
 from typing import Any
 
@@ -15,11 +15,11 @@ from postrain.cpu.vllm import attention
 class Impl(MLAAttentionImpl):
     """The cache is `[blocks, slots, latent and rotary part]`."""
 
-    is_sparse = True
+    is_sparse = True  # also without an indexer: vLLM then wants no second kernel for prefill
     supports_dense_mha_prefill = False
     do_kv_cache_update = CPUMLAImpl.do_kv_cache_update
 
-    def __init__(self, *, scale: float, kv_lora_rank: int, topk_indices_buffer: Tensor, **_: Any) -> None:
+    def __init__(self, *, scale: float, kv_lora_rank: int, topk_indices_buffer: Tensor | None = None, **_: Any) -> None:
         self.scale, self.latent_width, self.picked = scale, kv_lora_rank, topk_indices_buffer
 
     def record_logical_topk_ready(self) -> None:
@@ -32,8 +32,10 @@ class Impl(MLAAttentionImpl):
         output = query.new_empty(*query.shape[:2], self.latent_width)
         for batch in metadata.batches:
             keys = cache[batch.blocks, batch.slots].float()
-            picked = self.picked[batch.tokens, : keys.shape[1]].long()
-            allowed = batch.visible & torch.zeros_like(batch.visible).scatter_(2, picked, True)
+            allowed = batch.visible
+            if self.picked is not None:
+                picked = self.picked[batch.tokens, : keys.shape[1]].long()
+                allowed = allowed & torch.zeros_like(allowed).scatter_(2, picked, True)
             scores = torch.einsum("rthd,rkd->rthk", query[batch.tokens].float(), keys) * self.scale
             weights = scores.masked_fill_(~allowed[:, :, None], -torch.inf).softmax(-1)
             mixed = torch.einsum("rthk,rkd->rthd", weights, keys[..., : self.latent_width])

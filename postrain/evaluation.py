@@ -1,0 +1,57 @@
+"""Scores a base model or a trained adapter on the held-out prompts."""
+
+from pathlib import Path
+from typing import Any
+
+from postrain.algo.estimates import mean_reward, pass_at
+from postrain.batch import Collector
+from postrain.config import Config, changed
+from postrain.errors import PostrainError
+from postrain.job import Job
+from postrain.session import Session
+from postrain.tasks.summary import rewards_of
+
+
+def evaluate(session: Session, config: Config, samples: int | None, threshold: float) -> dict[str, Any]:
+    """Of the adapter that `lora.init_from` names, or else of the base. A sample passes with `threshold` or more."""
+    samples = config.rollout.group_size if samples is None else samples
+    if samples < 1:
+        raise PostrainError("--samples must be at least 1.")
+    # Several samples need a temperature to differ.
+    temperature = config.eval.temperature or (config.rollout.temperature if samples > 1 else 0.0)
+    logs = Path(config.run.dir) / "evaluate"  # leaves the run's own logs and audit alone
+    job = Job(changed(config, {"run.dir": str(logs), "run.steps": 0}))
+    if not (prompts := job.task.prompts.held_out):
+        raise PostrainError("There is nothing to evaluate on. Set data.eval, and eval.size to the number of prompts.")
+    engines = session.load(job).engines
+    engines.on_trainers("reset", job.config)
+    if job.warm_start:
+        engines.on_trainers("warm_start", job.warm_start.folder)
+    engines.sync(0)
+    groups = list(
+        map(rewards_of, Collector(job.config, job.task, engines).play(prompts, samples, temperature, "eval", {}))
+    )
+    passed = [sum(reward >= threshold for reward in group) for group in groups]
+    sizes = sorted({samples, *(2**power for power in range(samples.bit_length()))})
+    estimates = {"reward": mean_reward(list(filter(None, groups)))} | {
+        f"pass@{k}": pass_at(k, passed, samples) for k in sizes
+    }
+    return {
+        "adapter": config.lora.init_from,
+        "prompts": len(prompts),
+        "samples": samples,
+        "temperature": temperature,
+        "failed": len(prompts) * samples - sum(map(len, groups)),
+        "estimates": {name: estimate._asdict() for name, estimate in estimates.items()},
+    }
+
+
+def as_text(result: dict[str, Any]) -> str:
+    head = (
+        f"{result['adapter'] or 'The base model'}: {result['prompts']} prompts x {result['samples']} samples at "
+        f"temperature {result['temperature']:g}, {result['failed']} without a reward. With 95% intervals:"
+    )
+    lines = (
+        f"{name:<9}{e['value']:7.3f}  ({e['low']:.3f} to {e['high']:.3f})" for name, e in result["estimates"].items()
+    )
+    return "\n".join([head, *lines])

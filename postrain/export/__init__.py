@@ -1,0 +1,1 @@
+"""Takes a trained adapter out of a run, in the forms that other programs load."""

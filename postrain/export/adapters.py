@@ -1,0 +1,73 @@
+"""Adapter files for vLLM and for PEFT, which disagree on how experts are stored."""
+
+import json
+import math
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from postrain.adapter.peft import CONFIG_FILE, WEIGHTS_FILE, factor_tensors, peft_config, tensor_key
+from postrain.export.stored import StoredAdapter
+from postrain.files import write_json
+
+Tensors = Callable[[], Iterator[tuple[str, Tensor]]]
+_TYPE_NAMES = {torch.bfloat16: "BF16", torch.float32: "F32"}
+
+
+def _stream(path: Path, tensors: Tensors) -> None:
+    """The library writes a file from tensors that are all in memory. This passes over them twice instead."""
+    header, end = {"__metadata__": dict[str, object](format="pt")}, 0
+    for name, tensor in tensors():
+        start, end = end, end + tensor.nbytes
+        header[name] = {"dtype": _TYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, end]}
+    encoded = json.dumps(header).encode()
+    encoded = encoded.ljust(8 * math.ceil(len(encoded) / 8))
+    with path.open("wb") as file:
+        file.write(len(encoded).to_bytes(8, "little") + encoded)
+        for _, tensor in tensors():
+            file.write(tensor.contiguous().view(torch.uint8).numpy().data)
+
+
+def write_for_vllm(folder: Path, adapter: StoredAdapter, base_model: str) -> None:
+    def tensors() -> Iterator[tuple[str, Tensor]]:
+        for name, factor in adapter.spec.factors.items():
+            yield from factor_tensors(adapter.spec, factor, adapter.read(name))
+
+    _stream(folder / WEIGHTS_FILE, tensors)
+    write_json(folder / CONFIG_FILE, peft_config(adapter.spec, base_model))
+
+
+def _fused(adapter: StoredAdapter) -> Iterator[tuple[str, Tensor]]:
+    """transformers holds all experts' gate and up matrices in one parameter. Their two adapters become one of twice
+    the rank, in which each half of B is zero for the other's half of A."""
+    for siblings in adapter.spec.architecture.siblings():
+        adapted = [(projection, pair) for projection in siblings if (pair := adapter.factors(projection))]
+        if adapted and siblings[0].experts:
+            a = torch.cat([a for _, (a, _) in adapted], 1)
+            b = torch.stack([torch.block_diag(*each) for each in zip(*(b for _, (_, b) in adapted), strict=True)])
+            # PEFT wraps the experts once for each parameter: gate_up_proj inside, down_proj outside.
+            module = siblings[0].parent + (".base_layer" if len(siblings) > 1 else "")
+            yield tensor_key(module, "A"), a.flatten(0, 1)
+            yield tensor_key(module, "B"), b.permute(1, 2, 0).flatten(1)
+        else:
+            for projection, pair in adapted:
+                yield from (
+                    (tensor_key(projection.name, side), value[0]) for side, value in zip("AB", pair, strict=True)
+                )
+
+
+def write_for_peft(folder: Path, adapter: StoredAdapter, base_model: str) -> None:
+    spec = adapter.spec
+    dense = sorted({factor.projection.name for factor in spec.factors.values() if not factor.projection.experts})
+    config = peft_config(spec, base_model) | {"target_modules": dense}
+    if "experts" in spec.targets:
+        gate_up = r"experts\.gate_up_proj"
+        config |= {
+            "target_parameters": ["experts.gate_up_proj", "experts.down_proj"],
+            "rank_pattern": {gate_up: 2 * spec.rank},
+            "alpha_pattern": {gate_up: 2 * config["lora_alpha"]},
+        }
+    _stream(folder / WEIGHTS_FILE, lambda: _fused(adapter))
+    write_json(folder / CONFIG_FILE, config)

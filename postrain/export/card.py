@@ -1,0 +1,80 @@
+"""The model card of an export."""
+
+import html
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+import yaml
+
+from postrain.adapter.spec import AdapterSpec
+from postrain.config import Config, listed
+from postrain.models.store import is_folder
+
+_KINDS = {
+    "vllm": "A LoRA adapter for vLLM",
+    "peft": "A LoRA adapter for PEFT",
+    "bf16": "A bfloat16 model with a LoRA adapter merged in",
+    "nvfp4": "An NVFP4 model (4-bit weights, 16-bit activations) with a LoRA adapter merged in",
+}
+
+
+def _code(text: object) -> str:
+    return (
+        f"<code>{html.escape(' '.join(str(text).split())).translate({ord(c): f'&#{ord(c)};' for c in '|*_`[]'})}</code>"
+    )
+
+
+def verdict(figures: Mapping[str, float]) -> list[str]:
+    lines = []
+    if "weights_survived" in figures:
+        lines.append(
+            f"{figures['weights_survived']:.0%} of the adapter's change to the weights survived rounding, "
+            f"with an error of {figures['weights_error']:.0%} of that change."
+        )
+    if "logprobs_survived" in figures:
+        lines.append(
+            f"On {figures['logprob_tokens']} tokens of the run's last samples, "
+            f"{figures['logprobs_survived']:.0%} of its effect on logprobs survived. "
+            f"The adapter moves them by {figures['logprob_effect']:.3g} on average, and "
+            f"this model differs from the trained one by {figures['logprob_error']:.3g}."
+        )
+    return lines
+
+
+def _usage(form: str, spec: AdapterSpec, base: str) -> str:
+    if form == "vllm":
+        shared = " --enable-moe-shared-loras" * spec.shared_outer
+        options = f"--enable-lora --max-lora-rank {spec.served_rank}{shared} --lora-modules policy=."
+        return f"vllm serve {shlex.quote(base)} {options}"
+    if form == "peft":
+        return f'model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained({base!r}), ".")'
+    return "vllm serve ."
+
+
+def model_card(
+    form: str, config: Config, spec: AdapterSpec, base: str, metrics: Mapping[str, Any], notes: list[str]
+) -> str:
+    head: dict[str, Any] = {
+        "tags": ["postrain", "reinforcement-learning"],
+        "library_name": "peft" if form in ("vllm", "peft") else "transformers",
+    }
+    if not is_folder(config.model.path) and "/" in config.model.path:
+        head["base_model"] = config.model.path
+    facts = {
+        "Base model": config.model.path + ", with its experts quantized to NVFP4" * config.model.quantize,
+        "Objective": config.algo.loss,
+        "Steps": metrics["step"],
+        "Data": ", ".join(listed(config.data.train)),
+        "Reward": ", ".join(listed(config.reward.fn) + listed(config.env.cls)),
+        "LoRA": f"rank {spec.rank}, alpha {spec.alpha:g}, on {', '.join(spec.targets)}",
+        **{key: f"{metrics[key]:.3f}" for key in ("reward/mean", "eval/reward") if key in metrics},
+    }
+    table = "\n".join(["| | |", "|---|---|", *(f"| {name} | {_code(value)} |" for name, value in facts.items())])
+    parts = [
+        f"---\n{yaml.safe_dump(head)}---",
+        f"# {_KINDS[form]}",
+        "Trained with postrain. The base model's licence applies.",
+        table,
+    ]
+    return "\n\n".join([*parts, *notes, "In this folder:", f"    {_usage(form, spec, base)}"]) + "\n"

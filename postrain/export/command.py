@@ -1,0 +1,73 @@
+"""From a run or one of its checkpoints to a folder that another program loads."""
+
+import math
+from pathlib import Path
+
+import psutil
+import torch
+
+from postrain.errors import PostrainError
+from postrain.export import effect
+from postrain.export.adapters import write_for_peft, write_for_vllm
+from postrain.export.card import model_card, verdict
+from postrain.export.merge import Merge
+from postrain.export.stored import StoredAdapter
+from postrain.files import staged, write_json
+from postrain.hydra_config import saved_config
+from postrain.job import Blueprint
+from postrain.models.weights import BaseWeights
+from postrain.models.writing import require_empty, write_model
+from postrain.tracking.checkpoints import read_manifest
+from postrain.tracking.run_folder import run_and_checkpoint
+
+MERGED = ("bf16", "nvfp4")
+
+
+def _fits_in_memory(base: BaseWeights, form: str) -> bool:
+    """The trainer holds unquantized weights in float32 for the measurement."""
+    sizes = (
+        math.prod(shape) * (0.6 if form == "nvfp4" and base.is_packed(name) else 4)
+        for name, shape in base.shapes.items()
+    )
+    return sum(sizes) < psutil.virtual_memory().available / 2
+
+
+def export(source: Path, destination: Path, form: str, with_base: bool = False, measure: bool = True) -> list[str]:
+    """`form` is `vllm` or `peft` for an adapter, or one of `MERGED`. Returns what the user should know."""
+    require_empty(destination)
+    run, checkpoint = run_and_checkpoint(source)
+    config, manifest = saved_config(run.config), read_manifest(checkpoint)
+    if config.model.layers:
+        raise PostrainError(f"{run.path} trained only the model's first {config.model.layers} layers.")
+    blueprint = Blueprint(config)
+    base, spec, step = blueprint.fetch(), blueprint.spec, manifest.progress.step
+    spec.require_settings(manifest.lora, checkpoint)
+    if base.fingerprint() != manifest.base_fingerprint:
+        raise PostrainError(f"{checkpoint} was trained on another base model than {config.model.path} is now.")
+    adapter, base_name = StoredAdapter(checkpoint, spec, getattr(torch, config.model.dtype)), config.model.path
+    with staged(destination) as draft:
+        if form in MERGED:
+            merge = Merge(base, adapter, nvfp4=form == "nvfp4")
+            write_model(base.folder, draft, merge.weights())
+            figures, samples = merge.figures(), run.sample_files().get(step)
+            measured = measure and samples is not None and _fits_in_memory(base, form)
+            if measured and samples:
+                figures |= effect.measure(config, base.folder, draft, adapter, effect.recent_samples(samples))
+            write_json(draft / "merge.json", figures)
+            notes = verdict(figures) + ["The effect on logprobs was not measured."] * (not measured)
+        else:
+            draft.mkdir()
+            notes = []
+            if with_base:
+                base_name = str(destination / "base")
+                write_model(base.folder, draft / "base", Merge(base, None, form == "vllm" and base.quantized).weights())
+            elif config.model.quantize or (form == "peft" and base.quantized):
+                notes = [
+                    "This adapter was trained on NVFP4 weights, and gives other logprobs on the unquantized model. "
+                    "`postrain export --with-base` writes the base that it was trained on."
+                ]
+            (write_for_peft if form == "peft" else write_for_vllm)(draft, adapter, base_name)
+        metrics = next((line for line in run.read_metrics() if line["step"] == step), {"step": step})
+        card = model_card(form, config, spec, "./base" if with_base else base_name, metrics, notes)
+        (draft / "README.md").write_text(card, encoding="utf-8")
+    return notes

@@ -1,0 +1,66 @@
+"""How much of the adapter's effect on logprobs a merged model has, by the trainer's own forward pass on the CPU."""
+
+import gc
+import json
+import os
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from postrain.config import Config, TrainerConfig, changed
+from postrain.export.stored import StoredAdapter
+from postrain.files import read_text
+from postrain.samples import Completion, Sample
+
+_MOST_TOKENS, _LONGEST = 4096, 1024
+
+
+def recent_samples(file: Path) -> list[Sample]:
+    """The first that fit the budget, each cut to a length that a CPU can attend over."""
+    samples, tokens = list[Sample](), 0
+    for line in map(json.loads, read_text(file).splitlines()):
+        prompt = line["prompt_ids"][-_LONGEST // 2 :]
+        if (ids := line["completion_ids"][: _LONGEST - len(prompt)]) and tokens < _MOST_TOKENS:
+            samples.append(Sample(prompt, Completion(ids, [], "length", 0), 0.0))
+            tokens += len(samples[-1])
+    return samples
+
+
+def _logprobs(
+    config: Config, model: Path, samples: list[Sample], adapter: StoredAdapter | None, scratch: str
+) -> list[np.ndarray]:
+    """Without the adapter, and then with it."""
+    from postrain.trainer.trainer import Trainer
+
+    trainer = Trainer(config, model, "cpu", 0, f"file://{scratch}/store")
+    results = [np.concatenate(trainer.score(samples))]
+    if adapter:
+        trainer.lora.fill(lambda factor, _experts: adapter.read(factor.name))
+        results.append(np.concatenate(trainer.score(samples)))
+    return results
+
+
+def measure(
+    config: Config, base: Path, merged: Path, adapter: StoredAdapter, samples: list[Sample]
+) -> dict[str, float]:
+    """In float32, so that rounding in the pass does not count as the merge's."""
+    import torch.distributed as dist
+
+    config = changed(config, {"model.dtype": "float32"})
+    config.trainer = TrainerConfig(micro_batch_tokens=_LONGEST)
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    with tempfile.TemporaryDirectory() as scratch:
+        before, trained = _logprobs(config, base, samples, adapter, scratch)
+        gc.collect()
+        (written,) = _logprobs(config, merged, samples, None, scratch)
+        dist.destroy_process_group()
+    effect = trained - before
+    figures = {
+        "logprob_tokens": len(effect),
+        "logprob_effect": float(abs(effect).mean()),
+        "logprob_error": float(abs(written - trained).mean()),
+    }
+    return figures | (
+        {"logprobs_survived": float((written - before) @ effect / (effect @ effect))} if effect.any() else {}
+    )

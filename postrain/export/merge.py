@@ -1,0 +1,74 @@
+"""A base with the adapter added to its weights, a few matrices at a time."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from postrain.export.stored import StoredAdapter
+from postrain.models.architecture import Projection
+from postrain.models.weights import BaseWeights
+from postrain.nvfp4.codec import Packed, Weight, global_scale_for, quantize
+from postrain.nvfp4.ops import dequantize
+
+
+def _values(weight: Weight) -> Tensor:
+    return dequantize(weight, torch.float32) if isinstance(weight, Packed) else weight.float()
+
+
+class Merge:
+    """In NVFP4, what the base has quantized is quantized again; of a 16-bit base, the routed experts."""
+
+    def __init__(self, base: BaseWeights, adapter: StoredAdapter | None, nvfp4: bool) -> None:
+        self._base, self._adapter, self._nvfp4, self._quantized = base, adapter, nvfp4, base.quantized
+        # Sums over all weights, of the adapter's change times itself, times the written change, and of the error.
+        self._wanted = self._kept = self._error = 0.0
+
+    def figures(self) -> dict[str, float]:
+        """Once all weights have been taken. Both are shares of the adapter's change to the weights."""
+        if not self._wanted:
+            return {}
+        return {"weights_survived": self._kept / self._wanted, "weights_error": math.sqrt(self._error / self._wanted)}
+
+    def weights(self) -> Iterator[tuple[str, Weight]]:
+        architecture = self._base.architecture
+        yield from ((name, self._base.read(name)) for name in architecture.plain_tensors())
+        stacked_names = {ours: theirs for theirs, ours in architecture.stored_suffixes.items()}
+        for siblings in architecture.siblings():
+            experts, (block, _, _) = self._experts(siblings), siblings[0].parent.rpartition(".")
+            suffix = stacked_names.get(".experts.gate_up_proj" if len(siblings) > 1 else ".experts.down_proj")
+            if siblings[0].experts and suffix and not self._nvfp4:  # the only form in which transformers reads them
+                yield (
+                    block + suffix,
+                    torch.stack([torch.cat([_values(w).bfloat16() for w in each]) for each in experts]),
+                )
+                continue
+            for expert, weights in enumerate(experts):
+                yield from ((f"{p.module(expert)}.weight", w) for p, w in zip(siblings, weights, strict=True))
+
+    def _experts(self, siblings: list[Projection]) -> Iterator[list[Weight]]:
+        factors = [self._adapter.factors(projection) if self._adapter else None for projection in siblings]
+        for expert in range(siblings[0].experts or 1):
+            stored = [self._base.read(f"{projection.module(expert)}.weight") for projection in siblings]
+            was_packed = isinstance(stored[0], Packed)
+            packed = self._nvfp4 and (was_packed if self._quantized else siblings[0].experts > 0)
+            if packed and was_packed and not any(factors):
+                yield stored
+                continue
+            before = list(map(_values, stored))
+            changes = [self._change(pair, expert) for pair in factors]
+            exact = [weight + change for weight, change in zip(before, changes, strict=True)]
+            scale = global_scale_for(*exact) if packed else None
+            written: list[Weight] = [quantize(weight, scale) if packed else weight.bfloat16() for weight in exact]
+            for old, change, new in zip(before, changes, written, strict=True):
+                made = _values(new) - old
+                self._wanted += change.square().sum().item()
+                self._kept += (made * change).sum().item()
+                self._error += (made - change).square().sum().item()
+            yield written
+
+    def _change(self, factors: tuple[Tensor, Tensor] | None, expert: int) -> Tensor:
+        if not factors or not self._adapter:
+            return torch.zeros(())
+        return self._adapter.spec.scale * factors[1][expert].float() @ factors[0][expert].float()

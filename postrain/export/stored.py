@@ -1,0 +1,34 @@
+"""The adapter in a checkpoint, read a factor at a time and without a trainer."""
+
+import json
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from postrain.adapter.spec import AdapterSpec
+from postrain.files import open_safetensors
+from postrain.models.architecture import Projection
+
+
+class StoredAdapter:
+    """Of a checkpoint whose checksums have been checked. Values are rounded to `dtype`, as the engines used them."""
+
+    def __init__(self, folder: Path, spec: AdapterSpec, dtype: torch.dtype) -> None:
+        self.spec, self.dtype = spec, dtype
+        self._pieces: dict[str, list[tuple[int, Path]]] = {}
+        for path in folder.glob("*.safetensors"):
+            for key, place in json.loads(open_safetensors(path).metadata()["DCP_SHARDING_INFO"]).items():
+                self._pieces.setdefault(key, []).append((place["saved_offsets"][0], path))
+
+    def read(self, name: str) -> Tensor:
+        key = f"adapter/{name}"
+        value = torch.cat([open_safetensors(path).get_tensor(key) for _, path in sorted(self._pieces[key])])
+        return value.to(self.dtype).view(self.spec.factors[name].shape)
+
+    def factors(self, projection: Projection) -> tuple[Tensor, Tensor] | None:
+        """A and B, with a shared one repeated for each expert."""
+        if f"{projection.name}.lora_A" not in self.spec.factors:
+            return None
+        a, b = (self.read(f"{projection.name}.lora_{side}").expand(projection.experts or 1, -1, -1) for side in "AB")
+        return a, b

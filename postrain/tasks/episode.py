@@ -1,0 +1,21 @@
+"""One attempt at a prompt."""
+
+from dataclasses import dataclass, field
+
+from postrain.samples import Completion
+from postrain.tasks.prompts import Prompt
+from postrain.tasks.text import Messages
+
+
+@dataclass(frozen=True)
+class Episode:
+    prompt: Prompt
+    completion: Completion
+    messages: Messages  # the model's turns, and an environment's replies between them
+    reward: float | None = None  # None until it is scored, and after a failure
+    parts: dict[str, float] = field(default_factory=dict)  # each function's reward, before its weight
+    failure: str | None = None
+
+    @property
+    def text(self) -> str:
+        return "\n".join(message["content"] for message in self.messages)

@@ -1,0 +1,71 @@
+"""Calls reward functions in processes of their own, and replaces one that hangs or dies."""
+
+import subprocess
+import sys
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from multiprocessing import Pipe
+from queue import LifoQueue
+from typing import Any
+
+from postrain.errors import PostrainError
+from postrain.tasks.reward_worker import Outcome, Signature
+
+_IMPORT_S = 600
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    process.kill()
+    process.wait()
+
+
+class _Worker:
+    def __init__(self, names: list[str], timeout: float) -> None:
+        self._pipe, theirs = Pipe()
+        with theirs:
+            command = [sys.executable, "-m", "postrain.tasks.reward_worker", str(theirs.fileno())]
+            self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
+        self.end = weakref.finalize(self, _end, self._process)
+        reply = self.ask((names, timeout), _IMPORT_S)
+        if isinstance(reply, str | PostrainError):
+            self.end()
+            raise PostrainError(f"Importing reward.fn {reply}." if isinstance(reply, str) else reply)
+        self.signatures = [Signature(*fields) for fields in reply]
+
+    def ask(self, message: Any, timeout: float) -> Any:
+        """The reply, or what went wrong."""
+        try:
+            self._pipe.send(message)
+            if self._pipe.poll(timeout):
+                return self._pipe.recv()
+        except (EOFError, OSError):
+            self.end()
+            return f"ended its process, with status {self._process.returncode}"
+        self.end()
+        return f"took more than {timeout:g} seconds"
+
+
+class Pool:
+    """A process starts when it is first needed, and ends with the pool."""
+
+    def __init__(self, names: list[str], size: int, timeout: float) -> None:
+        self._names, self._timeout, self._idle = names, timeout, LifoQueue[_Worker | None]()
+        for _ in range(size):
+            self._idle.put(None)
+        with self._worker() as worker:
+            self.signatures = worker.signatures
+
+    @contextmanager
+    def _worker(self) -> Iterator[_Worker]:
+        worker = self._idle.get()
+        try:
+            if worker is None or not worker.end.alive:
+                worker = _Worker(self._names, self._timeout)
+            yield worker
+        finally:
+            self._idle.put(worker)
+
+    def call(self, function: int, calls: list[dict[str, Any]], count: int) -> list[Outcome] | str:
+        with self._worker() as worker:
+            return worker.ask((function, calls, count), self._timeout)

@@ -1,0 +1,52 @@
+"""The figures of a batch of episodes. Those without a reward are counted, and otherwise left out."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean, pstdev, stdev
+
+from postrain.tasks.episode import Episode
+
+Group = Sequence[Episode]
+_REPEAT_TOKENS = 4
+
+
+def rewards_of(group: Group) -> list[float]:
+    return [episode.reward for episode in group if episode.reward is not None]
+
+
+def agrees(group: Group) -> bool:
+    return len(set(rewards_of(group))) <= 1
+
+
+def _standard_error(groups: list[list[float]]) -> float:
+    """Of the mean. Prompts differ, so the samples of a group are not independent."""
+    values = [value for group in groups for value in group]
+    between = stdev(map(fmean, groups)) / math.sqrt(len(groups)) if len(groups) > 1 else 0.0
+    return max(between, pstdev(values) / math.sqrt(len(values)))
+
+
+def _repetition(ids: list[int]) -> float:
+    stretches = [tuple(ids[i : i + _REPEAT_TOKENS]) for i in range(len(ids) - _REPEAT_TOKENS + 1)]
+    return 1 - len(set(stretches)) / len(stretches) if stretches else 0.0
+
+
+def summarize(played: Sequence[Group]) -> dict[str, float]:
+    groups = [scored for group in played if (scored := [episode for episode in group if not episode.failure])]
+    episodes = [episode for group in groups for episode in group]
+    rewards, parts = rewards_of(episodes), sorted({name for episode in episodes for name in episode.parts})
+    truncated = [[float(episode.completion.finish_reason == "length") for episode in group] for group in groups]
+    return {
+        "reward/mean": fmean(rewards),
+        "reward/std": pstdev(rewards),
+        "reward/min": min(rewards),
+        "reward/max": max(rewards),
+        "reward/error": _standard_error(list(map(rewards_of, groups))),
+        "reward/zero_variance": fmean(map(agrees, groups)),
+        "reward/failed": sum(map(len, played)) - len(episodes),
+        **{f"rewards/{name}": fmean(each.parts[name] for each in episodes if name in each.parts) for name in parts},
+        "length/mean": fmean(len(episode.completion.ids) for episode in episodes),
+        "length/turns": fmean(sum(m["role"] == "assistant" for m in episode.messages) for episode in episodes),
+        "length/truncated": fmean(map(fmean, truncated)),
+        "length/truncated_error": _standard_error(truncated),
+        "repetition": fmean(_repetition(episode.completion.ids) for episode in episodes),
+    }

@@ -1,0 +1,25 @@
+from itertools import combinations
+from statistics import fmean
+
+import numpy as np
+import pytest
+from scipy.stats import binomtest
+
+from postrain.algo.estimates import mean_reward, pass_at
+
+
+def test_pass_at_k_is_the_share_of_subsets_with_a_pass():
+    want = fmean(any(i < count for i in subset) for count in (0, 2, 5) for subset in combinations(range(6), 3))
+    assert pass_at(3, [0, 2, 5], 6).value == pytest.approx(want)
+
+
+@pytest.mark.parametrize("right", [0, 7])
+def test_one_sample_for_each_prompt_gives_wilsons_interval(right):
+    want = tuple(binomtest(right, 20).proportion_ci(method="wilson"))
+    assert mean_reward([[float(i < right)] for i in range(20)])[1:] == pytest.approx(want, abs=1e-9)
+
+
+def test_copies_of_a_sample_do_not_narrow_the_interval():
+    rewards = np.random.default_rng(0).normal(size=200)
+    _, low, high = mean_reward([[reward] * 8 for reward in rewards])
+    assert high - low == pytest.approx(2 * 1.96 * rewards.std() / 200**0.5, rel=0.1)

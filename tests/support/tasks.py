@@ -1,0 +1,22 @@
+"""Rows and completions for the tests of data and rewards."""
+
+import json
+
+from postrain.samples import Completion
+
+ROWS = [{"prompt": f"Wie viel ist {i} + 一?", "answer": i + 1} for i in range(5)]
+CLEAN = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def ids(task, position=0, count=5):
+    return [prompt.ids for prompt in task.prompts.draw(position, count).prompts]
+
+
+def answer(task, text, end=()):
+    return Completion([*task.tokenizer.encode(text), *end], [], "stop" if end else "length", 0)
+
+
+def judged(task, completions):
+    """Of the first prompt. A completion may be given as text."""
+    completions = [answer(task, each, [256]) if isinstance(each, str) else each for each in completions]
+    return task.reward(task.single_turns(task.prompts.draw(0, 1).prompts * len(completions), completions))
