@@ -76,7 +76,7 @@ class Case:
 
 
 def _measure(layer: Layer) -> tuple[float, Tensor]:
-    """The median of the passes in a second. The first counts only where it is longer than that on a CPU."""
+    """The median of the passes in a second, without the first unless it is the only one."""
     seconds: list[float] = []
     while sum(seconds[GPU:]) < _ENOUGH_S:
         start = time.perf_counter()

@@ -53,18 +53,15 @@ def evaluate(arguments: argparse.Namespace) -> None:
     """Give the mean reward and pass@k of a run, a checkpoint or a base model, with confidence intervals."""
     from postrain import evaluation
     from postrain.config import changed
-    from postrain.hydra_config import load_config, saved_config
+    from postrain.hydra_config import load_config
     from postrain.session import Session
-    from postrain.tracking.run_folder import run_and_checkpoint
 
     first, *others = arguments.overrides
     if "=" in first and not Path(first).expanduser().is_dir():
         config = load_config(arguments.overrides, arguments.config_dir)
     else:
-        run, checkpoint = run_and_checkpoint(Path(first))
-        config = changed(
-            saved_config(run.config, others), {"run.dir": str(run.path), "lora.init_from": str(checkpoint)}
-        )
+        with redirect_stdout(sys.stderr):
+            config = evaluation.config_of_run(Path(first), others)
     config = changed(config, {"checks.longest_step": False} | ({"lora.init_from": None} if arguments.base else {}))
     with Session() as session, redirect_stdout(sys.stderr):
         result = evaluation.evaluate(session, config, arguments.samples, arguments.threshold)

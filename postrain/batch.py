@@ -54,7 +54,7 @@ class Collector:
         with timed(times, "rollout"):
             episodes = self._sample(list(zip(prompts, seeds, strict=True)), decoding)
         with timed(times, "reward"):
-            episodes = self.task.reward(episodes)
+            episodes = self.task.reward(episodes, copies)
         if failures := [episode.failure for episode in episodes if episode.failure]:
             say(f"{len(failures)} of {len(episodes)} samples have no reward, and are left out. {failures[0]}")
         return list(batched(episodes, copies))
@@ -72,6 +72,8 @@ class Collector:
         rollout, played, too_long, times = self.config.rollout, list[Group](), 0, Metrics()
         for attempt in range(1 + resample):
             drawn = self.task.prompts.draw(position, rollout.prompts_per_step)
+            for prompt in drawn.prompts:
+                self.task.reward.check(prompt)
             occasion = f"{step}.{attempt}" if attempt else step
             played += self.play(drawn.prompts, rollout.group_size, rollout.temperature, occasion, times)
             position, too_long = drawn.position, too_long + drawn.too_long

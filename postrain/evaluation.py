@@ -1,15 +1,29 @@
 """Scores a base model or a trained adapter on the held-out prompts."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from postrain.algo.estimates import mean_reward, pass_at
 from postrain.batch import Collector
-from postrain.config import Config, changed
+from postrain.config import Config, changed, listed
 from postrain.errors import PostrainError
+from postrain.hydra_config import saved_config
 from postrain.job import Job
 from postrain.session import Session
 from postrain.tasks.summary import rewards_of
+from postrain.tracking.console import say
+from postrain.tracking.run_folder import run_and_checkpoint
+
+
+def config_of_run(path: Path, overrides: Sequence[str]) -> Config:
+    run, checkpoint = run_and_checkpoint(path)
+    trained, config = saved_config(run.config), saved_config(run.config, overrides)
+    for name in set(listed(config.data.eval)) & set(listed(trained.data.train)):
+        held_out = trained.eval.size if config.data.eval == trained.data.eval else 0
+        if config.eval.size > held_out and Path(name).expanduser().is_file():
+            say(f"Warning: {name} is training data, of which the run held out {held_out} prompts at most.")
+    return changed(config, {"run.dir": str(run.path), "lora.init_from": str(checkpoint)})
 
 
 def evaluate(session: Session, config: Config, samples: int | None, threshold: float) -> dict[str, Any]:

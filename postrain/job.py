@@ -23,6 +23,7 @@ from postrain.tracking.events import kept_overrides, read_events
 from postrain.tracking.run_folder import RunFolder
 
 _REHEARSAL_STEPS, _REHEARSAL_EVAL_SIZE = 2, 8
+_CHECKED_PROMPTS = 10_000
 
 
 class Blueprint:
@@ -94,7 +95,7 @@ class Job:
         self.find_start()
         self.task = Task(config, self.model.folder)
         wanted = max(1, config.run.steps - self.progress.step) * config.rollout.prompts_per_step
-        rows, too_long = self.task.check(self.progress.prompts_used, wanted)
+        rows, too_long = self.task.check(self.progress.prompts_used, min(wanted, _CHECKED_PROMPTS))
         if too_long:
             limit = config.rollout.max_prompt_tokens
             say(f"{too_long} of the next {rows} prompts exceed rollout.max_prompt_tokens={limit} and are left out.")

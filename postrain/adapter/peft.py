@@ -106,7 +106,10 @@ class AdapterFile:
         for patterns, ours in ((self._rank_pattern, self._spec.rank), (self._alpha_pattern, self._spec.alpha)):
             for pattern, value in patterns.items():
                 if value != ours and re.fullmatch(rf"(.*\.)?({pattern})", name):
-                    raise PostrainError(f"{self._path} gives {name} its own rank or alpha; postrain uses one for all.")
+                    raise PostrainError(
+                        f"{self._path} gives {name} its own rank or alpha; postrain uses one for all. "
+                        "If it is postrain's export for PEFT, start from the checkpoint instead."
+                    )
         for key in self._stored_keys(factor):
             if (shape := self._file.get_slice(key).get_shape()) not in allowed:
                 raise PostrainError(f"{self._path}: {key} has shape {shape}, but this model needs {allowed[0]}.")

@@ -103,7 +103,7 @@ def _length(history: History, window: int) -> Iterator[Signal]:
 
 
 def _mismatch(history: History, window: int) -> Iterator[Signal]:
-    """The gap of samples from an older adapter is mostly what was learned since."""
+    """The gap of samples from an older adapter is mostly what was learned since, and is left out."""
     gaps = _series([line for line in history if not line.get("staleness")], "mismatch/abs")
     for rise in _rises(gaps, window):
         evidence = (

@@ -1,6 +1,7 @@
 """The rewards that `reward.fn` can name. They have TRL's form, and judge the model's last message."""
 
 import inspect
+import json
 import re
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -19,6 +20,7 @@ def _texts(completions: Completions) -> list[str]:
 
 def _final(text: Any) -> str:
     """GSM8K writes its final answer on a last line, after four number signs."""
+    text = int(text) if isinstance(text, float) and text.is_integer() else text  # as pandas stores 18
     return (match[1] if (match := re.search(r"####([^\n]*)\s*$", str(text))) else str(text)).strip()
 
 
@@ -52,10 +54,11 @@ def math(completions: Completions, answer: list[Any], truncated: Sequence[bool] 
 
 
 @cache
-def gym_scorer(task: str) -> Callable[..., float]:
-    from reasoning_gym.factory import get_score_answer_fn
+def gym_scorer(task: str, generator: str = "{}") -> Callable[..., float]:
+    """`generator` is the task's settings in JSON. Some scorers take their tolerance from them."""
+    from reasoning_gym.factory import create_dataset
 
-    scorer = get_score_answer_fn(task)
+    scorer = create_dataset(task, **json.loads(generator)).score_answer
     if _RUNS_CODE.search(inspect.getsource(inspect.getmodule(scorer) or scorer)):
         raise PostrainError(
             f"reasoning-gym may run the model's answer as code to score {task}. Choose another reward.fn."
@@ -63,12 +66,16 @@ def gym_scorer(task: str) -> Callable[..., float]:
     return scorer
 
 
-def reasoning_gym(completions: Completions, answer: list[Any], metadata: list[dict[str, Any]]) -> list[float]:
+def reasoning_gym(
+    completions: Completions, answer: list[Any], metadata: list[dict[str, Any]], generator: str
+) -> list[float]:
     """The task's own score, of the last <answer> block if there is one."""
     rewards = []
     for text, right, about in zip(_texts(completions), answer, metadata, strict=True):
         said = [text.rpartition("</think>")[2], *re.findall(r"<answer>(.*?)</answer>", text, re.DOTALL)][-1]
-        rewards.append(gym_scorer(about["source_dataset"])(said.strip(), {"answer": right, "metadata": about}))
+        rewards.append(
+            gym_scorer(about["source_dataset"], generator)(said.strip(), {"answer": right, "metadata": about})
+        )
     return rewards
 
 

@@ -3,8 +3,10 @@
 import asyncio
 import copy
 import inspect
+import threading
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -30,8 +32,23 @@ class Environment(Protocol):
         """The reply to the model's turn, or None to end the episode; and a reward."""
 
 
+_LOOP_LOCK = threading.Lock()
+
+
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for all calls, so that a connection that one opens serves the next."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
 def _awaited(value: Any) -> Any:
-    return asyncio.run(value) if inspect.iscoroutine(value) else value
+    if not inspect.iscoroutine(value):
+        return value
+    with _LOOP_LOCK:
+        loop = _event_loop()
+    return asyncio.run_coroutine_threadsafe(value, loop).result()
 
 
 class Conversation:
@@ -47,7 +64,9 @@ class Conversation:
     def reset(self) -> Any:
         self._environment, prompt = self._make(), self._prompt
         return _awaited(
-            self._environment.reset(*copy.deepcopy((prompt.content, {"answer": prompt.answer} | prompt.columns)))
+            self._environment.reset(
+                *copy.deepcopy((prompt.content, prompt.row(self._config.reward.answer_column is not None)))
+            )
         )
 
     def begin(self, content: Any) -> bool:

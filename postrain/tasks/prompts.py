@@ -22,6 +22,11 @@ class Prompt:
     answer: Any = None
     source: str = ""
 
+    def row(self, own_answer: bool) -> dict[str, Any]:
+        """The columns with `answer`. One that has this name already stays as it is, unless `own_answer`."""
+        answer = {} if self.answer is None and not own_answer else {"answer": self.answer}
+        return self.columns | answer if own_answer else answer | self.columns
+
 
 @dataclass(frozen=True)
 class Drawn:

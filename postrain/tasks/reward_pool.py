@@ -12,7 +12,7 @@ from typing import Any
 from postrain.errors import PostrainError
 from postrain.tasks.reward_worker import Outcome, Signature
 
-_IMPORT_S = 600
+_IMPORT_S, _STDERR = 600, 2
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:
@@ -25,7 +25,9 @@ class _Worker:
         self._pipe, theirs = Pipe()
         with theirs:
             command = [sys.executable, "-m", "postrain.tasks.reward_worker", str(theirs.fileno())]
-            self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
+            self._process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=_STDERR, pass_fds=[theirs.fileno()]
+            )
         self.end = weakref.finalize(self, _end, self._process)
         reply = self.ask((names, timeout), _IMPORT_S)
         if isinstance(reply, str | PostrainError):

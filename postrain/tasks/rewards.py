@@ -1,5 +1,6 @@
 """Calls reward functions as TRL or verl would, and adds up what they return."""
 
+import json
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -21,7 +22,7 @@ _PATIENCE = 3  # batches in a row with too many failures
 
 class Reward:
     def __init__(self, config: Config) -> None:
-        self._config, self._group_size, self._bad_batches = config.reward, config.rollout.group_size, 0
+        self._config, self._generator, self._bad_batches = config.reward, json.dumps(config.data.generator), 0
         self._names = listed(config.reward.fn)
         self._weights = config.reward.weights or [1.0] * len(self._names)
         short = [name.rpartition(":")[2] for name in self._names]
@@ -38,9 +39,7 @@ class Reward:
                 "ground_truth": answer,
                 "extra_info": columns.get("extra_info") or dict(columns),
             }
-        if self._names[function] in BUILT_IN or self._config.answer_column:
-            return columns | {"answer": answer}
-        return columns if answer is None else {"answer": answer} | columns
+        return prompt.row(self._names[function] in BUILT_IN or self._config.answer_column is not None)
 
     def check(self, prompt: Prompt) -> None:
         """Refuses a row that a function could not be called with."""
@@ -53,21 +52,34 @@ class Reward:
                 raise PostrainError(
                     f"{prompt.where} has no {missing[0]}, which reward.fn={name} needs. It has {list(row)}."
                 )
-            compares = name in ("exact_match", "math") or (
-                name == "regex" and re.compile(self._config.pattern or "").groups
-            )
-            if prompt.answer is None and (
-                compares or ("answer" in signature.required and name not in BUILT_IN and self._config.answer_column)
-            ):
-                column = self._config.answer_column or "answer"
-                raise PostrainError(
-                    f"{prompt.where} has no {column}, which reward.fn={name} needs. "
-                    "reward.answer_column names another column."
-                )
+            if self._needs_answer(function):
+                self._check_answer(prompt, name)
             if name == "reasoning_gym":
                 if not isinstance(about := row.get("metadata"), dict) or "source_dataset" not in about:
                     raise PostrainError(f"{prompt.where} is not from reasoning-gym, as reward.fn={name} needs.")
-                gym_scorer(about["source_dataset"])
+                gym_scorer(about["source_dataset"], self._generator)
+
+    def _needs_answer(self, function: int) -> bool:
+        name, signature = self._names[function], self._pool.signatures[function]
+        if name in BUILT_IN:
+            return name in ("exact_match", "math") or (
+                name == "regex" and re.compile(self._config.pattern or "").groups > 0
+            )
+        if signature.per_sample:
+            return "ground_truth" in signature.required
+        return "answer" in signature.required and self._config.answer_column is not None
+
+    def _check_answer(self, prompt: Prompt, name: str) -> None:
+        # verl's schema may well say that a row has no ground truth.
+        if prompt.answer is None and (
+            name in BUILT_IN or self._config.answer_column or "reward_model" not in prompt.columns
+        ):
+            raise PostrainError(
+                f"{prompt.where} has no {self._config.answer_column or 'answer'}, which reward.fn={name} needs. "
+                "reward.answer_column names another column."
+            )
+        if name in BUILT_IN and isinstance(prompt.answer, list | dict):
+            raise PostrainError(f"{prompt.where}: reward.fn={name} needs one answer, not {prompt.answer!r:.60}.")
 
     def _calls(self, function: int, episodes: Sequence[Episode]) -> list[dict[str, Any]]:
         signature, rows = self._pool.signatures[function], [self._row(function, each.prompt) for each in episodes]
@@ -82,7 +94,7 @@ class Reward:
             call["completion_ids"] = [each.completion.ids for each in episodes]
             if self._names[function] in BUILT_IN:
                 call["truncated"] = [each.completion.finish_reason == "length" for each in episodes]
-                call["pattern"] = self._config.pattern
+                call["pattern"], call["generator"] = self._config.pattern, self._generator
                 call["completions"] = [each.messages for each in episodes]
             calls = [call]
         return [
@@ -108,9 +120,9 @@ class Reward:
             failure = f"Every reward.fn returned None for {episode.prompt.where}."
         return replace(episode, reward=None if failure else total + (episode.reward or 0), parts=parts, failure=failure)
 
-    def __call__(self, episodes: Sequence[Episode]) -> list[Episode]:
+    def __call__(self, episodes: Sequence[Episode], group_size: int) -> list[Episode]:
         """A call to a function covers one group."""
-        groups = [[each for each in group if not each.failure] for group in batched(episodes, self._group_size)]
+        groups = [[each for each in group if not each.failure] for group in batched(episodes, group_size)]
         groups = list(filter(None, groups))
         with ThreadPoolExecutor(self._config.workers) as threads:
             asked = [threads.map(self._outcomes, [i] * len(groups), groups) for i in range(len(self._names))]

@@ -1,5 +1,6 @@
 """Between a model's text and its token ids."""
 
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,7 @@ class Tokenizer:
         ids = {token for entry in found for token in (entry if isinstance(entry, list) else [entry])}
         self.stop_ids = tuple(sorted(token for token in ids if token is not None))
         template, self._template_args = self._tokenizer.chat_template, template_args
-        self.has_template = bool(template)
+        self.has_template, self._lock = bool(template), threading.Lock()
         if unused := [name for name in template_args if name not in str(template)]:
             raise PostrainError(f"data.template_args has {unused[0]}, which the model's chat template does not use.")
 
@@ -37,7 +38,8 @@ class Tokenizer:
         return self._tokenizer.apply_chat_template(messages, **settings)
 
     def _ids(self, text: str, **settings: bool) -> list[int]:
-        return self._tokenizer(text, verbose=False, **{"add_special_tokens": False} | settings)["input_ids"]
+        with self._lock:  # the tokenizer keeps a call's settings as its own state
+            return self._tokenizer(text, verbose=False, **{"add_special_tokens": False} | settings)["input_ids"]
 
     def encode(self, prompt: str | Messages, where: str = "A prompt") -> list[int]:
         try:
@@ -64,4 +66,5 @@ class Tokenizer:
 
     def decode(self, completion: Completion) -> str:
         ids = completion.ids[:-1] if completion.finish_reason == "stop" else completion.ids
-        return self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        with self._lock:
+            return self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)

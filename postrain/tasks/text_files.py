@@ -5,6 +5,7 @@ The datasets library would give each column one type, and so turn the answers 00
 
 import csv
 import json
+import re
 from array import array
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -138,11 +139,11 @@ class Csv(_Indexed):
                 f"{where} has {len(cells)} cells, and the header {len(self._header)}. "
                 f"Put a cell that contains {self._separator!r} in quotation marks."
             )
-        return {name: _cell(cell.strip(" "), where) for name, cell in zip(self._header, cells, strict=True) if name}
+        return {name: _cell(cell, where) for name, cell in zip(self._header, cells, strict=True) if name}
 
 
 def _cell(text: str, where: str) -> Any:
-    if text.startswith("[{") and ('"role"' in text or "'role'" in text):
+    if re.match(r"\s*\[\s*\{", text) and ('"role"' in text or "'role'" in text):
         return _parse_json(text, f"{where}: a list of messages", "Write it with json.dumps.")
     return text or None
 

@@ -8,12 +8,10 @@ from safetensors.torch import load_file
 
 from benchmarks.guard_campaign import SCENARIOS, configure, is_right, play
 from postrain.config import changed
-from postrain.evaluation import evaluate
-from postrain.hydra_config import saved_config
+from postrain.evaluation import config_of_run, evaluate
 from postrain.models import store
 from postrain.report.page import write_report
 from postrain.session import Session
-from postrain.tracking.run_folder import run_and_checkpoint
 from tests.support.commands import checkpoint_tensors, lines
 from tests.support.reference import reference_for
 
@@ -117,7 +115,7 @@ import threading
 others_ended = threading.Semaphore(0)
 
 class Talker:
-    def reset(self, prompt, row):
+    async def reset(self, prompt, row):
         self.slow = prompt == "slow"
         self.broken, self.turns = prompt == "broken", 0
         return prompt + "="
@@ -154,11 +152,12 @@ def test_conversations_go_on_independently_and_only_the_models_tokens_are_scored
         )
 
 
-def test_evaluation_tells_a_checkpoint_from_its_base(runs):
-    run, checkpoint = run_and_checkpoint(runs("solves")[1])
-    config = saved_config(run.config, [f"data.eval={run.path.parents[1]}/prompts.jsonl", "eval.size=16"])
+def test_evaluation_tells_a_checkpoint_from_its_base(runs, capsys):
+    run = runs("solves")[1]
+    config = config_of_run(run, [f"data.eval={run.parents[1]}/prompts.jsonl", "eval.size=16"])
+    assert "is training data" in capsys.readouterr().out
     base, trained = (
         evaluate(runs.session, changed(config, {"lora.init_from": start}), 4, 1.0)["estimates"]
-        for start in (None, str(checkpoint))
+        for start in (None, config.lora.init_from)
     )
     assert base["pass@1"]["high"] < trained["pass@1"]["low"] < trained["reward"]["value"] <= trained["pass@4"]["value"]

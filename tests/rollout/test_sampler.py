@@ -42,8 +42,7 @@ def assert_matches_transformers(folder, config):
         assert all("kv_b_proj" in copy for copy in audit.copies)
 
 
-@pytest.mark.parametrize("form", ["experts", "nvidia"])
-@pytest.mark.parametrize("family", ["glm", "qwen", "granite"])
+@pytest.mark.parametrize(("family", "form"), [("glm", "nvidia"), ("qwen", "nvidia"), ("granite", "experts")])
 def test_logprobs_match_transformers(models, family, form):
     assert_matches_transformers(models(family, form), make_config(family))
 

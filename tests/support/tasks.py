@@ -16,7 +16,7 @@ def answer(task, text, end=()):
     return Completion([*task.tokenizer.encode(text), *end], [], "stop" if end else "length", 0)
 
 
-def judged(task, completions):
+def judged(task, completions, group_size=8):
     """Of the first prompt. A completion may be given as text."""
     completions = [answer(task, each, [256]) if isinstance(each, str) else each for each in completions]
-    return task.reward(task.single_turns(task.prompts.draw(0, 1).prompts * len(completions), completions))
+    return task.reward(task.single_turns(task.prompts.draw(0, 1).prompts * len(completions), completions), group_size)

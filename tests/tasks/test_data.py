@@ -13,7 +13,12 @@ from postrain.errors import PostrainError
 from postrain.tasks.mixture import Mixture
 from tests.support.tasks import CLEAN, ROWS, ids
 
-QUESTIONS = [("Wie viel ist 3, plus 4; 一?", "007"), ('Two "lines"\nhere', "2024-01-01"), ("NA", "NA"), ("1e3", "1.50")]
+QUESTIONS = [
+    ("Wie viel ist 3, plus 4; 一?", "007"),
+    ('Two "lines"\nhere', "2024-01-01"),
+    ("NA", "NA"),
+    ("1e3 = ", "1.50"),
+]
 
 
 def as_csv(header=("question", "answer"), **dialect):

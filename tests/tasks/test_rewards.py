@@ -79,7 +79,7 @@ def score(completions):
         time.sleep(0.01)
     return [1, 1]
 """
-    assert [each.reward for each in judged(task(reward=source, rollout__group_size=2), "aabb")] == [1] * 4
+    assert [each.reward for each in judged(task(reward=source), "aabb", group_size=2)] == [1] * 4
 
 
 def test_the_math_reward_compares_values_after_the_reasoning():
@@ -107,3 +107,11 @@ def test_the_models_text_is_never_run(tmp_path):
     for name in ("n_queens", "countdown", "polynomial_multiplication"):
         with pytest.raises(PostrainError, match="as code"):
             gym_scorer(name)
+
+
+def test_an_answer_that_a_reward_could_never_match_is_refused(task):
+    with pytest.raises(PostrainError, match="line 1 has no answer"):
+        task('{"prompt": "a", "target": 1}', reward="def score(solution_str, ground_truth): return 0")
+    with pytest.raises(PostrainError, match="needs one answer"):
+        task('{"prompt": "a", "answer": ["5"]}')
+    assert judged(task('{"prompt": "a", "answer": 18.0}'), ["18"])[0].reward == 1

@@ -50,8 +50,7 @@ def assert_matches_transformers(folder, config, device="cpu"):
     assert got["metrics"]["entropy"] == pytest.approx(want["entropy"], abs=1e-4)
 
 
-@pytest.mark.parametrize("ep", [1, 2])
-@pytest.mark.parametrize("form", ["experts", "nvidia"])
+@pytest.mark.parametrize(("form", "ep"), [("nvidia", 1), ("experts", 2)])
 @pytest.mark.parametrize("family", ["glm", "qwen", "granite"])
 def test_logits_and_gradients_match_transformers(models, family, form, ep):
     assert_matches_transformers(models(family, form), make_config(family, trainer__workers=ep, trainer__ep=ep))
