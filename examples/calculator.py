@@ -5,20 +5,18 @@ import re
 
 _SUM = re.compile(r"(\d{1,20})\s*([-+*])\s*(\d{1,20})")
 _OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
-_INSTRUCTIONS = "First write only the sum, like 12*34, and a calculator replies. Then write only the result."
+_INSTRUCTIONS = "Repeat the user's expression, and nothing else. A tool replies with its value. Then repeat that value."
 
 
 class Calculator:
     def reset(self, prompt: list[dict], row: dict) -> list[dict]:
-        self.used = False
-        return [
-            {"role": "system", "content": _INSTRUCTIONS},
-            {"role": "user", "content": row["metadata"]["expression"]},
-        ]
+        self.expression, self.used = row["metadata"]["expression"], False
+        return [{"role": "system", "content": _INSTRUCTIONS}, {"role": "user", "content": self.expression}]
 
     def step(self, text: str) -> tuple[str | None, float]:
-        """The model's text is matched against a pattern, and never evaluated."""
+        """The model's text is matched against a pattern, and never evaluated. The right call earns a little."""
         if self.used or not (call := _SUM.search(text)):
             return None, 0.0
         self.used = True
-        return str(_OPERATIONS[call[2]](int(call[1]), int(call[3]))), 0.1
+        value = _OPERATIONS[call[2]](int(call[1]), int(call[3]))
+        return str(value), 0.1 * (" ".join(call.groups()) == self.expression)

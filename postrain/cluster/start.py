@@ -14,6 +14,7 @@ from ray._private import ray_constants
 from postrain.errors import PostrainError, first_line
 
 LOOPBACK = "127.0.0.1"
+_TOKEN = secrets.token_hex(32)  # Ray reads one once per process, however often it is started
 _NO_TELEMETRY = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "VLLM_NO_USAGE_STATS": "1",
@@ -64,7 +65,7 @@ def connected(address: str | None, processes: int) -> Iterator[dict[str, str]]:
                 token = Path(home) / ".ray" / "auth_token"  # this run's own keeps the machine's other users out
                 token.parent.mkdir(0o700)
                 token.touch(0o600)
-                token.write_text(secrets.token_hex(32))
+                token.write_text(_TOKEN)
                 environment["HOME"] = str(Path.home())
                 with _environment({"HOME": home}):
                     local = {"_node_ip_address": LOOPBACK, "_temp_dir": home, "include_dashboard": False}

@@ -6,9 +6,10 @@ defaults:
 
 run:
   name: calculator
-  steps: 8
+  steps: 6
 rollout:
-  max_tokens: 48
+  max_tokens: 44
+  prompts_per_step: 3
 data:
   train: reasoning_gym:products
   generator: {min_terms: 2, max_terms: 2, min_digits: 3, max_digits: 3}
