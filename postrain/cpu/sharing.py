@@ -4,6 +4,7 @@ import ctypes
 import hashlib
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -33,5 +34,6 @@ def share(tensors: Iterable[Tensor], folder: Path) -> None:
             if path.stat().st_size >= tensor.nbytes:
                 mapped = torch.from_file(str(path), shared=False, size=tensor.nbytes, dtype=torch.uint8)
                 if np.array_equal(mapped.numpy(), content.numpy()):
-                    tensor.data = mapped.view(tensor.dtype).view(tensor.shape)
+                    storage: Any = tensor.untyped_storage()
+                    storage._swap_data_ptr_(mapped.untyped_storage())  # so that its views move too
     return_free_memory()

@@ -21,7 +21,7 @@ _KINDS = {
 
 def _code(text: object) -> str:
     return (
-        f"<code>{html.escape(' '.join(str(text).split())).translate({ord(c): f'&#{ord(c)};' for c in '|*_`[]'})}</code>"
+        f"<code>{html.escape(' '.join(str(text).split())).translate({ord(c): f'&#{ord(c)};' for c in '|*`[]'})}</code>"
     )
 
 

@@ -1,12 +1,17 @@
 """How much of the adapter's effect on logprobs a merged model has, by the trainer's own forward pass on the CPU."""
 
 import gc
+import io
 import json
+import logging
 import os
 import tempfile
+import warnings
+from contextlib import redirect_stderr
 from pathlib import Path
 
 import numpy as np
+import torch.distributed as dist
 
 from postrain.config import Config, TrainerConfig, changed
 from postrain.export.stored import StoredAdapter
@@ -45,12 +50,15 @@ def measure(
     config: Config, base: Path, merged: Path, adapter: StoredAdapter, samples: list[Sample]
 ) -> dict[str, float]:
     """In float32, so that rounding in the pass does not count as the merge's."""
-    import torch.distributed as dist
-
     config = changed(config, {"model.dtype": "float32"})
     config.trainer = TrainerConfig(micro_batch_tokens=_LONGEST)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    with tempfile.TemporaryDirectory() as scratch:
+    logging.getLogger("megatron").setLevel(logging.ERROR)
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        warnings.catch_warnings(action="ignore"),
+        redirect_stderr(io.StringIO()),
+    ):
         before, trained = _logprobs(config, base, samples, adapter, scratch)
         gc.collect()
         (written,) = _logprobs(config, merged, samples, None, scratch)

@@ -24,7 +24,8 @@ def _parse_json(text: str, where: str, advice: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise PostrainError(f"{where} is not valid JSON: {error}. {advice}") from None
+        reason = str(error) if "\n" in text else str(error).replace("line 1 ", "")
+        raise PostrainError(f"{where} is not valid JSON: {reason}. {advice}") from None
 
 
 def _as_row(value: Any, where: str) -> Row:

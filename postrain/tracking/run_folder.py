@@ -109,7 +109,8 @@ def run_and_checkpoint(path: Path) -> tuple[RunFolder, Path]:
             return run, folder.path
         raise PostrainError(f"{path} is not in the folder of its run, whose config.yaml is needed.")
     if not folder.is_run():
-        raise PostrainError(f"{path} is neither the folder of one run nor a checkpoint.")
+        arm = next((f" Name one arm of the sweep, such as {each}." for each in sorted(folder.path.glob("*=*"))), "")
+        raise PostrainError(f"{path} is neither the folder of one run nor a checkpoint.{arm}")
     if not (checkpoints := folder.checkpoints()):
         raise PostrainError(f"{path} has no checkpoint yet.")
     return folder, checkpoints[max(checkpoints)]
