@@ -9,6 +9,7 @@
 #SBATCH --mem=0
 #SBATCH --time=24:00:00
 #SBATCH --requeue
+#SBATCH --signal=B:USR1@900
 #SBATCH --open-mode=append
 set -euo pipefail
 
@@ -38,4 +39,19 @@ if ((${#nodes[@]} > 1)); then
   set -- "$@" "cluster.address=$address"
 fi
 
-python -m postrain.run "$@"
+# Slurm warns this shell 15 minutes before the time limit. That must be enough for one update and one save.
+python -m postrain.run "$@" &
+driver=$! warned=
+trap 'warned=1; kill -USR1 "$driver" 2>/dev/null || true' USR1
+trap 'kill -TERM "$driver" 2>/dev/null || true' TERM
+while kill -0 "$driver" 2>/dev/null; do
+  wait "$driver" || true # a signal ends the wait early
+done
+status=0
+wait "$driver" || status=$?
+
+# 75: the run has saved, and is to go on. A job that is being cancelled stays so, and Slurm requeues a preempted one.
+if ((status == 75)) && [[ $warned || $(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T) != C* ]]; then
+  scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$status"

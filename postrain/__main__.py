@@ -6,6 +6,7 @@ import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
+from postrain import signals
 from postrain.errors import PostrainError
 from postrain.tracking.console import reported, say
 
@@ -13,12 +14,13 @@ from postrain.tracking.console import reported, say
 def quantize(arguments: argparse.Namespace) -> None:
     """Turn a 16-bit mixture-of-experts model into a ModelOpt NVFP4 checkpoint."""
     from postrain.models.quantize import quantize_model
-    from postrain.models.store import locate
+    from postrain.models.store import locate, verify_weights
     from postrain.models.writing import require_empty
 
     destination = arguments.destination.expanduser().resolve()
     require_empty(destination)  # before the download
-    quantize_model(locate(arguments.source), destination, arguments.scope)
+    verify_weights(source := locate(arguments.source))
+    quantize_model(source, destination, arguments.scope)
     say(f"Wrote {destination}")
 
 
@@ -126,7 +128,7 @@ def main() -> None:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if rest:  # overrides that follow an option
         arguments.overrides += rest
-    with reported():
+    with reported(), signals.caught(defer=False):
         arguments.command(arguments)
 
 

@@ -88,6 +88,13 @@ class Collector:
         )
         return Batch(kept, position, metrics | times)
 
+    def evaluate(self) -> Metrics:
+        times = Metrics()
+        with timed(times, "eval"):
+            summary = summarize(self.play(self.task.prompts.held_out, 1, self.config.eval.temperature, "eval", {}))
+        names = {"reward": "reward/mean", "length": "length/mean", "failed": "reward/failed"}
+        return times | {f"eval/{name}": summary[key] for name, key in names.items()}
+
     def weigh(self, groups: Sequence[Group], recipe: Recipe) -> tuple[list[list[Sample]], Metrics]:
         """The episodes that have a reward, by group. With a KL penalty in the reward this calls the trainer."""
         rollout, objective, metrics = self.config.rollout, recipe.objective, Metrics()

@@ -201,6 +201,8 @@ class ClusterConfig:
     sync: str = "auto"
     wait_s: float = 300.0
     timeout_s: float = 7200.0
+    silence_s: float = 120.0
+    restarts: int = 3
 
 
 @dataclass
@@ -216,6 +218,7 @@ class ChecksConfig:
     serving: bool = True
     longest_step: bool = True
     audit: bool = True
+    weights: bool = True
 
 
 @dataclass

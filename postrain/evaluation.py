@@ -6,12 +6,13 @@ from typing import Any
 
 from postrain.algo.estimates import mean_reward, pass_at
 from postrain.batch import Collector
-from postrain.config import Config, changed, listed
+from postrain.config import Config, changed, listed, value_of
 from postrain.errors import PostrainError
-from postrain.hydra_config import saved_config
+from postrain.hydra_config import parse_overrides, saved_config
 from postrain.job import Job
 from postrain.session import Session
 from postrain.tasks.summary import rewards_of
+from postrain.tasks.user_code import has_run
 from postrain.tracking.console import say
 from postrain.tracking.run_folder import run_and_checkpoint
 
@@ -23,6 +24,16 @@ def config_of_run(path: Path, overrides: Sequence[str]) -> Config:
         held_out = trained.eval.size if config.data.eval == trained.data.eval else 0
         if config.eval.size > held_out and Path(name).expanduser().is_file():
             say(f"Warning: {name} is training data, of which the run held out {held_out} prompts at most.")
+    # The folder may be someone else's, and must not decide which code runs or which cluster is joined.
+    typed = {override.key_or_group for override in parse_overrides(overrides)}
+    for key in {"reward.fn", "env.cls"} - typed:
+        if foreign := [name for name in listed(value_of(config, key)) if ".py:" in name and not has_run(name)]:
+            raise PostrainError(
+                f"{run.config} asks to run {foreign[0]}, which you have not run before. "
+                f"If you trust that file, add {key} to the command."
+            )
+    if "cluster.address" not in typed and config.cluster.address != "auto":
+        config.cluster.address = None
     return changed(config, {"run.dir": str(run.path), "lora.init_from": str(checkpoint)})
 
 

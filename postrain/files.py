@@ -1,6 +1,7 @@
 """Reading users' files with errors that name them, and writing so that no reader sees half a result."""
 
 import json
+import os
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -8,9 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
+from postrain.errors import PostrainError, first_line
 
-from postrain.errors import PostrainError
+_DRAFT = ".draft"
 
 
 def read_text(path: Path) -> str:
@@ -32,29 +33,73 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def read_yaml(path: Path) -> dict[str, Any]:
+    import yaml  # here, as the kernels import this module on machines that have only PyTorch
+
+    try:
+        content = yaml.safe_load(read_text(path))
+    except yaml.YAMLError as error:
+        raise PostrainError(f"{path} is not valid YAML: {first_line(error)}") from None
+    if not isinstance(content, dict):
+        raise PostrainError(f"{path} must hold settings by name.")
+    return content
+
+
 def write_json(path: Path, content: Any) -> None:
     with staged(path) as draft:
         draft.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
-def open_safetensors(path: Path) -> Any:
+def flush(path: Path) -> None:
+    """Makes a file, or a folder's list of files, outlast a crash of the machine."""
+    descriptor = os.open(path, os.O_RDONLY)
     try:
-        return safe_open(path, framework="pt")
-    except FileNotFoundError:
-        raise PostrainError(f"{path} is missing.") from None
-    except (SafetensorError, OSError) as error:
-        raise PostrainError(f"{path} is truncated or damaged ({error}). Download or copy it again.") from None
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def publish(draft: Path, path: Path) -> None:
+    for each in (*draft.rglob("*"), draft):
+        flush(each)
+    draft.replace(path)
+    flush(path.parent)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """A full disk's own error names no file."""
+    try:
+        yield
+    except OSError as error:
+        other = f" ({error.filename})" if error.filename and _DRAFT not in str(error.filename) else ""
+        raise PostrainError(f"Cannot write {path}: {error.strerror}{other}.") from None
+
+
+def draft_of(path: Path, writer: str) -> Path:
+    return path.with_name(f".{path.name}.{writer}{_DRAFT}")
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    path.unlink(missing_ok=True)
+
+
+def remove_drafts(folder: Path, of: str = "*") -> None:
+    """Those that a killed writer left. Hold the lock that writers take."""
+    for draft in folder.glob(f".{of}.*{_DRAFT}"):
+        remove(draft)
 
 
 @contextmanager
 def staged(path: Path) -> Iterator[Path]:
     """Yields a hidden sibling for the caller to create, as a file or a folder, and renames it to `path` on success."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
-    try:
-        yield draft
-        draft.replace(path)
-    finally:
-        if draft.is_dir():
-            shutil.rmtree(draft)
-        draft.unlink(missing_ok=True)
+    draft = draft_of(path, uuid.uuid4().hex[:8])
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield draft
+            publish(draft, path)
+        finally:
+            remove(draft)

@@ -8,7 +8,6 @@ from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
 from hydra import compose, initialize_config_module
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -18,7 +17,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from postrain.config import Config
 from postrain.errors import PostrainError, first_line, suggest
-from postrain.files import read_text
+from postrain.files import read_yaml
 from postrain.validation import validate
 
 ConfigStore.instance().store("schema", Config)
@@ -96,12 +95,8 @@ def _literal(value: Any) -> Any:
 
 def saved_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     """A run's config.yaml, with changes."""
-    try:
-        saved = yaml.safe_load(read_text(path))
-    except yaml.YAMLError as error:
-        raise PostrainError(f"{path} is not valid YAML: {first_line(error)}") from None
     with explained():
-        merged = OmegaConf.merge(OmegaConf.structured(Config), _literal(saved))
+        merged = OmegaConf.merge(OmegaConf.structured(Config), _literal(read_yaml(path)))
         for override in parse_overrides(overrides):
             OmegaConf.update(merged, override.key_or_group, override.value(), merge=False)
         config = OmegaConf.to_object(merged)

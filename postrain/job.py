@@ -1,10 +1,9 @@
 """Everything about a run that can be checked before a weight is loaded."""
 
 import copy
-from dataclasses import dataclass
 from pathlib import Path
 
-from postrain.adapter.peft import AdapterFile
+from postrain.adapter.peft import WEIGHTS_FILE, AdapterFile
 from postrain.adapter.spec import AdapterSpec
 from postrain.config import Config, as_overrides, changed
 from postrain.errors import PostrainError
@@ -13,11 +12,14 @@ from postrain.memory.hardware import Hardware
 from postrain.memory.plan import Plan, make_plan
 from postrain.memory.table import verdict
 from postrain.models import read_architecture, store
+from postrain.models.architecture import constants
 from postrain.models.layout import check_layouts, rehearsal_layers
 from postrain.models.storage import packed_weights
 from postrain.models.weights import BaseWeights, has_weights
+from postrain.resume import Origin, changes_since, newest_whole, require_same_data, show_changes
 from postrain.tasks.task import Task
-from postrain.tracking.checkpoints import Manifest, Progress, is_checkpoint, read_manifest, remove_checkpoint
+from postrain.tensor_files import verify_tensors
+from postrain.tracking.checkpoints import Manifest, Progress, is_checkpoint, read_manifest
 from postrain.tracking.console import say
 from postrain.tracking.events import kept_overrides, read_events
 from postrain.tracking.run_folder import RunFolder
@@ -53,19 +55,39 @@ class Blueprint:
     def fetch(self) -> BaseWeights:
         """Downloads and quantizes what is missing."""
         model = self.config.model
-        folder = store.locate(model.path, layers=None if model.quantize else model.layers)
-        folder = store.quantized_copy(folder) if model.quantize else folder
+        layers, verify = None if model.quantize else model.layers, self.config.checks.weights
+        folder = store.locate(model.path, layers=layers)
+        if verify:
+            store.verify_weights(folder, layers)
+        if model.quantize:
+            folder = store.quantized_copy(folder)
+            if verify:
+                store.verify_weights(folder, model.layers)
         if self.base is None or self.base.folder != folder:
             self.base = BaseWeights(folder, model.layers)
         self.base.check_fused_scales()
         return self.base
+
+    def constants(self) -> dict[str, float]:
+        """The numbers from config.json that decide what the weights compute."""
+        return {name: value for name, value in constants(self.architecture).items() if name != "max_positions"}
+
+    def require_base_of(self, checkpoint: Path, manifest: Manifest, fingerprint: str) -> None:
+        ours, theirs = self.constants(), manifest.base_constants
+        other = [f" Its {name} was {value}." for name, value in theirs.items() if ours.get(name, value) != value]
+        if other or manifest.base_fingerprint != fingerprint:
+            raise PostrainError(
+                f"{checkpoint} was trained on another base model than {self.config.model.path} as it is now set up."
+                f"{''.join(other[:1])} Restore model.path, model.quantize and model.layers, or warm-start a new run "
+                "from its adapter folder."
+            )
 
 
 def _rehearsal(recipe: Config, model_folder: Path) -> Config:
     config = copy.deepcopy(recipe)
     config.model.layers = config.model.layers or rehearsal_layers(read_architecture(model_folder), config.trainer.pp)
     config.run.steps = min(config.run.steps, _REHEARSAL_STEPS)
-    config.run.dir = str(Path(config.run.dir) / "rehearsal")
+    config.run.dir = str(folder_of(recipe).path)
     config.eval.size = min(config.eval.size, _REHEARSAL_EVAL_SIZE)
     config.guard.action = "warn"
     config.wandb.project = None
@@ -73,15 +95,13 @@ def _rehearsal(recipe: Config, model_folder: Path) -> Config:
     return config
 
 
-@dataclass(frozen=True)
-class Origin:
-    """A checkpoint or adapter that a run starts from."""
-
-    folder: Path
-    manifest: Manifest | None
+def folder_of(config: Config) -> RunFolder:
+    return RunFolder(Path(config.run.dir, *["rehearsal"] * config.run.rehearsal))
 
 
 class Job:
+    """Making one changes nothing in the run folder."""
+
     def __init__(self, config: Config) -> None:
         self.model = Blueprint(config)
         self.config = config = self.model.config
@@ -89,11 +109,14 @@ class Job:
             self.model.fetch()  # says which file is missing
         self.folder = RunFolder(config.run.dir)
         self.folder.refuse_foreign()
-        if config.run.rehearsal:  # it always starts afresh
-            for checkpoint in self.folder.checkpoints().values():
-                remove_checkpoint(checkpoint)
         self.find_start()
+        changes = changes_since(self.folder, self.config) if self.resume else {}
+        show_changes(changes, self.config)
+        self._require_fit()
         self.task = Task(config, self.model.folder)
+        self.data_fingerprint = self.task.prompts.fingerprint()
+        if self.resume:
+            require_same_data(self.resume, self.data_fingerprint, changes)
         wanted = max(1, config.run.steps - self.progress.step) * config.rollout.prompts_per_step
         rows, too_long = self.task.check(self.progress.prompts_used, min(wanted, _CHECKED_PROMPTS))
         if too_long:
@@ -111,44 +134,41 @@ class Job:
         if kept := kept_overrides(self.config, read_events(self.folder.events)):
             say(f"The guard has set {as_overrides(kept)} for this run. {self.folder.events} says why.")
             self.config = changed(self.config, kept)
-        self.resume = self._find_checkpoint()
+        self.resume = newest_whole(self.folder)
         self.warm_start = self._find_warm_start() if self.resume is None else None
         manifest = self.resume.manifest if self.resume else None
         self.progress = manifest.progress if manifest else Progress(self.config.run.seed)
 
     @property
     def finished(self) -> bool:
-        return self.resume is not None and self.progress.step >= self.config.run.steps
+        step = self.progress.step
+        return self.resume is not None and step >= self.config.run.steps and not self.folder.awaits_evaluation(step)
 
-    def _checkpoint(self, folder: Path) -> Manifest:
-        manifest = read_manifest(folder)
-        self.model.spec.require_settings(manifest.lora, folder)
-        return manifest
-
-    def _find_checkpoint(self) -> Origin | None:
-        if not (checkpoints := self.folder.checkpoints()):
-            return None
-        folder = checkpoints[max(checkpoints)]
-        manifest = self._checkpoint(folder)
-        if (seed := manifest.progress.seed) != self.config.run.seed:
-            raise PostrainError(f"{folder} was made with run.seed={seed}. Set that, or choose another run.dir.")
-        return Origin(folder, manifest)
+    def _require_fit(self) -> None:
+        if (origin := self.resume or self.warm_start) and origin.manifest:
+            self.model.spec.require_settings(origin.manifest.lora, origin.folder)
+            if (seed := self.progress.seed) != self.config.run.seed:
+                raise PostrainError(
+                    f"{origin.folder} was made with run.seed={seed}. Set that, or choose another run.dir."
+                )
 
     def _find_warm_start(self) -> Origin | None:
         if self.config.lora.init_from is None:
             return None
         folder = Path(self.config.lora.init_from).expanduser().absolute()
         if is_checkpoint(folder):
-            return Origin(folder, self._checkpoint(folder))
+            return Origin(folder, read_manifest(folder))
         if checkpoints := RunFolder(folder).checkpoints():
             raise PostrainError(f"lora.init_from names a whole run. Name a checkpoint: {checkpoints[max(checkpoints)]}")
         AdapterFile(folder, self.model.spec)
+        if self.config.checks.weights:
+            verify_tensors(folder / WEIGHTS_FILE)
         return Origin(folder, None)
 
+    def manifest(self, progress: Progress, fingerprint: str) -> Manifest:
+        model = self.model
+        return Manifest(progress, fingerprint, model.spec.settings(), self.data_fingerprint, model.constants())
+
     def require_base(self, fingerprint: str) -> None:
-        origin = self.resume or self.warm_start
-        if origin and origin.manifest and origin.manifest.base_fingerprint != fingerprint:
-            raise PostrainError(
-                f"{origin.folder} was trained on another base model than {self.config.model.path} as it is now set up. "
-                "Restore model.path, model.quantize and model.layers, or warm-start a new run from its adapter folder."
-            )
+        if (origin := self.resume or self.warm_start) and origin.manifest:
+            self.model.require_base_of(origin.folder, origin.manifest, fingerprint)

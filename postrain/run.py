@@ -10,6 +10,7 @@ from hydra._internal.utils import get_args_parser
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
+from postrain import signals
 from postrain.config import Config, changed
 from postrain.errors import PostrainError
 from postrain.hydra_config import explained, parse_overrides, to_config
@@ -46,6 +47,8 @@ def _sweep(arms: dict[str, Config], folder: Path) -> None:
             try:
                 session.train(changed(config, {"run.dir": str(folder / name)}))
             except Exception as error:
+                if signals.pending():
+                    raise
                 say(f"Error: {error}" if isinstance(error, PostrainError | OSError) else traceback.format_exc())
                 failed.append(name)
     if failed:
@@ -55,7 +58,7 @@ def _sweep(arms: dict[str, Config], folder: Path) -> None:
 
 def main() -> None:
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors instead of printing them
-    with reported():
+    with reported(), signals.caught(defer=False):
         arguments = get_args_parser().parse_args()
         swept = {o.key_or_group for o in parse_overrides(arguments.overrides) if o.is_sweep_override()}
         if "run.dir" in swept:
@@ -66,7 +69,7 @@ def main() -> None:
         # Hydra only composes here, so that a mistake in the last arm shows before the first one trains.
         @hydra.main("pkg://postrain.configs", "config", version_base="1.3")
         def compose(composed: DictConfig) -> None:
-            with reported():  # or Hydra would put a line of its own before the message
+            with reported(), signals.caught(defer=False):  # or Hydra would put a line of its own before the message
                 arms[_arm_name(swept)] = to_config(composed)
                 if swept:
                     folders.append(Path(HydraConfig.get().sweep.dir).expanduser().absolute())

@@ -3,11 +3,13 @@
 from contextlib import ExitStack, closing
 from typing import Any, Self
 
+from postrain.cluster.faults import ActorCrashed, ActorLost, given_up
 from postrain.config import Config, flattened
-from postrain.job import Job
+from postrain.job import Job, folder_of
 from postrain.launch import Loaded, launched
 from postrain.loop import Loop
 from postrain.supervisor import GuardStop
+from postrain.tracking.checkpoints import remove_checkpoint
 from postrain.tracking.console import say
 from postrain.tracking.wandb_log import WandbLog
 
@@ -52,13 +54,32 @@ class Session:
         settings = _engine_settings(job.config)
         if self._running is None or self._running[0] != settings:
             self._stop_engines()
-            self._running = settings, self._stack.enter_context(launched(job))
+            self._running = settings, self._launch(job)
         job.require_base(self._running[1].fingerprint)
         return self._running[1]
 
+    def _launch(self, job: Job) -> Loaded:
+        """Tries again if an actor dies or hangs. An exception this early is most likely a fault in the set-up."""
+        failures, limit = 0, job.config.cluster.restarts
+        while True:
+            try:
+                return self._stack.enter_context(launched(job))
+            except ActorCrashed:
+                raise
+            except ActorLost as lost:
+                if (failures := failures + 1) > limit:
+                    raise given_up(lost, limit) from None
+                say(f"{lost}\nLoading again (try {failures} of {limit}).")
+
     def train(self, config: Config) -> None:
         """Runs or resumes one job."""
-        job = Job(config)
+        with (folder := folder_of(config)).locked():
+            if config.run.rehearsal:  # it always starts afresh
+                for checkpoint in folder.checkpoints().values():
+                    remove_checkpoint(checkpoint)
+            self._train(Job(config))
+
+    def _train(self, job: Job) -> None:
         if job.finished:
             say(f"{job.folder.path} is at step {job.progress.step} already. Raise run.steps to go on.")
             return

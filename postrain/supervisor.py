@@ -87,9 +87,9 @@ class Supervisor:
             target = min([spared, *self.folder.checkpoints()])
         self.folder.archive(len(self._rollbacks) + 1)
         replaced = {key: value_of(self.config, key) for key in finding.overrides}
-        event = self._record(Event(**asdict(finding), action="rollback", rolled_back_to=target, replaced=replaced))
-        self.folder.abandon_checkpoints(len(self._rollbacks), after=target)
-        return event
+        # In this order, a kill in between cannot leave a collapsed checkpoint that counts as rolled back.
+        self.folder.abandon_checkpoints(len(self._rollbacks) + 1, after=target)
+        return self._record(Event(**asdict(finding), action="rollback", rolled_back_to=target, replaced=replaced))
 
     def _record(self, event: Event) -> Event:
         self.events.append(event)

@@ -64,7 +64,7 @@ class _Table:
         sampling = 0
         self._engines.on_replica(self._replica, "clear")
         while sampling or self._waiting:
-            if ended.is_set() or self._engines.cancelled.is_set():
+            if ended.is_set() or self._engines.cancelled():
                 raise CancelledError
             if not sampling:
                 wait([future for future, *_ in self._waiting.values()], _POLL_S, FIRST_COMPLETED)

@@ -74,6 +74,8 @@ _AT_LEAST = {
     "checkpoint.keep": 0,
     "cluster.wait_s": 1,
     "cluster.timeout_s": 1,
+    "cluster.silence_s": 3,
+    "cluster.restarts": 0,
     "memory.gpus_per_node": 1,
 }
 _POSITIVE = (

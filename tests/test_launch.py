@@ -20,9 +20,10 @@ def test_the_shell_scripts_pass_shellcheck():
     assert result.returncode == 0, result.stdout
 
 
-def slurm(folder, nodes, *arguments, train="true"):
+def slurm(folder, nodes, *arguments, train="true", state="RUNNING"):
     """The script's exit status, and the commands that it ran."""
     bodies = {"scontrol": f"printf '%s\\n' {nodes}", "getent": "echo 127.0.0.1 STREAM", "srun": "", "ray": ""}
+    bodies["squeue"] = f"echo {state}"
     for name, body in (bodies | {"python": f'if [ "$1" = -m ]; then {train}; fi'}).items():
         (folder / name).write_text(f'#!/bin/bash\necho {name} "$@" >> {folder}/calls\n{body}\n')
         (folder / name).chmod(0o755)
@@ -39,6 +40,22 @@ def test_slurm_starts_ray_on_each_node_and_passes_its_address(tmp_path):
     assert "--nodelist=a ray start --block --head" in calls
     assert "--nodelist=b ray start --block --address=127.0.0.1:6379" in calls
     assert "python -m postrain.run run.dir=x cluster.address=127.0.0.1:6379" in calls
+
+
+@pytest.mark.parametrize(
+    ("train", "state", "status", "requeued"),
+    [
+        ("trap 'exit 75' USR1; sleep 0.3; kill -USR1 $PPID; for _ in {1..50}; do sleep 0.1; done", "RUNNING", 75, True),
+        ("trap 'exit 75' TERM; sleep 0.3; kill -TERM $PPID; for _ in {1..50}; do sleep 0.1; done", "RUNNING", 75, True),
+        ("exit 75", "COMPLETING", 75, False),
+        ("exit 130", "RUNNING", 130, False),
+        ("exit 1", "RUNNING", 1, False),
+        ("true", "RUNNING", 0, False),
+    ],
+)
+def test_slurm_passes_signals_on_and_requeues_a_run_that_was_stopped(tmp_path, train, state, status, requeued):
+    got, calls = slurm(tmp_path, "a", "run.dir=x", train=train, state=state)
+    assert (got, "scontrol requeue 7" in calls) == (status, requeued)
 
 
 def test_slurm_needs_a_run_folder_to_resume_from(tmp_path):

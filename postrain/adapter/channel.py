@@ -54,6 +54,11 @@ class Channel:
             backend: Any = dist.ProcessGroupNCCL if device.type == "cuda" else dist.ProcessGroupGloo
             self._group = backend(store, member, size, timeout)
 
+    def abort(self) -> None:
+        """NCCL's orderly end would wait for members that are gone."""
+        if not self._lends:
+            self._group.abort()
+
     def post(self, shard: Shard) -> Parcel:
         shapes = {name: tensor.shape for name, tensor in shard.tensors.items()}
         values, loan = self._empty(shapes), None

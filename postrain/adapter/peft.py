@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from postrain.adapter.spec import AdapterSpec, Factor, require_names
 from postrain.errors import PostrainError
-from postrain.files import open_safetensors, read_json, staged, write_json
+from postrain.files import read_json, staged, write_json
+from postrain.tensor_files import FLOATS, open_safetensors, write_tensors
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
@@ -52,10 +52,18 @@ def peft_config(spec: AdapterSpec, base_model: str) -> dict[str, Any]:
 
 
 def save_adapter(folder: Path, spec: AdapterSpec, adapter: Mapping[str, Tensor], base_model: str) -> None:
-    with staged(folder / WEIGHTS_FILE) as draft:
-        pairs = (pair for name, factor in spec.factors.items() for pair in factor_tensors(spec, factor, adapter[name]))
-        save_file(dict(pairs), draft, metadata={"format": "pt"})
+    pairs = [pair for name, factor in spec.factors.items() for pair in factor_tensors(spec, factor, adapter[name])]
     write_json(folder / CONFIG_FILE, peft_config(spec, base_model))
+    with staged(folder / WEIGHTS_FILE) as draft:
+        write_tensors(draft, lambda: pairs)
+
+
+def _patterns(config: Mapping[str, Any], key: str, path: Path) -> dict[re.Pattern[str], Any]:
+    """The modules that have a rank or an alpha of their own."""
+    try:
+        return {re.compile(rf"(.*\.)?({pattern})"): value for pattern, value in (config.get(key) or {}).items()}
+    except (AttributeError, re.error):
+        raise PostrainError(f"{path}: {key} must map patterns of module names to numbers.") from None
 
 
 class AdapterFile:
@@ -67,6 +75,8 @@ class AdapterFile:
         config = read_json(folder / CONFIG_FILE)
         if options := [option for option in _UNSUPPORTED_OPTIONS if config.get(option)]:
             raise PostrainError(f"{folder / CONFIG_FILE} sets {options[0]}; postrain starts from plain LoRA only.")
+        if not self._path.exists() and self._path.with_suffix(".bin").exists():
+            raise PostrainError(f"{folder} holds a pickle, which could run any code. Save it as {WEIGHTS_FILE}.")
         self._file = open_safetensors(self._path)
         stored = set(self._file.keys())
         self._stacked = any(".experts.w1." in key for key in stored)
@@ -75,7 +85,8 @@ class AdapterFile:
         if spec.shared_outer and not self._stacked:  # the other way round loses nothing
             settings["expert_layout"] = "per_expert"
         spec.require_settings(settings, folder)
-        self._rank_pattern, self._alpha_pattern = config.get("rank_pattern") or {}, config.get("alpha_pattern") or {}
+        self._rank_pattern = _patterns(config, "rank_pattern", folder / CONFIG_FILE)
+        self._alpha_pattern = _patterns(config, "alpha_pattern", folder / CONFIG_FILE)
         require_names(
             {key for factor in spec.factors.values() for key in self._stored_keys(factor)}, stored, self._path
         )
@@ -105,13 +116,16 @@ class AdapterFile:
             allowed = [list(factor.shape), [1, height, width]]
         for patterns, ours in ((self._rank_pattern, self._spec.rank), (self._alpha_pattern, self._spec.alpha)):
             for pattern, value in patterns.items():
-                if value != ours and re.fullmatch(rf"(.*\.)?({pattern})", name):
+                if value != ours and pattern.fullmatch(name):
                     raise PostrainError(
                         f"{self._path} gives {name} its own rank or alpha; postrain uses one for all. "
                         "If it is postrain's export for PEFT, start from the checkpoint instead."
                     )
         for key in self._stored_keys(factor):
-            if (shape := self._file.get_slice(key).get_shape()) not in allowed:
+            stored = self._file.get_slice(key)
+            if stored.get_dtype() not in FLOATS:
+                raise PostrainError(f"{self._path}: {key} is {stored.get_dtype()}, not a 16- or 32-bit float.")
+            if (shape := stored.get_shape()) not in allowed:
                 raise PostrainError(f"{self._path}: {key} has shape {shape}, but this model needs {allowed[0]}.")
 
     def read(self, factor: Factor, experts: range) -> Tensor:

@@ -1,16 +1,16 @@
 """What is installed and imported in each actor."""
 
 from postrain.cluster.engines import Engines
-from postrain.cluster.group import ask
+from postrain.cluster.group import Actor, ask
 from postrain.cluster.host import installed_versions
 from postrain.errors import PostrainError
 
 _TRAINING_ONLY = ("megatron", "transformer_engine")
 
 
-def check_versions(engines: Engines) -> None:
+def check_versions(engines: Engines, actors: list[Actor]) -> None:
     ours = installed_versions()
-    for actor, theirs in zip(engines.actors, engines.finish(ask(engines.actors, "versions")), strict=True):
+    for actor, theirs in zip(actors, engines.finish(ask(actors, "versions")), strict=True):
         for package, version in theirs.items():
             if version != ours[package]:
                 where = f"{actor.name} on {actor.place.address}"

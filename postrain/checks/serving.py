@@ -7,6 +7,7 @@ import numpy as np
 from postrain.adapter.spec import Probe
 from postrain.checks.text import as_sample, natural_text
 from postrain.cluster.engines import Engines
+from postrain.cluster.faults import ActorLost
 from postrain.errors import PostrainError
 from postrain.job import Job
 from postrain.models.architecture import SparseLatentAttention
@@ -17,7 +18,7 @@ _PREFILL_TOKENS, _DECODE_TOKENS, _DECODE_REQUESTS = 32, 12, 4  # that are compar
 _PROBE_SIZES = (0.1, 0.3, 1.0, 3.0, 10.0)
 _CLEAR_EFFECT = {"float32": 0.01, "bfloat16": 0.5}
 _ALLOWED_DEVIATION = {"float32": 0.02, "bfloat16": 0.3}  # of the served share from 1
-_ALLOWED_BASE_MISMATCH = {"float32": 0.05, "bfloat16": 0.5}
+_ALLOWED_MISMATCH = {"float32": 0.05, "bfloat16": 0.5}
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ class _ServingCheck:
         results = []
         for probe, (texts, logprobs) in zip(probes, sampled, strict=True):
             trainer_base, sampler_base = self.trainer_logprobs(texts, nothing), self.sampler_logprobs(texts)
-            if not (gap := np.median(abs(trainer_base - sampler_base))) <= _ALLOWED_BASE_MISMATCH[self.dtype]:
+            if not (gap := np.median(abs(trainer_base - sampler_base))) <= _ALLOWED_MISMATCH[self.dtype]:
                 raise PostrainError(f"Without an adapter, the sampler's and trainer's logprobs differ by {gap:.3g}.")
             wanted, got = self.trainer_logprobs(texts, probe) - trainer_base, logprobs - sampler_base
             for phase, part in (("prefill", np.s_[0, : -self.decoded]), ("decode", np.s_[:, -self.decoded :])):
@@ -98,3 +99,13 @@ def check_serving(job: Job, engines: Engines) -> list[Served]:
                 "Remove it from lora.targets."
             )
     return results
+
+
+def check_policy(job: Job, engines: Engines) -> None:
+    """After a sync, every sampler rank must give the trainer's logprobs."""
+    ids = natural_text(job, min(1 + _PREFILL_TOKENS, job.config.rollout.max_length - 1))
+    with engines.training():
+        wanted = np.array(engines.on_trainers("score", [as_sample(ids, 1)])[0])
+    for actor, got in zip(engines.samplers, engines.on_samplers("score", [ids]), strict=True):
+        if not (gap := np.median(abs(wanted - got))) <= _ALLOWED_MISMATCH[job.config.model.dtype]:
+            raise ActorLost(f"{actor.name}'s logprobs differ from the trainer's by {gap:.3g}.", [actor.name])

@@ -1,8 +1,6 @@
 """Calls a set of actors, and turns whatever goes wrong into a message that names the actor."""
 
-import threading
-import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,16 +8,19 @@ from typing import Any
 
 import ray
 
+from postrain.cluster.faults import ActorLost, crash, out_of_memory
 from postrain.cluster.host import Place
-from postrain.errors import PostrainError
+from postrain.cluster.pulse import last_beat
+from postrain.errors import PostrainError, first_line
 
-_POLL_S = 0.5
+_POLL_S, _ROLL_CALL_S = 0.5, 2.0
 
 
 @dataclass(frozen=True)
 class Actor:
     name: str
     handle: Any
+    slot: int
     place: Place
     log: Path
 
@@ -41,38 +42,72 @@ def ask(actors: Iterable[Actor], method: str, *args: Any) -> list[Call]:
     return [Call(actor, method, getattr(actor.handle, method).remote(*args)) for actor in actors]
 
 
-def finish(calls: Sequence[Call], timeout: float, cancelled: threading.Event) -> list[Any]:
-    """The results, in order. The first failure is raised at once, as the other ranks may be waiting for that one."""
-    waiting, results = {call.result: call for call in calls}, {}
-    deadline = time.monotonic() + timeout
-    while waiting:
-        if cancelled.is_set():
-            raise CancelledError
-        if ready := ray.wait(list(waiting), timeout=_POLL_S)[0]:
-            results[ready[0]] = _result(waiting.pop(ready[0]))
-        elif time.monotonic() > deadline:
-            names = ", ".join(call.actor.name for call in waiting.values())
-            late = next(iter(waiting.values()))
-            raise PostrainError(
-                f"{names} did not finish {late.method} within cluster.timeout_s={timeout:g}. See {late.actor.log}."
-            )
-    return [results[call.result] for call in calls]
+@dataclass(frozen=True)
+class Wait:
+    """Time is counted in polls, so that a job that was suspended as a whole does not take its actors for hung."""
 
+    actors: Sequence[Actor]  # all of the job's
+    timeout_s: float
+    silence_s: float
+    cancelled: Callable[[], bool] = lambda: False
 
-def _result(call: Call) -> Any:
-    actor = call.actor
-    try:
-        return ray.get(call.result)
-    except ray.exceptions.RayTaskError as error:
-        cause = error.cause
-        while isinstance(cause, ray.exceptions.RayTaskError):  # an argument's error, from another actor
+    def finish(self, calls: Sequence[Call], fetch: bool = True) -> list[Any]:
+        """The results in order, or references to them. The first failure is raised at once: others may wait for it."""
+        waiting, results, waited = {call.result: call for call in calls}, {}, 0.0
+        beats: dict[str, tuple[bytes | None, float]] = {}
+        while waiting:
+            if self.cancelled():
+                raise CancelledError
+            if ready := ray.wait(list(waiting), timeout=_POLL_S, fetch_local=fetch)[0]:
+                call = waiting.pop(ready[0])
+                results[call.result] = self._result(call) if fetch else call.result
+                continue
+            waited += _POLL_S
+            for call in waiting.values():
+                name, beat = call.actor.name, last_beat(call.actor.place.pulse)
+                if name not in beats or beats[name][0] != beat:
+                    beats[name] = beat, waited
+                elif waited - beats[name][1] >= self.silence_s:
+                    sign = f"it gave no sign of life for cluster.silence_s={self.silence_s:g}"
+                    raise self._lost(f"{name} froze during {call.method}: {sign}.", [name])
+            if waited >= self.timeout_s:
+                late = [call.actor.name for call in waiting.values()]
+                limit = f"{call.method} within cluster.timeout_s={self.timeout_s:g}"
+                raise self._lost(f"{', '.join(late)} did not finish {limit}.", late)
+        return [results[call.result] for call in calls]
+
+    def _lost(self, message: str, names: list[str], kind: type[ActorLost] = ActorLost) -> ActorLost:
+        log = next(actor.log for actor in self.actors if actor.name == names[0])
+        return kind(f"{message}\nSee {log}.", names)
+
+    def _result(self, call: Call) -> Any:
+        try:
+            return ray.get(call.result, timeout=self.timeout_s)
+        except ray.exceptions.RayError as error:
+            cause: BaseException = error
+        while isinstance(cause, ray.exceptions.RayTaskError):  # more than once for an argument from another actor
             cause = cause.cause
-        if isinstance(cause, PostrainError):
-            raise PostrainError(str(cause)) from None
-        with actor.log.open("a", encoding="utf-8") as log:
-            log.write(f"{error.traceback_str}\n")
-        summary = f"{type(cause).__name__}: {str(cause).strip()[:500]}"
-        raise PostrainError(f"{actor.name} failed in {call.method}. {summary}\nSee {actor.log}.") from None
-    except ray.exceptions.RayError as error:
-        reason = str(error).strip().splitlines()[-1][:500]
-        raise PostrainError(f"{actor.name} died during {call.method}. {reason}\nSee {actor.log}.") from None
+        if not isinstance(cause, PostrainError):
+            cause = crash(call.actor.name, call.method, f"{type(cause).__name__}: {first_line(cause)}")
+        if isinstance(cause, ActorLost):  # a rank also fails when its peer has died, and often says so first
+            raise self._deaths(call.method) or self._lost(str(cause), sorted(cause.names), type(cause)) from None
+        raise PostrainError(str(cause)) from None
+
+    def _deaths(self, method: str) -> PostrainError | None:
+        asked, reasons = {call.result: call.actor.name for call in ask(self.actors, "pid")}, {}
+        for answer in ray.wait(list(asked), num_returns=len(asked), timeout=_ROLL_CALL_S)[0]:
+            try:
+                ray.get(answer)
+            except ray.exceptions.OutOfMemoryError as error:
+                return out_of_memory(asked[answer], method, first_line(error))
+            except ray.exceptions.RayError as error:
+                reasons[asked[answer]] = _reason(error)
+        names = sorted(reasons)
+        return self._lost(f"{', '.join(names)} died during {method}: {reasons[names[0]]}", names) if names else None
+
+
+def _reason(error: Exception) -> str:
+    text = str(error).strip()
+    if "connection error" in text:  # Ray then spends a paragraph on guesses
+        return "its process was killed, or crashed."
+    return text.splitlines()[-1][:300]

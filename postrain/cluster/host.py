@@ -4,12 +4,24 @@ import importlib
 import os
 import socket
 import sys
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import psutil
+import ray
+from ray._private.utils import get_num_cpus, set_kill_on_parent_death_linux
+
+from postrain.cluster.faults import crash
+from postrain.cluster.pulse import start_beating
+from postrain.errors import PostrainError
 from postrain.memory.hardware import Hardware, this_machine
+from postrain.redaction import redacted
 
 PINNED = ("postrain", "torch", "ray", "vllm", "megatron-core", "transformers")
 
@@ -20,21 +32,37 @@ class Place:
     address: str
     cores: int
     gpu: int | None  # as CUDA numbers it in this process
+    pid: int
+    started: float  # which tells the process from a later one with its id
+    pulse: str
 
 
 class Host:
     def __init__(self, environment: dict[str, str]) -> None:
         os.environ.update(environment)
+        # Ray's own watch on its daemon is a thread, which would not end a frozen process or free its GPU.
+        set_kill_on_parent_death_linux()
+        self._pulse = ray.get_runtime_context().get_actor_id()
+        start_beating(self._pulse)
 
     def place(self) -> Place:
-        import ray
-
         gpu = None
         if assigned := ray.get_gpu_ids():
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
             gpu = visible.split(",").index(str(assigned[0])) if visible else int(assigned[0])
         node = ray.get_runtime_context().get_node_id()
-        return Place(node, ray.util.get_node_ip_address(), usable_cores(), gpu)
+        address, started = ray.util.get_node_ip_address(), psutil.Process().create_time()
+        return Place(node, address, usable_cores(), gpu, os.getpid(), started, self._pulse)
+
+    def succeed(self, before: Place) -> Place:
+        """Returns once the actor that had this slot can neither write a file nor hold memory."""
+        place = self.place()
+        with suppress(psutil.NoSuchProcess):
+            if before.node == place.node and (process := psutil.Process(before.pid)).create_time() == before.started:
+                process.kill()
+                while process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
+                    time.sleep(0.05)
+        return place
 
     def pid(self) -> int:
         return os.getpid()
@@ -63,7 +91,9 @@ class Host:
         os.environ["OMP_NUM_THREADS"] = str(threads)
         self.use_threads(threads)
         module, _, name = factory.partition(":")
-        self._engine = getattr(importlib.import_module(module), name)(*args)
+        self._name = log.stem
+        with self._explained("build"):
+            self._engine = getattr(importlib.import_module(module), name)(*args)
 
     def use_threads(self, threads: int) -> None:
         import torch
@@ -71,7 +101,19 @@ class Host:
         torch.set_num_threads(threads)
 
     def call(self, method: str, *args: Any) -> Any:
-        return getattr(self._engine, method)(*args)
+        with self._explained(method):
+            return getattr(self._engine, method)(*args)
+
+    @contextmanager
+    def _explained(self, method: str) -> Iterator[None]:
+        try:
+            yield
+        except PostrainError:
+            raise
+        except Exception as error:
+            with suppress(OSError):
+                print(redacted(traceback.format_exc()), file=sys.stderr, flush=True)
+            raise crash(self._name, method, f"{type(error).__name__}: {redacted(str(error).strip()):.500}") from None
 
 
 def installed_versions() -> dict[str, str]:
@@ -80,6 +122,4 @@ def installed_versions() -> dict[str, str]:
 
 def usable_cores() -> int:
     """Ray's count respects a container's quota, and the affinity mask a scheduler's allocation."""
-    from ray._private.utils import get_num_cpus
-
     return min(len(os.sched_getaffinity(0)), get_num_cpus(override_docker_cpu_warning=True))

@@ -1,32 +1,92 @@
 """Reserves one slot, a GPU or a core, for each process, and puts the actors on them."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import replace
+from itertools import batched
 from pathlib import Path
 from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from postrain.cluster.faults import ActorLost, trainer_name
 from postrain.cluster.group import Actor
-from postrain.cluster.host import Host
+from postrain.cluster.host import Host, Place
 from postrain.config import Config
-from postrain.errors import PostrainError
+from postrain.errors import PostrainError, first_line
 
 # Ranks address their GPU by number, because NCCL and vLLM's all-reduce must see their peers' GPUs as well.
 _KEEP_GPUS_VISIBLE = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
+_START_S = 300
 
 
-@dataclass(frozen=True)
 class Placement:
-    trainers: list[Actor]
-    replicas: list[list[Actor]]
+    def __init__(self, config: Config, environment: dict[str, str], resource: str, group: Any, logs: Path) -> None:
+        self._config, self._environment, self._resource, self._group = config, environment, resource, group
+        workers, rollout = config.trainer.workers, config.rollout
+        samplers = [f"rollout-{replica}-{rank}" for replica in range(rollout.workers) for rank in range(rollout.tp)]
+        names = [*map(trainer_name, range(workers)), *samplers]
+        self._await_slots()
+        firsts = {slot: self._host(slot) for slot in range(config.devices)}
+        found = self._places([handle.place.remote() for handle in firsts.values()], names)
+        # Ray hands out slots in any order. Neighbouring ranks, which talk most, must share a node.
+        order = sorted(firsts, key=lambda slot: (found[slot].address, found[slot].node, found[slot].gpu))
+        slots = order[:workers] + order[0 if config.cluster.colocate else workers :][: len(samplers)]
+        handles = [firsts.pop(slot, None) or self._host(slot) for slot in slots]
+        places = self._places([handle.place.remote() for handle in handles], names)
+        self.actors = [
+            Actor(name, handle, slot, place, logs / f"{name}.log")
+            for name, handle, slot, place in zip(names, handles, slots, places, strict=True)
+        ]
+
+    @property
+    def trainers(self) -> list[Actor]:
+        return self.actors[: self._config.trainer.workers]
+
+    @property
+    def replicas(self) -> list[list[Actor]]:
+        return list(map(list, batched(self.actors[self._config.trainer.workers :], self._config.rollout.tp)))
+
+    def replace(self, names: Collection[str]) -> list[Actor]:
+        """Ends these actors and the others of their process groups, and returns their empty successors."""
+        groups = (self.trainers, *self.replicas)
+        old = [actor for group in groups if any(actor.name in names for actor in group) for actor in group]
+        for actor in old:
+            ray.kill(actor.handle)
+        self._await_slots()  # Ray moves those of a lost node to another
+        handles = [self._host(actor.slot) for actor in old]
+        asked = [handle.succeed.remote(actor.place) for handle, actor in zip(handles, old, strict=True)]
+        places = self._places(asked, [actor.name for actor in old])
+        new = {a.name: replace(a, handle=h, place=p) for a, h, p in zip(old, handles, places, strict=True)}
+        self.actors = [new.get(actor.name, actor) for actor in self.actors]
+        return list(new.values())
+
+    def _await_slots(self) -> None:
+        wait, resource = self._config.cluster.wait_s, self._resource
+        if not self._group.wait(wait):
+            has, free = ray.cluster_resources().get(resource, 0), ray.available_resources().get(resource, 0)
+            raise PostrainError(
+                f"This layout needs {self._config.devices} {resource}s. After cluster.wait_s={wait:g}, the cluster has "
+                f"{has:g}, of which {free:g} are free. Add nodes, or lower trainer.workers and rollout.workers."
+            )
+
+    def _host(self, slot: int) -> Any:
+        gpu = self._resource == "GPU"
+        share = {"num_cpus": 0, "num_gpus": 0.5, "runtime_env": _KEEP_GPUS_VISIBLE} if gpu else {"num_cpus": 0.5}
+        strategy = PlacementGroupSchedulingStrategy(self._group, slot)
+        return ray.remote(Host).options(**share, scheduling_strategy=strategy).remote(self._environment)
+
+    def _places(self, asked: list[Any], names: list[str]) -> list[Place]:
+        try:
+            return ray.get(asked, timeout=max(self._config.cluster.wait_s, _START_S))
+        except ray.exceptions.RayError as error:
+            raise ActorLost(f"Ray could not start {', '.join(names)}: {first_line(error)}", names) from None
 
 
 @contextmanager
 def placed(config: Config, environment: dict[str, str], logs: Path) -> Iterator[Placement]:
-    cluster, rollout, slots = config.cluster, config.rollout, config.devices
+    cluster, slots = config.cluster, config.devices
     gpus = ray.cluster_resources().get("GPU", 0)
     gpu = cluster.device == "cuda" or (cluster.device == "auto" and gpus > 0)
     if gpu and gpus < slots and cluster.address is None:
@@ -39,35 +99,6 @@ def placed(config: Config, environment: dict[str, str], logs: Path) -> Iterator[
     resource = "GPU" if gpu else "CPU"
     group = ray.util.placement_group([{resource: 1}] * slots, "PACK")
     try:
-        if not group.wait(cluster.wait_s):
-            has, free = ray.cluster_resources().get(resource, 0), ray.available_resources().get(resource, 0)
-            raise PostrainError(
-                f"This layout needs {slots} {resource}s. After cluster.wait_s={cluster.wait_s:g}, the cluster has "
-                f"{has:g}, of which {free:g} are free. Add nodes, or lower trainer.workers and rollout.workers."
-            )
-
-        def host(slot: int) -> Any:
-            share = {"num_cpus": 0, "num_gpus": 0.5, "runtime_env": _KEEP_GPUS_VISIBLE} if gpu else {"num_cpus": 0.5}
-            strategy = PlacementGroupSchedulingStrategy(group, slot)
-            return ray.remote(Host).options(**share, scheduling_strategy=strategy).remote(environment)
-
-        firsts = [host(slot) for slot in range(slots)]
-        places = ray.get([handle.place.remote() for handle in firsts], timeout=cluster.timeout_s)
-        # Ray hands out slots in any order. Neighbouring ranks, which talk most, must share a node.
-        order = sorted(range(slots), key=lambda slot: (places[slot].address, places[slot].node, places[slot].gpu))
-        unused = dict(enumerate(firsts))
-
-        def actor(name: str, index: int) -> Actor:
-            slot = order[index]
-            return Actor(name, unused.pop(slot, None) or host(slot), places[slot], logs / f"{name}.log")
-
-        first = 0 if cluster.colocate else config.trainer.workers
-        yield Placement(
-            [actor(f"trainer-{rank}", rank) for rank in range(config.trainer.workers)],
-            [
-                [actor(f"rollout-{replica}-{rank}", first + replica * rollout.tp + rank) for rank in range(rollout.tp)]
-                for replica in range(rollout.workers)
-            ],
-        )
+        yield Placement(config, environment, resource, group, logs)
     finally:
         ray.util.remove_placement_group(group)  # which ends its actors

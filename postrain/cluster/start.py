@@ -5,13 +5,17 @@ import os
 import secrets
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
+from unittest.mock import patch
 
+import psutil
 import ray
 from ray._private import ray_constants
 
 from postrain.errors import PostrainError, first_line
+from postrain.signals import shielding
 
 LOOPBACK = "127.0.0.1"
 _TOKEN = secrets.token_hex(32)  # Ray reads one once per process, however often it is started
@@ -21,6 +25,7 @@ _NO_TELEMETRY = {
     "DO_NOT_TRACK": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
+_QUIET = {"RAY_IGNORE_UNHANDLED_ERRORS": "1"}  # when one rank fails, the errors of its peers are never fetched
 _ON_LOOPBACK = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or Ray finds its own address by connecting to a public one
     "VLLM_HOST_IP": LOOPBACK,
@@ -30,7 +35,7 @@ _ON_LOOPBACK = {
 
 
 def actor_environment(on_loopback: bool) -> dict[str, str]:
-    return _NO_TELEMETRY | (_ON_LOOPBACK if on_loopback else {})
+    return _NO_TELEMETRY | _QUIET | (_ON_LOOPBACK if on_loopback else {})
 
 
 @contextmanager
@@ -60,22 +65,46 @@ def connected(address: str | None, processes: int) -> Iterator[dict[str, str]]:
         ray_constants.ENABLE_RAY_CLUSTER = not on_loopback
         quiet = {"log_to_driver": False, "logging_level": logging.ERROR}
         try:
-            if address is None:
-                prepare_home(Path(home))
-                token = Path(home) / ".ray" / "auth_token"  # this run's own keeps the machine's other users out
-                token.parent.mkdir(0o700)
-                token.touch(0o600)
-                token.write_text(_TOKEN)
-                environment["HOME"] = str(Path.home())
-                with _environment({"HOME": home}):
-                    local = {"_node_ip_address": LOOPBACK, "_temp_dir": home, "include_dashboard": False}
-                    ray.init("local", num_cpus=processes, **local, **quiet)
-            else:
-                ray.init(address, **quiet)
+            # A scheduler signals all of a job's processes, and the trainer must live to save.
+            with shielding(), patch("ray._private.utils.set_sigterm_handler"):
+                if address is None:
+                    environment["HOME"] = str(Path.home())
+                    _start_private(Path(home), num_cpus=processes, **quiet)
+                else:
+                    ray.init(address, **quiet)
         except (OSError, ValueError, RuntimeError) as error:
             what = f"join cluster.address={address}" if address else "start Ray"
             raise PostrainError(f"Could not {what}: {first_line(error)}") from None
         try:
             yield environment
         finally:
-            ray.shutdown()
+            if address is None:
+                _stop_private()
+            else:
+                ray.shutdown()
+
+
+def _start_private(home: Path, **settings: Any) -> None:
+    prepare_home(home)
+    token = home / ".ray" / "auth_token"  # this run's own keeps the machine's other users out
+    token.parent.mkdir(0o700)
+    token.touch(0o600)
+    token.write_text(_TOKEN)
+    with _environment({"HOME": str(home)}):
+        ray.init("local", _node_ip_address=LOOPBACK, _temp_dir=str(home), include_dashboard=False, **settings)
+
+
+def _stop_private() -> None:
+    """Ray would send its daemons a SIGTERM, which they do not see, and leave their children to notice."""
+    node, family = ray._private.worker._global_node, []
+    for _, daemon in node.live_processes():
+        with suppress(psutil.NoSuchProcess):
+            family += psutil.Process(daemon.pid).children(recursive=True)
+    kill_daemons = node.kill_all_processes
+    node.kill_all_processes = lambda **_: kill_daemons(check_alive=False, allow_graceful=False, wait=True)
+    try:
+        ray.shutdown()
+    finally:
+        for process in family:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()

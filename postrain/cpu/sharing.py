@@ -1,7 +1,7 @@
 """Lets the engines on one machine hold a single copy of the weights that they have in common."""
 
-import ctypes
 import hashlib
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -10,13 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from postrain.files import staged
+from postrain.files import draft_of
+from postrain.heap import return_free_memory
 
 _SMALLEST, _NAMING_BYTES = 4096, 1 << 20
-
-
-def return_free_memory() -> None:
-    ctypes.CDLL(None).malloc_trim(0)
 
 
 def share(tensors: Iterable[Tensor], folder: Path) -> None:
@@ -29,8 +26,8 @@ def share(tensors: Iterable[Tensor], folder: Path) -> None:
             content = tensor.detach().view(-1).view(torch.uint8)
             path = folder / hashlib.sha256(content[:_NAMING_BYTES].numpy().data).hexdigest()
             if not path.exists():
-                with staged(path) as draft:
-                    draft.write_bytes(content.numpy().data)
+                (draft := draft_of(path, str(os.getpid()))).write_bytes(content.numpy().data)
+                draft.replace(path)  # unflushed, so that it need never reach the disk
             if path.stat().st_size >= tensor.nbytes:
                 mapped = torch.from_file(str(path), shared=False, size=tensor.nbytes, dtype=torch.uint8)
                 if np.array_equal(mapped.numpy(), content.numpy()):

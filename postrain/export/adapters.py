@@ -1,8 +1,6 @@
 """Adapter files for vLLM and for PEFT, which disagree on how experts are stored."""
 
-import json
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -11,23 +9,7 @@ from torch import Tensor
 from postrain.adapter.peft import CONFIG_FILE, WEIGHTS_FILE, factor_tensors, peft_config, tensor_key
 from postrain.export.stored import StoredAdapter
 from postrain.files import write_json
-
-Tensors = Callable[[], Iterator[tuple[str, Tensor]]]
-_TYPE_NAMES = {torch.bfloat16: "BF16", torch.float32: "F32"}
-
-
-def _stream(path: Path, tensors: Tensors) -> None:
-    """The library writes a file from tensors that are all in memory. This passes over them twice instead."""
-    header, end = {"__metadata__": dict[str, object](format="pt")}, 0
-    for name, tensor in tensors():
-        start, end = end, end + tensor.nbytes
-        header[name] = {"dtype": _TYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, end]}
-    encoded = json.dumps(header).encode()
-    encoded = encoded.ljust(8 * math.ceil(len(encoded) / 8))
-    with path.open("wb") as file:
-        file.write(len(encoded).to_bytes(8, "little") + encoded)
-        for _, tensor in tensors():
-            file.write(tensor.contiguous().view(torch.uint8).numpy().data)
+from postrain.tensor_files import write_tensors
 
 
 def write_for_vllm(folder: Path, adapter: StoredAdapter, base_model: str) -> None:
@@ -35,7 +17,7 @@ def write_for_vllm(folder: Path, adapter: StoredAdapter, base_model: str) -> Non
         for name, factor in adapter.spec.factors.items():
             yield from factor_tensors(adapter.spec, factor, adapter.read(name))
 
-    _stream(folder / WEIGHTS_FILE, tensors)
+    write_tensors(folder / WEIGHTS_FILE, tensors)
     write_json(folder / CONFIG_FILE, peft_config(adapter.spec, base_model))
 
 
@@ -69,5 +51,5 @@ def write_for_peft(folder: Path, adapter: StoredAdapter, base_model: str) -> Non
             "rank_pattern": {gate_up: 2 * spec.rank},
             "alpha_pattern": {gate_up: 2 * config["lora_alpha"]},
         }
-    _stream(folder / WEIGHTS_FILE, lambda: _fused(adapter))
+    write_tensors(folder / WEIGHTS_FILE, lambda: _fused(adapter))
     write_json(folder / CONFIG_FILE, config)

@@ -42,8 +42,7 @@ def export(source: Path, destination: Path, form: str, with_base: bool = False, 
     blueprint = Blueprint(config)
     base, spec, step = blueprint.fetch(), blueprint.spec, manifest.progress.step
     spec.require_settings(manifest.lora, checkpoint)
-    if base.fingerprint() != manifest.base_fingerprint:
-        raise PostrainError(f"{checkpoint} was trained on another base model than {config.model.path} is now.")
+    blueprint.require_base_of(checkpoint, manifest, base.fingerprint())
     adapter, base_name = StoredAdapter(checkpoint, spec, getattr(torch, config.model.dtype)), config.model.path
     with staged(destination) as draft:
         if form in MERGED:

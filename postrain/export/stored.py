@@ -1,14 +1,14 @@
 """The adapter in a checkpoint, read a factor at a time and without a trainer."""
 
-import json
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from postrain.adapter.spec import AdapterSpec
-from postrain.files import open_safetensors
 from postrain.models.architecture import Projection
+from postrain.tensor_files import open_safetensors
+from postrain.tracking.checkpoints import shard_offsets
 
 
 class StoredAdapter:
@@ -18,8 +18,8 @@ class StoredAdapter:
         self.spec, self.dtype = spec, dtype
         self._pieces: dict[str, list[tuple[int, Path]]] = {}
         for path in folder.glob("*.safetensors"):
-            for key, place in json.loads(open_safetensors(path).metadata()["DCP_SHARDING_INFO"]).items():
-                self._pieces.setdefault(key, []).append((place["saved_offsets"][0], path))
+            for key, offset in shard_offsets(open_safetensors(path).metadata()).items():
+                self._pieces.setdefault(key, []).append((offset, path))
 
     def read(self, name: str) -> Tensor:
         key = f"adapter/{name}"

@@ -1,12 +1,13 @@
 """The supported model families, and their checkpoints."""
 
+import math
 from pathlib import Path
 from typing import Any
 
 from postrain.errors import PostrainError
 from postrain.files import read_json
 from postrain.models import deepseek_v3, glm4_moe, glm_moe_dsa, granite_moe, qwen3_moe
-from postrain.models.architecture import Architecture
+from postrain.models.architecture import Architecture, constants
 
 FAMILIES = {
     "deepseek_v3": deepseek_v3,
@@ -23,7 +24,7 @@ def read_config(folder: Path) -> Any:
 
     path = folder / "config.json"
     raw = read_json(path)
-    if raw.get("model_type") not in FAMILIES:
+    if str(raw.get("model_type")) not in FAMILIES:
         raise PostrainError(
             f"{path}: the architecture {raw.get('model_type')} is not supported. postrain trains {', '.join(FAMILIES)}."
         )
@@ -36,5 +37,14 @@ def read_config(folder: Path) -> Any:
 def read_architecture(folder: Path, layers: int | None = None) -> Architecture:
     """With `layers`, of a model that ends after so many."""
     config = read_config(folder)
-    architecture = FAMILIES[config.model_type].describe(config)
+    invalid = f"{folder / 'config.json'} is not a valid {config.model_type} config"
+    try:
+        architecture = FAMILIES[config.model_type].describe(config)
+    except (TypeError, ZeroDivisionError) as error:
+        raise PostrainError(f"{invalid}: a number in it is null or 0 ({error}).") from None
+    for name, value in constants(architecture).items():
+        if type(value) not in (int, float) or not (
+            0 < value < math.inf or (name, value) == ("experts.shared_width", 0)
+        ):
+            raise PostrainError(f"{invalid}: it gives {name} as {value!r:.40}.")
     return architecture if layers is None else architecture.first_layers(layers)

@@ -1,7 +1,7 @@
 """What postrain needs to know of a model, independent of the engine that runs it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any
 
 from postrain.errors import PostrainError
@@ -129,6 +129,17 @@ class Experts:
     scale: float = 1.0
     groups: int = 1
     top_groups: int = 1
+
+
+def constants(part: Any, prefix: str = "") -> dict[str, Any]:
+    """Every number in an `Architecture`, by dotted name."""
+    found = {}
+    for each in fields(part):
+        if is_dataclass(value := getattr(part, each.name)):
+            found |= constants(value, f"{prefix}{each.name}.")
+        elif each.type in (int, float) or (each.type == float | None and value is not None):
+            found[prefix + each.name] = value
+    return found
 
 
 @dataclass(frozen=True)

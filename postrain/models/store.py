@@ -1,26 +1,24 @@
 """Finds the folder behind `model.path`: a local one, a download from the hub, or one that postrain makes and caches."""
 
-import ctypes
 import hashlib
-import os
 import tempfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from filelock import FileLock
 
+from postrain.cache import cache_folder, leave, note_of
 from postrain.errors import PostrainError, first_line
+from postrain.files import remove_drafts
+from postrain.heap import return_free_memory
 from postrain.models.quantize import quantize_model
 from postrain.models.tiny import TINY_GLM, write_random_model
 from postrain.models.weights import BaseWeights, has_weights, needed_files
 from postrain.models.writing import COMPANION_FILES
+from postrain.tensor_files import verify_tensors
 
 TINY = "tiny-glm"
-
-
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "postrain"
-    return Path(os.environ.get("POSTRAIN_CACHE") or default).absolute()
 
 
 def is_folder(path: str) -> bool:
@@ -56,13 +54,29 @@ def quantized_copy(folder: Path) -> Path:
     return _cached(f"{base.architecture.model_type}-nvfp4-{key}", lambda target: quantize_model(folder, target))
 
 
+def verify_weights(folder: Path, layers: int | None = None) -> None:
+    """Reads a file whole the first time, and again whenever it has been written to."""
+
+    def verify(path: Path) -> None:
+        stat = path.stat() if path.exists() else None
+        if not (note := note_of("verified", path.resolve(), stat and (stat.st_size, stat.st_ctime_ns))).exists():
+            verify_tensors(path)
+            leave(note)
+
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(verify, needed_files(folder, layers)))
+
+
 def _cached(name: str, make: Callable[[Path], None]) -> Path:
     target = cache_folder() / name
     target.parent.mkdir(parents=True, exist_ok=True)
+    if target.exists():
+        return target
     with FileLock(target.with_name(f".{name}.lock")):
         if not target.exists():
+            remove_drafts(target.parent, name)
             make(target)
-            ctypes.CDLL(None).malloc_trim(0)  # or the driver would keep gigabytes of freed memory for the whole run
+            return_free_memory()  # or the driver would keep gigabytes of freed memory for the whole run
     return target
 
 

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from postrain.errors import PostrainError
-from postrain.files import open_safetensors, read_json
+from postrain.files import read_json
 from postrain.nvfp4.codec import BLOCK, Packed, Weight
+from postrain.tensor_files import FLOATS, open_safetensors
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 ALL = slice(None)
-_FLOATS = {"F32", "BF16", "F16"}
 _MODELOPT_ALGOS = ("NVFP4", "W4A16_NVFP4")
 # The names of codes and global scale, and whether that scale divides.
 _FORMS = (("weight", "weight_scale_2", False), ("weight_packed", "weight_global_scale", True))
@@ -46,7 +46,8 @@ def declared_quantization(folder: Path) -> dict[str, Any] | None:
         declared = read_json(folder / "hf_quant_config.json")
     if declared is None:
         return None
-    declared = declared.get("quantization", declared)
+    if not isinstance(declared, dict) or not isinstance(declared := declared.get("quantization", declared), dict):
+        raise PostrainError(f"{folder}: the quantization settings must be a JSON object.")
     scheme = declared.get("quant_algo") or declared.get("format") or declared.get("quant_method")
     if declared.get("transform_config"):
         scheme = f"{scheme} with rotations (transform_config)"
@@ -62,11 +63,13 @@ def weight_files(folder: Path, wanted: Callable[[str], bool]) -> list[Path]:
     """The files that hold a wanted tensor."""
     if not (folder / INDEX_FILE).exists():
         return [folder / SINGLE_FILE]
-    weight_map = read_json(folder / INDEX_FILE).get("weight_map", {})
+    weight_map = read_json(folder / INDEX_FILE).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(file, str) for file in weight_map.values()):
+        raise PostrainError(f"{folder / INDEX_FILE} must have a weight_map from tensors to the names of files.")
     names = sorted({file for tensor, file in weight_map.items() if wanted(tensor)})
     for name in names:
-        if Path(name).name != name:
-            raise PostrainError(f"{folder / INDEX_FILE} names {name}, which is not a file of that folder.")
+        if Path(name).name != name or not name.endswith(".safetensors") or not name.isprintable():
+            raise PostrainError(f"{folder / INDEX_FILE} names {name}, which is not a safetensors file of that folder.")
     return [folder / name for name in names]
 
 
@@ -100,7 +103,7 @@ class Checkpoint:
         for name in self._files:
             if name not in taken and name.rpartition(".")[2] not in _UNUSED:
                 dtype, shape = self._header(name)
-                if dtype not in _FLOATS:
+                if dtype not in FLOATS:
                     raise PostrainError(f"{self.folder}: {name} is {dtype}, neither NVFP4 nor a 16- or 32-bit float.")
                 entries[name] = Entry(shape, (name,))
         return entries

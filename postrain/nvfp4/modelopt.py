@@ -1,15 +1,16 @@
 """Writes ModelOpt's form of an NVFP4 checkpoint."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save_file
 from torch import Tensor
 
 from postrain.files import write_json
 from postrain.nvfp4.checkpoint import INDEX_FILE
 from postrain.nvfp4.codec import BLOCK, Packed, Weight
+from postrain.tensor_files import write_tensors
 
 SHARD_BYTES = 1 << 30
 
@@ -34,7 +35,7 @@ def write_weights(folder: Path, weights: Iterable[tuple[str, Weight]], shard_byt
     total = 0
     for number, shard in enumerate(_shards(weights, shard_bytes), 1):
         file = f"model-{number:05d}.safetensors"
-        save_file(shard, folder / file, metadata={"format": "pt"})
+        write_tensors(folder / file, partial(sorted, shard.items(), key=lambda pair: -pair[1].itemsize))
         weight_map.update(dict.fromkeys(shard, file))
         total += sum(tensor.nbytes for tensor in shard.values())
         shard.clear()
@@ -46,7 +47,7 @@ def _shards(weights: Iterable[tuple[str, Weight]], shard_bytes: int) -> Iterator
     size = 0
     for name, weight in weights:
         for key, tensor in stored_tensors(name, weight):
-            shard[key] = tensor.clone()  # safetensors refuses tensors that share memory, as fused scales do
+            shard[key] = tensor.clone()  # a view would keep all of its source in memory
             size += tensor.nbytes
         if size >= shard_bytes:
             yield shard

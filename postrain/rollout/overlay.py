@@ -105,7 +105,7 @@ def _holds(held: Tensor, sent: Tensor, side: str, module: Any) -> bool:
 
 def _same_bits(*pair: Tensor) -> bool:
     """Eight bytes at a time where they allow it, which is several times faster on a CPU."""
-    flat = [tensor.reshape(-1).view(torch.uint8) for tensor in pair]
+    flat = [tensor.contiguous().view(-1).view(torch.uint8) for tensor in pair]
     if all(len(each) % 8 == each.storage_offset() % 8 == 0 for each in flat):
         flat = [each.view(torch.int64) for each in flat]
     return torch.equal(*flat)

@@ -13,8 +13,9 @@ from postrain.adapter.channel import Channel, Parcel
 from postrain.adapter.spec import AdapterSpec, Shard
 from postrain.config import Config
 from postrain.cpu import enable_vllm_platform
-from postrain.cpu.sharing import return_free_memory, share
+from postrain.cpu.sharing import share
 from postrain.errors import PostrainError
+from postrain.heap import return_free_memory
 from postrain.memory.audit import Audit, audit
 from postrain.memory.footprint import ADAPTER, KV_CACHE
 from postrain.models.weights import BaseWeights
@@ -68,7 +69,7 @@ class Sampler:
         self.overlay = Overlay(self.runner.lora_manager._adapter_manager, spec, experts)
         if config.lora.refuse_unserved:
             self.overlay.require_slots()
-        self.version = -1
+        self.version, self._released = -1, False
 
     def share_weights(self, folder: Path) -> None:
         share(self.runner.get_model().parameters(), folder)
@@ -79,7 +80,9 @@ class Sampler:
         self.version = version
 
     def open_channel(self, *arguments: Any) -> None:
-        self.channel = Channel(self.device, self.runner.model_config.dtype, *arguments)
+        if hasattr(self, "channel"):
+            self.channel.abort()
+        self.channel: Channel = Channel(self.device, self.runner.model_config.dtype, *arguments)
 
     def receive_adapter(self, version: int, layers: range, *parcels: Parcel) -> None:
         self.load_adapter(version, layers, *self.channel.exchange(parcels))
@@ -104,10 +107,13 @@ class Sampler:
         """What is cached decides the batches, and so the rounding. A resumed run must sample what the first would."""
         if self.overlay.request is None:
             raise RuntimeError("The sampler holds no adapter.")
+        self._abort_requests()
+        self.llm.reset_prefix_cache()
+
+    def _abort_requests(self) -> None:
         engine = self.llm.llm_engine
         if abandoned := list(engine.output_processor.request_states):
             engine.abort_request(abandoned, internal=True)
-        self.llm.reset_prefix_cache()
 
     def _completion(self, result: Any) -> Completion:
         (output,) = result.outputs
@@ -122,13 +128,19 @@ class Sampler:
 
     def release(self) -> None:
         """Leaves the KV cache's memory to a trainer on the same GPU, and with offloading the weights' too."""
+        if self._released:
+            return
+        self._released = True
+        self._abort_requests()
         self.llm.sleep(level=int(self.offload))
         if not self.offload:
             self.llm.release_kv_cache_memory()
         torch.cuda.empty_cache()
 
     def restore(self) -> None:
-        self.llm.wake_up()
+        if self._released:
+            self.llm.wake_up()
+        self._released = False
 
     def audit(self) -> Audit:
         from postrain.rollout.weights import base_weights

@@ -1,5 +1,7 @@
 """Turns rows into tokenized prompts, in an order that depends only on the seed."""
 
+import hashlib
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice, zip_longest
@@ -11,6 +13,8 @@ from postrain.tasks import columns
 from postrain.tasks.mixture import Mixture
 from postrain.tasks.sources import GENERATOR, Source, open_source
 from postrain.tasks.text import Messages, Tokenizer
+
+_FINGERPRINT_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -96,6 +100,14 @@ class Prompts:
     def _nothing_fits(self, sources: list[Source]) -> PostrainError:
         limit, names = self._config.rollout.max_prompt_tokens, " and ".join(source.name for source in sources)
         return PostrainError(f"Every prompt of {names} is held out or above rollout.max_prompt_tokens={limit}.")
+
+    def fingerprint(self) -> str:
+        """Of the order of prompts, from the sources' sizes and the first few rows. Where they lie does not matter."""
+        names = [columns.prompt_column(source.columns, self._config.data) or "" for source in self._train]
+        places = map(self._order.at, range(_FINGERPRINT_ROWS))
+        first = [self._train[source][index].get(names[source]) for source, index in places]
+        facts = [list(map(len, self._train)), self.epoch, first]
+        return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()
 
     def draw(self, position: int, count: int) -> Drawn:
         prompts: list[Prompt] = []

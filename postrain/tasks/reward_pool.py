@@ -1,32 +1,36 @@
 """Calls reward functions in processes of their own, and replaces one that hangs or dies."""
 
+import os
+import signal
 import subprocess
 import sys
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from multiprocessing import Pipe
 from queue import LifoQueue
 from typing import Any
 
 from postrain.errors import PostrainError
+from postrain.signals import shielding
 from postrain.tasks.reward_worker import Outcome, Signature
 
 _IMPORT_S, _STDERR = 600, 2
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:
-    process.kill()
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)  # with the programs that it started
     process.wait()
 
 
 class _Worker:
     def __init__(self, names: list[str], timeout: float) -> None:
         self._pipe, theirs = Pipe()
-        with theirs:
-            command = [sys.executable, "-m", "postrain.tasks.reward_worker", str(theirs.fileno())]
+        with theirs, shielding():
+            command = [sys.executable, "-m", "postrain.tasks.reward_worker", str(theirs.fileno()), str(os.getpid())]
             self._process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=_STDERR, pass_fds=[theirs.fileno()]
+                command, stdin=subprocess.DEVNULL, stdout=_STDERR, pass_fds=[theirs.fileno()], start_new_session=True
             )
         self.end = weakref.finalize(self, _end, self._process)
         reply = self.ask((names, timeout), _IMPORT_S)

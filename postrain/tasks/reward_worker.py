@@ -7,6 +7,8 @@ import math
 import os
 import signal
 import sys
+import threading
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -14,6 +16,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from postrain.errors import PostrainError, suggest
+from postrain.redaction import redacted
+from postrain.signals import STOPS
 from postrain.tasks import user_code
 from postrain.tasks.builtin_rewards import BUILT_IN
 
@@ -40,7 +44,7 @@ def _outcome(value: Any) -> Outcome:
         return {}
     numbers = value if isinstance(value, Mapping) else {"score": value}
     if not is_number(numbers.get("score")):
-        return f"returned {value!r:.60}, not a finite number"
+        return f"returned {redacted(repr(value)):.60}, not a finite number"
     return {str(key): float(number) for key, number in numbers.items() if is_number(number)}
 
 
@@ -66,7 +70,7 @@ class _Function:
         if not self.signature.per_sample:
             values = values[0].tolist() if hasattr(values[0], "tolist") else values[0]
         if not isinstance(values, list | tuple) or len(values) != count:
-            return f"must return a list of {count} numbers, not {values!r:.80}"
+            return f"must return a list of {count} numbers, not {redacted(repr(values)):.80}"
         return list(map(_outcome, values))
 
 
@@ -85,13 +89,24 @@ def serve(driver: Connection) -> None:
     with asyncio.Runner() as runner, Path(os.devnull).open("w") as nowhere:
         while True:
             number, calls, count = driver.recv()
-            # The driver ends a call that takes too long. This ends it if the driver is gone.
+            # The driver ends a call that takes too long. If the driver is gone, this ends one that holds the GIL.
             faulthandler.dump_traceback_later(timeout + _ORPHAN_GRACE_S, file=nowhere, exit=True)
             driver.send(functions[number](calls, count, runner))
             faulthandler.cancel_dump_traceback_later()
 
 
+def _end_with(driver: int) -> None:
+    while os.getppid() == driver:
+        time.sleep(0.5)
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # The driver decides when to stop. Programs that a reward starts would inherit a blocked or ignored signal.
+    for stop in STOPS:
+        signal.signal(stop, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPS)
+    threading.Thread(target=_end_with, args=(int(sys.argv[2]),), daemon=True).start()
     with suppress(EOFError, ConnectionError):
         serve(Connection(int(sys.argv[1])))
+    os.killpg(os.getpid(), signal.SIGKILL)

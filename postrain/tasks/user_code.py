@@ -7,7 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from postrain.cache import leave, note_of
 from postrain.errors import PostrainError, suggest
+from postrain.redaction import redacted
 
 
 def _path(name: str) -> Path:
@@ -17,7 +19,13 @@ def _path(name: str) -> Path:
 def describe(error: BaseException, name: str) -> str:
     """The error, with the last line of the user's file that it passed through."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(_path(name))]
-    return f"{type(error).__name__}: {error!s:.300}" + (f" ({_path(name)}, line {frames[-1].lineno})" if frames else "")
+    line = f" ({_path(name)}, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {redacted(str(error)):.300}{line}"
+
+
+def has_run(name: str) -> bool:
+    """Whether this user has had postrain run that function or class before."""
+    return note_of("own_code", _path(name), name.rpartition(":")[2]).exists()
 
 
 def load(name: str, key: str) -> Callable[..., Any]:
@@ -36,4 +44,5 @@ def load(name: str, key: str) -> Callable[..., Any]:
     defined = {label: value for label, value in vars(module).items() if callable(value)}
     if attribute not in defined:
         raise PostrainError(f"{key}: {file} does not define {attribute}. {suggest(attribute, defined)}")
+    leave(note_of("own_code", path, attribute))
     return defined[attribute]

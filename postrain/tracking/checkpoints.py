@@ -3,13 +3,13 @@
 import hashlib
 import json
 import shutil
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 from postrain.errors import PostrainError, some_of
-from postrain.files import read_json, write_json
+from postrain.files import draft_of, read_json, write_json
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "checkpoint.json"
@@ -39,6 +39,13 @@ class Manifest:
     progress: Progress
     base_fingerprint: str
     lora: dict[str, Any]
+    # A checkpoint of format 1 may lack these.
+    data_fingerprint: str | None = None
+    base_constants: dict[str, float] = field(default_factory=dict)
+
+
+class Damaged(PostrainError):
+    """A checkpoint that is not what was saved."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +59,7 @@ class Order:
 
 
 def remove_checkpoint(folder: Path) -> None:
-    shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.old")))  # never half a checkpoint by its name
+    shutil.rmtree(folder.rename(draft_of(folder, "old")))  # never half a checkpoint by its name
 
 
 def is_checkpoint(folder: Path) -> bool:
@@ -84,20 +91,42 @@ def read_digests(folder: Path) -> dict[str, list[int]]:
     return read_json(folder / DIGESTS_FILE)
 
 
+def shard_metadata(offsets: Mapping[str, int]) -> dict[str, str]:
+    """Notes each tensor's first expert, where torch.distributed.checkpoint looks for it."""
+    places = {key: {"saved_offsets": [offset, 0, 0]} for key, offset in offsets.items()}
+    return {"format": "pt", "DCP_VERSION": "1.0", "DCP_SHARDING_INFO": json.dumps(places)}
+
+
+def shard_offsets(metadata: Mapping[str, str]) -> dict[str, int]:
+    return {key: place["saved_offsets"][0] for key, place in json.loads(metadata["DCP_SHARDING_INFO"]).items()}
+
+
+def _content(folder: Path) -> dict[str, Any]:
+    path = folder / MANIFEST_FILE
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise Damaged(f"{folder} lacks {MANIFEST_FILE}.") from None
+    except ValueError:
+        content = None
+    if not isinstance(content, dict):
+        raise Damaged(f"{path} is damaged.")
+    if isinstance(version := content.get("format_version"), int) and version > FORMAT_VERSION:
+        raise PostrainError(f"{folder} has checkpoint format {version}; this postrain reads format {FORMAT_VERSION}.")
+    if content.pop("checksum", None) != _own_checksum(content):
+        raise Damaged(f"{path} is damaged.")
+    return content
+
+
 def read_manifest(folder: Path) -> Manifest:
     """Also checks every file against its checksum."""
-    content = read_json(folder / MANIFEST_FILE)
-    if (version := content.get("format_version")) != FORMAT_VERSION:
-        raise PostrainError(f"{folder} has checkpoint format {version}; this postrain reads format {FORMAT_VERSION}.")
-    advice = "Restore it, or move the checkpoint away to continue from the one before."
-    if content.pop("checksum", None) != _own_checksum(content):
-        raise PostrainError(f"{folder / MANIFEST_FILE} is damaged. {advice}")
-    present = {path.name for path in folder.iterdir()}
+    content, present = _content(folder), {path.name for path in folder.iterdir()}
     if missing := content["files"].keys() - present:
-        raise PostrainError(f"{folder} lacks {some_of(missing)}. {advice}")
+        raise Damaged(f"{folder} lacks {some_of(missing)}.")
     if foreign := {name for name in present if name.endswith(".safetensors")} - content["files"].keys():
         raise PostrainError(f"{folder} holds {some_of(foreign)}, which is not part of this checkpoint. Move it away.")
     for name, checksum in content["files"].items():
         if file_checksum(folder / name) != checksum:
-            raise PostrainError(f"{folder / name} is damaged: its checksum has changed. {advice}")
-    return Manifest(Progress(**content["progress"]), content["base_fingerprint"], content["lora"])
+            raise Damaged(f"{folder / name} is damaged: its checksum has changed.")
+    stored = {each.name: content[each.name] for each in fields(Manifest) if each.name in content}
+    return Manifest(**stored | {"progress": Progress(**content["progress"])})

@@ -1,13 +1,16 @@
 """What a run prints: a line per step, in place of the engines' logs."""
 
+import os
 import re
 import sys
 from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from statistics import fmean
 
 from postrain.errors import PostrainError
+from postrain.redaction import redacted
+from postrain.signals import CTRL_C_STATUS, Interrupted
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 _COLUMNS = (
@@ -22,11 +25,12 @@ _COLUMNS = (
 
 def printable(text: str) -> str:
     """Messages quote users' and models' text, which must not reach the terminal as escape sequences."""
-    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text.encode(errors="backslashreplace").decode())
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], redacted(text).encode(errors="backslashreplace").decode())
 
 
 def say(text: str) -> None:
-    print(printable(text), flush=True)
+    with suppress(OSError):  # Ctrl-C also ends the `tee` that reads this, and the run must still save
+        print(printable(text), flush=True)
 
 
 @contextmanager
@@ -36,9 +40,10 @@ def reported() -> Iterator[None]:
         yield
     except (PostrainError, OSError) as error:
         sys.exit(printable(f"Error: {error}"))
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
-        sys.exit(130)
+    except KeyboardInterrupt as stop:
+        with suppress(OSError):
+            os.write(2, f"{printable(str(stop) or 'Interrupted.')}\n".encode())
+        sys.exit(stop.status if isinstance(stop, Interrupted) else CTRL_C_STATUS)
 
 
 def duration(seconds: float) -> str:

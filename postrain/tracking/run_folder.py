@@ -1,20 +1,26 @@
 """The files of a run."""
 
 import json
+import os
 import re
 import shutil
-from collections.abc import Iterable, Mapping
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import yaml
+from filelock import FileLock, Timeout
 
 from postrain.config import Config
 from postrain.errors import PostrainError
-from postrain.files import read_text, staged
+from postrain.files import flush, read_text, remove, remove_drafts, staged, writing
+from postrain.redaction import redacted
 from postrain.tracking.checkpoints import is_checkpoint
 
+EVAL_PENDING = "eval/pending"
 _HEADER = "# The resolved config of a postrain run.\n"
 _STEP = re.compile(r"step_(\d+)(\.jsonl)?")
 
@@ -47,6 +53,28 @@ class RunFolder:
             if path.exists() and not self.checkpoints():
                 raise PostrainError(f"run.dir holds {path}, but is not the folder of a run. Choose another run.dir.")
 
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system frees the lock however its holder ends. A folder made only for the lock is removed again."""
+        self.refuse_foreign()
+        made, file = [each for each in (self.path, *self.path.parents) if not each.exists()], self.path / ".lock"
+        lock = FileLock(file, blocking=False)
+        with writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire()
+            except Timeout:
+                raise PostrainError(f"Another run is using {self.path}. Stop it, or choose another run.dir.") from None
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                if list(self.path.iterdir()) == [file]:
+                    file.unlink()
+                    for folder in made:
+                        folder.rmdir()
+            lock.release()
+
     def checkpoints(self) -> dict[int, Path]:
         return _by_step(self._checkpoints)
 
@@ -55,15 +83,18 @@ class RunFolder:
 
     def begin(self, config: Config, step: int) -> None:
         """Continues after `step`, forgetting what was logged since: those steps will run again."""
+        for folder in (self.path, self.adapter, self._samples, self._checkpoints):
+            remove_drafts(folder)
+        for number, path in self.checkpoints().items():
+            if number > step:  # the run would have gone on from it, were it not damaged
+                path.rename(path.with_name(f"damaged_{path.name}_{time.strftime('%Y-%m-%d_%H-%M-%S')}"))
         with staged(self.config) as draft:
-            draft.write_text(_HEADER + yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True), "utf-8")
-        kept = [line for line in self.read_metrics() if step and line["step"] <= step]
-        _write_lines(self.metrics, kept)
-        for number, path in _by_step(self._samples).items():
+            text = yaml.safe_dump(redacted(asdict(config)), sort_keys=False, allow_unicode=True)
+            draft.write_text(_HEADER + text, "utf-8")
+        _write_lines(self.metrics, [line for line in self.read_metrics() if step and line["step"] <= step])
+        for number, path in self.sample_files().items():
             if number > step:
                 path.unlink()
-        for unfinished in self._checkpoints.glob(".step_*"):
-            shutil.rmtree(unfinished)
 
     def read_metrics(self) -> list[dict[str, Any]]:
         if not self.metrics.exists():
@@ -75,8 +106,24 @@ class RunFolder:
             raise PostrainError(f"{self.metrics} has a damaged line, {error.doc!r:.60}. Remove it.") from None
 
     def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
-        with self.metrics.open("a", encoding="utf-8") as file:
-            file.write(json.dumps({"step": step, **metrics}) + "\n")
+        with writing(self.metrics):
+            size = self.metrics.stat().st_size
+            try:
+                with self.metrics.open("a", encoding="utf-8") as file:
+                    file.write(json.dumps({"step": step, **metrics}) + "\n")
+                flush(self.metrics)
+            except OSError:  # a full disk takes a part of the line
+                os.truncate(self.metrics, size)
+                raise
+
+    def awaits_evaluation(self, step: int) -> bool:
+        return any(line["step"] == step and EVAL_PENDING in line for line in self.read_metrics())
+
+    def log_evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Adds to the step's line, which is the last if it has one."""
+        lines = {line["step"]: line for line in self.read_metrics()}
+        if line := {key: value for key, value in lines.get(step, {}).items() if key != EVAL_PENDING} | dict(metrics):
+            _write_lines(self.metrics, (lines | {step: {"step": step, **line}}).values())
 
     def log_samples(self, step: int, samples: Iterable[Mapping[str, Any]]) -> None:
         _write_lines(self._samples / f"{_name(step)}.jsonl", samples)
@@ -91,7 +138,8 @@ class RunFolder:
         """The guard may be wrong, so they are moved and not deleted."""
         for step, path in reversed(self.checkpoints().items()):
             if step > after:
-                path.rename(self.abandoned(rollback).path / path.name)
+                remove(target := self.abandoned(rollback).path / path.name)  # from a rollback that was cut short
+                path.rename(target)
 
     def archive(self, rollback: int) -> None:
         """Keeps the metrics and the last samples of what a rollback is about to undo."""

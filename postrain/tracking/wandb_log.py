@@ -11,6 +11,7 @@ from typing import Any
 from postrain.config import Config
 from postrain.errors import first_line
 from postrain.files import read_text, staged
+from postrain.redaction import redacted
 from postrain.tracking.console import say
 from postrain.tracking.run_folder import RunFolder
 
@@ -67,10 +68,13 @@ def _open_run(wandb: Any, config: Config, folder: RunFolder, group: str | None) 
         resume="allow",
         name=folder.path.name if group else f"{config.run.name}/{folder.path.name}",
         group=group,
-        config=asdict(config),
+        config=redacted(asdict(config)),
         allow_val_change=True,
         dir=folder.path,
         mode=mode,
         reinit="create_new",
-        settings=wandb.Settings(silent=True, console="off", finish_timeout=_CLOSE_SECONDS / 2),
+        # Its metadata would hold the command line and the git remote, either of which may have a token in it.
+        settings=wandb.Settings(
+            silent=True, console="off", finish_timeout=_CLOSE_SECONDS / 2, x_disable_meta=True, disable_git=True
+        ),
     )

@@ -4,7 +4,6 @@ Each rank writes what it owns as a safetensors file that notes where its experts
 reads those at any layout, and unpickles nothing.
 """
 
-import json
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,7 +17,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from postrain.errors import PostrainError
-from postrain.tracking.checkpoints import SavedPart, file_checksum, read_digests
+from postrain.files import flush
+from postrain.tracking.checkpoints import SavedPart, file_checksum, read_digests, shard_metadata
 from postrain.trainer.lora import Lora
 from postrain.trainer.optimizer import Optimizer
 
@@ -60,9 +60,9 @@ def write(folder: Path, state: State) -> SavedPart:
     if not state:
         return SavedPart({}, {})
     path = folder / f"shard-{dist.get_rank() + 1:05d}-model-00001-of-00001.safetensors"
-    offsets = {key: {"saved_offsets": [offset or 0, 0, 0]} for key, (_, offset) in state.items()}
-    metadata = {"format": "pt", "DCP_VERSION": "1.0", "DCP_SHARDING_INFO": json.dumps(offsets)}
+    metadata = shard_metadata({key: offset or 0 for key, (_, offset) in state.items()})
     save_file({key: tensor for key, (tensor, _) in state.items()}, path, metadata)
+    flush(path)
     digests = {key: dict(enumerate(_digests(tensor), offset or 0)) for key, (tensor, offset) in state.items()}
     return SavedPart({path.name: file_checksum(path)}, digests)
 

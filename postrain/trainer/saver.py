@@ -10,6 +10,7 @@ import torch.distributed as dist
 from safetensors import SafetensorError
 
 from postrain.errors import PostrainError
+from postrain.files import draft_of, publish
 from postrain.tracking.checkpoints import Order, SavedPart, remove_checkpoint, write_manifest
 from postrain.trainer import checkpoint
 
@@ -35,16 +36,14 @@ class Saver:
         return self._writing is None
 
     def _write(self, order: Order, state: checkpoint.State, write_adapter: Callable[[], None] | None) -> None:
-        draft = order.folder.with_name(f".{order.folder.name}.draft")
+        draft = draft_of(order.folder, "ranks")
         mine: SavedPart | str
         try:
             draft.mkdir(parents=True, exist_ok=True)
             mine = checkpoint.write(draft, state)
             state.clear()
-            if write_adapter:  # before the checkpoint exists, so that a run that resumes finds everything written
-                write_adapter()
         except (OSError, SafetensorError) as error:
-            mine = f"Could not save {order.folder}: {error}"
+            mine = str(error)
         parts: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(parts, mine, self._group)
         if dist.get_rank() > 0:
@@ -53,7 +52,11 @@ class Saver:
             if faults := [part for part in parts if isinstance(part, str)]:
                 raise PostrainError(faults[0])
             write_manifest(draft, order.manifest, parts)
-            draft.rename(order.folder)
+            if write_adapter:  # before the checkpoint exists, so that a run that resumes finds everything written
+                write_adapter()
+            publish(draft, order.folder)
+        except (OSError, PostrainError) as error:
+            raise PostrainError(f"Could not save {order.folder}, and kept the checkpoints before it. {error}") from None
         finally:
             shutil.rmtree(draft, ignore_errors=True)
         for folder in order.obsolete:

@@ -16,7 +16,8 @@ from postrain.adapter.spec import AdapterSpec, Probe, Shard
 from postrain.algo.loss import estimate_kl
 from postrain.algo.recipe import Recipe
 from postrain.config import Config, changed
-from postrain.cpu.sharing import return_free_memory, share
+from postrain.cpu.sharing import share
+from postrain.heap import return_free_memory
 from postrain.memory.audit import Audit, audit
 from postrain.memory.footprint import ADAPTER, GRADIENTS, OPTIMIZER
 from postrain.models.layout import Layout
@@ -109,7 +110,9 @@ class Trainer:
         return self.lora.shard(layers, probe).on_host(self.dtype)
 
     def open_channel(self, *arguments: Any) -> None:
-        self.channel = Channel(self.ranks.device, self.dtype, *arguments)
+        if hasattr(self, "channel"):
+            self.channel.abort()
+        self.channel: Channel = Channel(self.ranks.device, self.dtype, *arguments)
 
     def post_adapter(self, layers: range, probe: Probe | None) -> Parcel:
         return self.channel.post(self.lora.shard(layers, probe))

@@ -1,8 +1,12 @@
 import copy
 import json
+import pickle
+from itertools import pairwise
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
@@ -85,3 +89,34 @@ def test_shards_that_repeat_an_expert_block_are_refused(spec):
     halves = {name: value[:4] for name, value in adapter.items() if spec.factors[name].per_expert}
     with pytest.raises(PostrainError, match=r"from expert 0, .* from expert 0"):
         spec.assemble([Shard(adapter | halves), Shard(halves)])
+
+
+def blocks(cuts):
+    return [range(start, stop) for start, stop in pairwise(sorted({0, *cuts, 8}))]
+
+
+@given(st.booleans(), st.sets(st.integers(1, 7)), st.sets(st.integers(1, 7)), st.integers(0, 3), st.randoms())
+def test_any_split_by_expert_and_stage_reshards_to_any_other(models, tmp_path_factory, shared, ours, theirs, cut, rng):
+    layout = "shared_outer" if shared else "per_expert"
+    spec = spec_for(
+        models("glm", "experts"), make_config(lora__expert_layout=layout, lora__targets=["o_proj", "experts"])
+    )
+    adapter, folder = random_adapter(spec), tmp_path_factory.mktemp("resharded")
+
+    def part(factors, experts):
+        return {n: adapter[n][experts.start : experts.stop] if f.per_expert else adapter[n] for n, f in factors.items()}
+
+    shards = [
+        Shard(part({n: f for n, f in spec.factors_of(stage).items() if f.per_expert or not own.start}, own), own.start)
+        for stage in (range(cut), range(cut, 4))
+        for own in blocks(ours)
+    ]
+    shards = [pickle.loads(pickle.dumps(shard)) for shard in rng.sample(shards, len(shards)) if shard.tensors]
+    save_adapter(folder, spec, spec.assemble(shards), "tiny")
+    file = AdapterFile(folder, spec)
+    for experts in blocks(theirs):
+        for got in (spec.assemble(shards, experts), {n: file.read(f, experts) for n, f in spec.factors.items()}):
+            assert all(torch.equal(got[name], value) for name, value in part(spec.factors, experts).items())
+    for wrong in (shards[1:], shards + shards[:1]):
+        with pytest.raises(PostrainError, match="trainer"):
+            spec.assemble(wrong)

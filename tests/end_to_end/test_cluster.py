@@ -17,6 +17,7 @@ from postrain.cluster.start import LOOPBACK, actor_environment, prepare_home
 from postrain.models.quantize import quantize_model
 from postrain.models.tiny import TINY_GLM, write_random_model
 from tests.support.commands import command, lines
+from tests.support.models import add_own_code
 
 # `ray start` joins a cluster only under a switch with which the rest of Ray finds its own address by connecting to a
 # public one. So only the command itself sees that switch on.
@@ -74,6 +75,7 @@ def write_guessing_model(folder):
 
 def test_the_glm_recipe_trains_on_two_nodes_with_two_replicas(cluster, tmp_path):
     write_guessing_model(tmp_path / "model")
+    ran = add_own_code(tmp_path / "model")
     rows = [{"prompt": f"What is {number} mod 2?", "solution": str(number % 2)} for number in range(10)]
     (tmp_path / "sums.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     overrides = f"""
@@ -89,3 +91,6 @@ def test_the_glm_recipe_trains_on_two_nodes_with_two_replicas(cluster, tmp_path)
     assert any(line["grad_norm"] > 0 for line in steps)
     audits = json.loads((tmp_path / "run/memory.json").read_text())["after_first_step"]
     assert audits.keys() == {"trainer-0", "trainer-1", "rollout-0-0", "rollout-1-0"}
+    assert not ran.exists()
+    token = os.environ["RAY_AUTH_TOKEN"].encode()
+    assert not [path for path in (tmp_path / "run").rglob("*") if path.is_file() and token in path.read_bytes()]

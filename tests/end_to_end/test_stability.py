@@ -1,18 +1,29 @@
-"""Real runs of the tiny model, healthy and collapsing, one after another on the same engines."""
+"""Real runs of the tiny model, healthy, collapsing and disturbed, one after another on the same engines."""
 
+import itertools
+import os
+import signal
 from pathlib import Path
 
 import pytest
+import ray
 import torch
 from safetensors.torch import load_file
 
 from benchmarks.guard_campaign import SCENARIOS, configure, is_right, play
+from postrain.batch import Collector
+from postrain.cluster.engines import Engines
+from postrain.cluster.faults import ActorLost
+from postrain.cluster.group import Call, Wait
 from postrain.config import changed
 from postrain.evaluation import config_of_run, evaluate
+from postrain.hydra_config import saved_config
+from postrain.job import Job
 from postrain.models import store
 from postrain.report.page import write_report
 from postrain.session import Session
-from tests.support.commands import checkpoint_tensors, lines
+from postrain.signals import Interrupted
+from tests.support.commands import checkpoint_tensors, lines, untimed_metrics
 from tests.support.reference import reference_for
 
 SEED = 100
@@ -161,3 +172,51 @@ def test_evaluation_tells_a_checkpoint_from_its_base(runs, capsys):
         for start in (None, config.lora.init_from)
     )
     assert base["pass@1"]["high"] < trained["pass@1"]["low"] < trained["reward"]["value"] <= trained["pass@4"]["value"]
+
+
+def test_a_call_that_never_ends_is_given_up_by_name(runs):
+    engines = runs.session.load(Job(saved_config(runs("learns")[1] / "config.yaml"))).engines
+    never = Call(engines.samplers[0], "generate", ray.util.placement_group([{"none": 1}]).ready())
+    with pytest.raises(ActorLost, match=r"rollout-0-0 did not finish generate within cluster\.timeout_s=4"):
+        Wait(engines.actors, timeout_s=4, silence_s=3).finish([never])  # its pulse goes on meanwhile
+
+
+def before_call(monkeypatch, owner, name, number, action):
+    """Runs `action` on the instance before the method's `number`th call."""
+    real, calls = getattr(owner, name), itertools.count(1)
+
+    def watched(self, *args):
+        if next(calls) == number:
+            action(self)
+        return real(self, *args)
+
+    monkeypatch.setattr(owner, name, watched)
+
+
+def test_async_mode_replaces_a_sampler_and_loses_no_prompt(runs, monkeypatch):
+    in_turns = runs("learns")[1]
+    before_call(monkeypatch, Engines, "generate", 4, lambda engines: os.kill(engines.samplers[0].place.pid, 9))
+    _, run = runs("learns", "replaced", run__steps=8, rollout__max_staleness=2)
+    metrics = lines(run / "metrics.jsonl")
+    assert [line["updates"] for line in metrics] == list(range(1, 9))
+    anew = [line for line in metrics[1:] if line["staleness"] == 0]
+    assert len(anew) == 1
+    assert anew[0]["mismatch/abs"] < 1e-3
+    for name in (f"samples/step_00000{step}.jsonl" for step in range(1, 9)):
+        assert [s["prompt"] for s in lines(run / name)] == [s["prompt"] for s in lines(in_turns / name)]
+
+
+def test_a_signal_saves_the_step_and_a_resume_makes_up_its_evaluation(runs, monkeypatch):
+    settings = {"run__steps": 3, "eval__every": 2, "eval__size": 4, "data__eval": "reasoning_gym:chain_sum"}
+    settings["data__generator"] = {"max_terms": 2, "max_digits": 1}
+    _, straight = runs("learns", "straight", **settings)
+    monkeypatch.setattr(runs.session, "_stop_engines", lambda: None)  # or the resume would wait for new ones
+    before_call(monkeypatch, Collector, "evaluate", 2, lambda _: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(Interrupted) as stop:
+        runs("learns", "stopped", **settings)
+    run = straight.with_name("stopped")
+    assert (stop.value.status, [path.name for path in run.glob("checkpoints/*")]) == (130, ["step_000002"])
+    assert lines(run / "metrics.jsonl")[-1]["eval/pending"]
+    runs("learns", "stopped", **settings)
+    assert untimed_metrics(run) == untimed_metrics(straight)
+    torch.testing.assert_close(checkpoint_tensors(run, 3), checkpoint_tensors(straight, 3), atol=0, rtol=0)

@@ -2,12 +2,14 @@
 
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from modelopt.torch.quantization.qtensor import NVFP4QTensor
 
 from postrain.errors import PostrainError
+from postrain.files import draft_of
 from postrain.models import store
 from postrain.models.quantize import quantize_model
 from postrain.models.weights import BaseWeights, needed_files
@@ -74,7 +76,7 @@ def test_a_truncated_weight_file_is_named(sharded):
 
 def test_an_index_cannot_name_a_file_outside_the_folder(sharded):
     (sharded / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {GATE: "../other.safetensors"}}))
-    with pytest.raises(PostrainError, match="not a file of that folder"):
+    with pytest.raises(PostrainError, match="not a safetensors file of that folder"):
         BaseWeights(sharded)
 
 
@@ -113,3 +115,15 @@ def test_a_quantized_copy_is_made_once(models):
     made = (first / "config.json").stat().st_mtime_ns
     assert store.quantized_copy(models("qwen", "bf16")) == first == store.quantized_copy(first)
     assert (first / "config.json").stat().st_mtime_ns == made
+
+
+def test_runs_that_start_together_make_one_copy_and_clear_what_a_killed_one_left(models, tmp_path, monkeypatch):
+    monkeypatch.setenv("POSTRAIN_CACHE", str(tmp_path))
+    source, calls = models("granite", "bf16"), []
+    (first := store.quantized_copy(source)).rename(draft_of(first, "killed"))
+    monkeypatch.setattr(store, "quantize_model", lambda *paths: calls.append(paths) or quantize_model(*paths))
+    with ThreadPoolExecutor(4) as threads:
+        assert set(threads.map(store.quantized_copy, [source] * 4)) == {first}
+    assert len(calls) == 1
+    assert [path for path in tmp_path.iterdir() if path.is_dir()] == [first]
+    assert_same_bytes(stored_tensors(first), stored_tensors(models("granite", "experts")))

@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 
 from postrain.errors import PostrainError
 from postrain.nvfp4.checkpoint import Checkpoint
-from postrain.nvfp4.codec import quantize
+from postrain.nvfp4.codec import Packed, quantize
 from postrain.nvfp4.ops import dequantize
 
 SCHEME = preset_name_to_scheme("NVFP4A16", ["Linear"])
@@ -94,6 +94,17 @@ def test_every_value_gets_the_nearest_code(seed, exponent, blocks):
     grid = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]) * steps[..., None]
     best = (weight.abs()[..., None] - grid).abs().amin(-1)
     assert ((dequantize(packed, torch.float32) - weight).abs() <= best + 1e-5 * steps).all()
+
+
+@given(
+    st.binary(min_size=32, max_size=32), st.lists(st.integers(0, 0x7E), min_size=4, max_size=4), st.integers(-20, 20)
+)
+def test_any_bytes_decode_as_modelopt_decodes_them(codes, scales, exponent):
+    codes, scale = torch.tensor(list(codes), dtype=torch.uint8).view(2, 16), torch.tensor(1.3 * 2.0**exponent)
+    scales = torch.tensor(scales, dtype=torch.uint8).view(torch.float8_e4m3fn).view(2, 2)
+    theirs = NVFP4QTensor(torch.Size([2, 32]), torch.float32, codes.clone())
+    want = theirs.dequantize(torch.float32, scale=scales, double_scale=scale, block_sizes={-1: 16})
+    torch.testing.assert_close(dequantize(Packed(codes, scales, scale), torch.float32), want, atol=0, rtol=1e-6)
 
 
 @pytest.mark.parametrize("scheme", ["NVFP4_AWQ", "NVFP4_SVD", "MIXED_PRECISION", "FP8"])

@@ -11,7 +11,7 @@ TIMED = ("time/", "tokens_per_s/")
 NO_CHECKS = ("checks.serving=false", "checks.longest_step=false", "checks.audit=false")
 
 
-def command(module, *arguments, cwd, prefix=(), fails=False, **environment):
+def command(module, *arguments, cwd, prefix=(), fails=False, timeout=600, **environment):
     """What `python -m module` printed."""
     result = subprocess.run(
         [*map(str, prefix), sys.executable, "-m", module, *map(str, arguments)],
@@ -20,7 +20,7 @@ def command(module, *arguments, cwd, prefix=(), fails=False, **environment):
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-        timeout=600,
+        timeout=timeout,
     )
     assert bool(result.returncode) == fails, result.stdout
     assert "Traceback" not in result.stdout, result.stdout

@@ -97,6 +97,15 @@ def rewrite(source, destination, change_tensors=None, change_config=None):
     return destination
 
 
+def add_own_code(folder):
+    """As a model does that needs trust_remote_code. Returns the file that its code would make."""
+    (folder / "theirs.py").write_text(f"open({str(folder / 'ran')!r}, 'w')")
+    classes = {"AutoConfig": "theirs.A", "AutoModelForCausalLM": "theirs.B", "AutoTokenizer": ["theirs.C", None]}
+    for path in (folder / "config.json", folder / "tokenizer_config.json"):
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"auto_map": classes}))
+    return folder / "ran"
+
+
 def _as_nvidia(source, destination):
     """Declares 4-bit activations and an FP8 KV cache, in hf_quant_config.json only, with an incomplete ignore list."""
 

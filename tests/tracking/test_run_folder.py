@@ -1,3 +1,5 @@
+import resource
+
 import pytest
 
 from postrain.config import Config
@@ -28,3 +30,17 @@ def test_a_folder_with_someone_elses_config_is_refused(tmp_path):
 def test_terminal_escapes_are_shown_as_text(capsys):
     say("a\x1b[2J\x9b\rb")
     assert capsys.readouterr().out == "a\\x1b[2J\\x9b\\rb\n"
+
+
+def test_a_line_that_does_not_fit_on_the_disk_is_taken_back(tmp_path):
+    folder, limits = RunFolder(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
+    folder.begin(Config(), 0)
+    folder.log_metrics(1, {"loss": 1})
+    before = folder.metrics.read_text()
+    with pytest.raises(PostrainError, match=r"Cannot write .*metrics\.jsonl"):
+        try:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) + 5, limits[1]))
+            folder.log_metrics(2, {"loss": 2})
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert folder.metrics.read_text() == before

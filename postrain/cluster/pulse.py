@@ -1,0 +1,30 @@
+"""Each actor counts seconds into Ray's key-value store, which tells a frozen process from a busy one."""
+
+import itertools
+import threading
+import time
+from contextlib import suppress
+
+from ray.exceptions import RayError
+from ray.experimental import internal_kv
+
+from postrain.errors import PostrainError, first_line
+
+_NAMESPACE, _BEAT_S = "postrain", 1.0
+
+
+def start_beating(key: str) -> None:
+    def beat() -> None:
+        for count in itertools.count():
+            with suppress(RayError):
+                internal_kv._internal_kv_put(key, str(count), namespace=_NAMESPACE)
+            time.sleep(_BEAT_S)
+
+    threading.Thread(target=beat, daemon=True).start()
+
+
+def last_beat(key: str) -> bytes | None:
+    try:
+        return internal_kv._internal_kv_get(key, namespace=_NAMESPACE)
+    except RayError as error:
+        raise PostrainError(f"Ray's head does not answer: {first_line(error)}") from None

@@ -1,0 +1,81 @@
+"""Finds the checkpoint that a run goes on from, and says what has changed since."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from postrain.config import Config, flattened
+from postrain.errors import PostrainError
+from postrain.files import read_yaml
+from postrain.redaction import redacted
+from postrain.tracking.checkpoints import Damaged, Manifest, read_manifest
+from postrain.tracking.console import say
+from postrain.tracking.run_folder import RunFolder
+
+_ABSENT = object()
+_DATA_KEYS = ("train", "weights", "subset", "train_split", "generator", "generator_size")
+Changes = dict[str, tuple[Any, Any]]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A checkpoint or adapter that a run starts from."""
+
+    folder: Path
+    manifest: Manifest | None
+
+
+def newest_whole(folder: RunFolder) -> Origin | None:
+    faults: list[Damaged] = []
+    for step, path in reversed(folder.checkpoints().items()):
+        try:
+            manifest = read_manifest(path)
+        except Damaged as fault:
+            faults.append(fault)
+            continue
+        if manifest.progress.step != step:
+            raise PostrainError(f"{path} holds step {manifest.progress.step}. Give it its own name, or move it away.")
+        for each in faults:
+            say(f"Warning: {each}\nFalling back to {path.name}. The steps after it are lost, and will run again.")
+        return Origin(path, manifest)
+    if faults:
+        raise PostrainError(f"{faults[0]}\nNo checkpoint before it is whole. Restore it, or choose another run.dir.")
+    return None
+
+
+def _at(values: Any, key: str) -> Any:
+    for part in key.split("."):
+        values = values.get(part, _ABSENT) if isinstance(values, dict) else _ABSENT
+    return values
+
+
+def changes_since(folder: RunFolder, config: Config) -> Changes:
+    """Each setting's old and new value, where they differ. One that postrain did not have then is no change."""
+    before, now = read_yaml(folder.config) if folder.config.exists() else {}, redacted(asdict(config))
+    pairs = {key: (_at(before, key), _at(now, key)) for key in flattened(config) if key != "run.dir"}
+    return {key: (old, new) for key, (old, new) in pairs.items() if old is not _ABSENT and old != new}
+
+
+def show_changes(changes: Changes, config: Config) -> None:
+    if changes:
+        say("Changed since the run last started:")
+    for key, pair in changes.items():
+        say(f"  {key}: " + " -> ".join(json.dumps(value, ensure_ascii=False, default=str) for value in pair))
+    settings = flattened(config)
+    decaying = [key.removesuffix(".decay") for key in settings if key.endswith(".decay") and settings[key] != "none"]
+    for name in decaying:
+        if "run.steps" in changes and settings[f"{name}.end"] is None:
+            say(f"Warning: {name} ends at run.steps, and so jumps. {name}.end={changes['run.steps'][0]} keeps it.")
+
+
+def require_same_data(origin: Origin, fingerprint: str, changes: Changes) -> None:
+    """A position in the data means nothing in other data. A file may move, though, and a bad row may be mended."""
+    if origin.manifest is None or origin.manifest.data_fingerprint in (None, fingerprint):
+        return
+    if keys := [key for key in changes if key.removeprefix("data.") in _DATA_KEYS]:
+        raise PostrainError(
+            f"With another {keys[0]}, the run cannot go on from its position in the data. Restore it, or start a new "
+            f"run.dir with lora.init_from={origin.folder}"
+        )
+    say(f"Warning: the training data has changed since {origin.folder.name}. Some prompts may repeat or be skipped.")

@@ -1,0 +1,74 @@
+"""Requests to stop: Ctrl-C, SIGTERM, and SIGUSR1, which launch/slurm.sh has Slurm send before the time limit."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from concurrent.futures import CancelledError
+from contextlib import contextmanager, suppress
+
+REQUEUE_STATUS, CTRL_C_STATUS = 75, 130
+STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+_received: list[int] = []
+_deferring: list[bool] = []  # one for each `caught` that is open
+
+
+class Interrupted(KeyboardInterrupt):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def pending() -> bool:
+    return bool(_received)
+
+
+def _handle(number: int, _frame: object) -> None:
+    first, insists = not _received, number == signal.SIGINT and number in _received
+    _received.append(number)
+    if insists or (first and not _deferring[-1]):
+        raise KeyboardInterrupt
+    if first:
+        hint = b" Ctrl-C again stops it at once." if number == signal.SIGINT else b""
+        with suppress(OSError):  # not print(), which this handler may have interrupted
+            os.write(2, b"Saving before the run stops.%b\n" % hint)
+
+
+@contextmanager
+def caught(defer: bool) -> Iterator[None]:
+    """Ends in `Interrupted` if a signal came. With `defer` the block goes on, and is to watch `pending`."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    _deferring.append(defer)
+    handlers = {number: signal.signal(number, _handle) for number in STOPS}
+    try:
+        yield
+        if _received:
+            raise CancelledError
+    except (Exception, KeyboardInterrupt) as error:
+        if not _received or isinstance(error, Interrupted):
+            raise
+        status = CTRL_C_STATUS if signal.SIGINT in _received else REQUEUE_STATUS
+        fault = "" if isinstance(error, CancelledError | KeyboardInterrupt) else f"Error: {error}\n"
+        raise Interrupted(status, f"{fault}Stopped by {signal.Signals(_received[0]).name}.") from error
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        _deferring.pop()
+        if not _deferring:
+            _received.clear()
+
+
+@contextmanager
+def shielding() -> Iterator[None]:
+    """Processes started in this block never see these signals, and a handler that it installs is taken back."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOPS)
+    handlers = {number: signal.getsignal(number) for number in STOPS}
+    try:
+        yield
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)

@@ -1,0 +1,84 @@
+"""Safetensors files. The format has no checksum, so postrain puts one into the metadata of those that it writes."""
+
+import hashlib
+import json
+import math
+import re
+import zlib
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from postrain.errors import PostrainError
+
+FLOATS = ("F32", "BF16", "F16")
+_METADATA, _CHECKSUM = "__metadata__", "postrain_crc32"
+_TYPE_NAMES = {
+    torch.float32: "F32",
+    torch.bfloat16: "BF16",
+    torch.float16: "F16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.uint8: "U8",
+}
+_HUB_BLOB = re.compile(r"blobs/([0-9a-f]{64})$")
+_CHUNK_BYTES = 1 << 24
+
+
+def open_safetensors(path: Path) -> Any:
+    try:
+        return safe_open(path, framework="pt")
+    except FileNotFoundError:
+        raise PostrainError(f"{path} is missing.") from None
+    except (SafetensorError, OSError) as error:
+        raise PostrainError(f"{path} is truncated or damaged ({error}). Download or copy it again.") from None
+
+
+def _header(entries: dict[str, Any], checksum: int) -> bytes:
+    encoded = json.dumps({_METADATA: {"format": "pt", _CHECKSUM: f"{checksum:08x}"}, **entries}).encode()
+    encoded = encoded.ljust(8 * math.ceil(len(encoded) / 8))
+    return len(encoded).to_bytes(8, "little") + encoded
+
+
+def _entries_checksum(entries: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(entries).encode())
+
+
+def write_tensors(path: Path, tensors: Callable[[], Iterable[tuple[str, Tensor]]]) -> None:
+    """Passes over the tensors twice, so they need not all be in memory. Wider types come first, to stay aligned."""
+    entries, end = {}, 0
+    for name, tensor in tensors():
+        start, end = end, end + tensor.nbytes
+        entries[name] = {"dtype": _TYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, end]}
+    checksum = _entries_checksum(entries)
+    with path.open("wb") as file:
+        file.seek(len(_header(entries, 0)))
+        for _, tensor in tensors():
+            content = tensor.contiguous().view(-1).view(torch.uint8).numpy().data
+            checksum = zlib.crc32(content, checksum)
+            file.write(content)
+        file.seek(0)
+        file.write(_header(entries, checksum))
+
+
+def verify_tensors(path: Path) -> None:
+    """Against postrain's checksum, or the hub's, after which its cache names a file. Any other file passes."""
+    with open_safetensors(path) as opened, path.open("rb") as file:
+        if recorded := (opened.metadata() or {}).get(_CHECKSUM):
+            entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            del entries[_METADATA]
+            checksum = _entries_checksum(entries)
+            while chunk := file.read(_CHUNK_BYTES):
+                checksum = zlib.crc32(chunk, checksum)
+            intact = recorded == f"{checksum:08x}"
+        else:
+            blob = _HUB_BLOB.search(str(path.readlink())) if path.is_symlink() else None
+            intact = not blob or hashlib.file_digest(file, "sha256").hexdigest() == blob[1]
+    if not intact:
+        raise PostrainError(
+            f"{path} is damaged: it does not match its checksum. Replace it, or if it was edited on purpose, "
+            "set checks.weights=false."
+        )

@@ -1,0 +1,27 @@
+import signal
+
+import pytest
+
+from postrain import signals
+from postrain.tracking.console import reported
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 75), (signal.SIGUSR1, 75), (signal.SIGINT, 130)])
+@pytest.mark.parametrize("defer", [False, True])
+def test_a_signal_ends_the_program_with_its_status_at_once_or_after_the_block(number, status, defer):
+    before, went_on = signal.getsignal(number), False
+    with pytest.raises(SystemExit) as end, reported(), signals.caught(defer=False), signals.caught(defer):
+        signal.raise_signal(number)
+        went_on = signals.pending()
+    assert (end.value.code, went_on) == (status, defer)
+    assert (signal.getsignal(number), signals.pending()) == (before, False)
+
+
+@pytest.mark.parametrize(("number", "waits"), [(signal.SIGTERM, True), (signal.SIGINT, False)])
+def test_only_a_second_ctrl_c_does_not_wait_for_the_save(number, waits):
+    saved = False
+    with pytest.raises(signals.Interrupted), signals.caught(defer=True):
+        signal.raise_signal(number)
+        signal.raise_signal(number)
+        saved = True
+    assert saved == waits
