@@ -3,9 +3,11 @@
 import logging
 import os
 import secrets
+import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -60,7 +62,7 @@ def connected(address: str | None, processes: int) -> Iterator[dict[str, str]]:
     """Yields the environment variables that actors must set."""
     on_loopback = address is None or address.startswith((f"{LOOPBACK}:", "localhost:"))
     environment = actor_environment(on_loopback)
-    with _environment(environment), tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as home:
+    with _environment(environment), ExitStack() as stack:
         # Ray has read the variable for this when it was imported, before the config was known.
         ray_constants.ENABLE_RAY_CLUSTER = not on_loopback
         quiet = {"log_to_driver": False, "logging_level": logging.ERROR}
@@ -69,42 +71,36 @@ def connected(address: str | None, processes: int) -> Iterator[dict[str, str]]:
             with shielding(), patch("ray._private.utils.set_sigterm_handler"):
                 if address is None:
                     environment["HOME"] = str(Path.home())
-                    _start_private(Path(home), num_cpus=processes, **quiet)
+                    stack.enter_context(_private_ray(num_cpus=processes, **quiet))
                 else:
                     ray.init(address, **quiet)
+                    stack.callback(ray.shutdown)
         except (OSError, ValueError, RuntimeError) as error:
             what = f"join cluster.address={address}" if address else "start Ray"
             raise PostrainError(f"Could not {what}: {first_line(error)}") from None
+        yield environment
+
+
+@contextmanager
+def _private_ray(**settings: Any) -> Iterator[None]:
+    with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as home:
+        prepare_home(Path(home))
+        token = Path(home) / ".ray" / "auth_token"  # this run's own keeps the machine's other users out
+        token.parent.mkdir(0o700)
+        token.touch(0o600)
+        token.write_text(_TOKEN)
+        with _environment({"HOME": home}):
+            ray.init("local", _node_ip_address=LOOPBACK, _temp_dir=home, include_dashboard=False, **settings)
+        node = ray._private.worker._global_node
+        kill_daemons = node.kill_all_processes  # Ray would wait for each after a SIGTERM, which they do not see
+        node.kill_all_processes = lambda **_: kill_daemons(check_alive=False, allow_graceful=False, wait=True)
+        daemons = [psutil.Process(daemon.pid) for _, daemon in node.live_processes()]
+        pids = [str(child.pid) for daemon in daemons for child in daemon.children(recursive=True)]
+        janitor = subprocess.Popen(
+            [sys.executable, "-m", "postrain.cluster.janitor", home, *pids], stdin=subprocess.PIPE
+        )
         try:
-            yield environment
+            yield
         finally:
-            if address is None:
-                _stop_private()
-            else:
-                ray.shutdown()
-
-
-def _start_private(home: Path, **settings: Any) -> None:
-    prepare_home(home)
-    token = home / ".ray" / "auth_token"  # this run's own keeps the machine's other users out
-    token.parent.mkdir(0o700)
-    token.touch(0o600)
-    token.write_text(_TOKEN)
-    with _environment({"HOME": str(home)}):
-        ray.init("local", _node_ip_address=LOOPBACK, _temp_dir=str(home), include_dashboard=False, **settings)
-
-
-def _stop_private() -> None:
-    """Ray would send its daemons a SIGTERM, which they do not see, and leave their children to notice."""
-    node, family = ray._private.worker._global_node, []
-    for _, daemon in node.live_processes():
-        with suppress(psutil.NoSuchProcess):
-            family += psutil.Process(daemon.pid).children(recursive=True)
-    kill_daemons = node.kill_all_processes
-    node.kill_all_processes = lambda **_: kill_daemons(check_alive=False, allow_graceful=False, wait=True)
-    try:
-        ray.shutdown()
-    finally:
-        for process in family:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
+            ray.shutdown()
+            janitor.communicate()

@@ -133,7 +133,7 @@ class Experts:
 
 def constants(part: Any, prefix: str = "") -> dict[str, Any]:
     """Every number in an `Architecture`, by dotted name."""
-    found = {}
+    found: dict[str, Any] = {}
     for each in fields(part):
         if is_dataclass(value := getattr(part, each.name)):
             found |= constants(value, f"{prefix}{each.name}.")

@@ -129,4 +129,4 @@ def read_manifest(folder: Path) -> Manifest:
         if file_checksum(folder / name) != checksum:
             raise Damaged(f"{folder / name} is damaged: its checksum has changed.")
     stored = {each.name: content[each.name] for each in fields(Manifest) if each.name in content}
-    return Manifest(**stored | {"progress": Progress(**content["progress"])})
+    return Manifest(Progress(**stored.pop("progress")), **stored)
