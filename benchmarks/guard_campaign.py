@@ -17,9 +17,9 @@ from statistics import fmean
 from typing import Any
 
 from postrain.config import Config, changed
+from postrain.guarding import GuardStop
 from postrain.hydra_config import load_config
 from postrain.session import Session
-from postrain.supervisor import GuardStop
 from postrain.tracking.events import Event, read_events
 from postrain.tracking.run_folder import RunFolder
 

@@ -69,7 +69,7 @@ def measure(config: Config, folder: Path, tokens: int) -> int:
     Path("/proc/self/clear_refs").write_text("5")  # the peak so far counts the mapped files, which are page cache
     ids = torch.randint(256, (tokens,)).tolist()
     sample = Sample(ids[:1], Completion(ids[1:], [-5.5] * (tokens - 1), "length", 0), -1.0)
-    metrics = trainer.train_step([sample], step=1)
+    metrics = trainer.train_step([[sample]], step=1)
     assert metrics["grad_norm"] > 0
     return resident("VmHWM") - before
 

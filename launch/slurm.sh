@@ -41,8 +41,8 @@ fi
 
 # Slurm warns this shell 15 minutes before the time limit. That must be enough for one update and one save.
 python -m postrain.run "$@" &
-driver=$! warned=
-trap 'warned=1; kill -USR1 "$driver" 2>/dev/null || true' USR1
+driver=$!
+trap 'kill -USR1 "$driver" 2>/dev/null || true' USR1
 trap 'kill -TERM "$driver" 2>/dev/null || true' TERM
 while kill -0 "$driver" 2>/dev/null; do
   wait "$driver" || true # a signal ends the wait early
@@ -51,7 +51,7 @@ status=0
 wait "$driver" || status=$?
 
 # 75: the run has saved, and is to go on. A job that is being cancelled stays so, and Slurm requeues a preempted one.
-if ((status == 75)) && [[ $warned || $(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T) != C* ]]; then
+if ((status == 75)) && [[ $(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T) != C* ]]; then
   scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"

@@ -29,7 +29,7 @@ def plan(arguments: argparse.Namespace) -> None:
     from postrain.hydra_config import load_config
 
     config = load_config(arguments.overrides, arguments.config_dir)
-    from postrain.job import Blueprint
+    from postrain.blueprint import Blueprint
     from postrain.memory.hardware import described
     from postrain.memory.table import table
 

@@ -1,4 +1,4 @@
-"""The one exception that commands report without a traceback."""
+"""The exception that commands report without a traceback, and helpers for its messages."""
 
 import difflib
 from collections.abc import Iterable
@@ -15,9 +15,9 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return (f"Did you mean {close[0]}? " if close else "") + f"Choose from: {', '.join(known)}."
 
 
-def some_of(names: Iterable[str], limit: int = 3) -> str:
+def some_of(names: Iterable[str]) -> str:
     """The first few of possibly thousands of names."""
-    listed = sorted(names)
+    listed, limit = sorted(names), 3
     return ", ".join(listed[:limit]) + (f" and {len(listed) - limit} more" if len(listed) > limit else "")
 
 

@@ -1,5 +1,6 @@
 """Reading users' files with errors that name them, and writing so that no reader sees half a result."""
 
+import errno
 import json
 import os
 import shutil
@@ -8,6 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+import yaml
+from filelock import FileLock
 
 from postrain.errors import PostrainError, first_line
 
@@ -34,8 +38,6 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    import yaml  # here, as the kernels import this module on machines that have only PyTorch
-
     try:
         content = yaml.safe_load(read_text(path))
     except yaml.YAMLError as error:
@@ -74,6 +76,22 @@ def writing(path: Path) -> Iterator[None]:
     except OSError as error:
         other = f" ({error.filename})" if error.filename and _DRAFT not in str(error.filename) else ""
         raise PostrainError(f"Cannot write {path}: {error.strerror}{other}.") from None
+
+
+@contextmanager
+def locking(path: Path, wait: bool) -> Iterator[None]:
+    """The system frees this lock however its holder ends. Without `wait`, a lock that is held raises `Timeout`."""
+    lock = FileLock(path, blocking=wait, fallback_to_soft=False)  # a marker file would outlast a killed run
+    try:
+        lock.acquire()
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK):
+            raise
+        raise PostrainError(f"Cannot lock {path}. Mount its file system with support for flock.") from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def draft_of(path: Path, writer: str) -> Path:

@@ -10,11 +10,11 @@ from postrain.algo.recipe import Recipe
 from postrain.batch import Collector, Metrics, records, timed
 from postrain.cluster.faults import ActorLost
 from postrain.config import as_overrides
+from postrain.guarding import Guard
 from postrain.job import Job
 from postrain.launch import Loaded
 from postrain.recovery import Recovery
 from postrain.rollouts import Rollouts
-from postrain.supervisor import Supervisor
 from postrain.tracking.checkpoints import Order
 from postrain.tracking.console import StepLines, say
 from postrain.tracking.events import Event
@@ -59,25 +59,25 @@ class Loop:
         elif warm_start := self.job.warm_start:
             self.engines.on_trainers("warm_start", warm_start.folder)
         self.folder.begin(self.config, self.progress.step)
-        self.supervisor = Supervisor(self.config, self.folder, self.progress.step)
+        self.guard = Guard(self.config, self.folder, self.progress.step)
         if self.rolled_back:
             self.engines.write_adapter(self.folder.adapter)
             self.rolled_back = False
 
     def train(self) -> Event | None:
-        """Up to the last step, a signal to stop, or a rollback."""
+        """Up to the last step, a rollback, a signal to stop, or the loss of samplers for good."""
         with closing(Rollouts(self.collector, self.recovery, self.progress)) as self.rollouts, suppress(CancelledError):
             self.evaluate_start()
             while (step := self.progress.step + 1) <= self.config.run.steps:
                 metrics = self.step(step)
                 if self.due(self.config.eval.every):
                     metrics |= self.evaluate()
-                findings = self.supervisor.observe(step, metrics)
+                findings = self.guard.observe(step, metrics)
                 self.folder.log_metrics(step, metrics)
                 self.show(metrics)
                 self.recovery.reached(step)
                 self.finish_save(wait=bool(findings or metrics["not_finite"]))  # the guard may need that checkpoint
-                if rollback := self.supervisor.act(findings):
+                if rollback := self.guard.act(findings):
                     return rollback
                 if not self.audited:
                     self.rollouts.surviving(lambda: self.loaded.audit(self.job, "after_first_step"))
@@ -87,8 +87,10 @@ class Loop:
         if self.saved_step < self.progress.step:
             self.save()
         self.finish_save(wait=True)
-        if signals.pending():
+        if self.saved_step and (signals.pending() or self.rollouts.failure):
             say(f"Step {self.saved_step} is saved. The same command with run.dir={self.folder.path} resumes the run.")
+        if self.rollouts.failure:
+            raise self.rollouts.failure
         return None
 
     def due(self, every: int) -> bool:
@@ -116,14 +118,14 @@ class Loop:
 
     def evaluate(self) -> Metrics:
         try:
-            return self.rollouts.evaluate() if self.job.task.prompts.held_out else {}
+            return self.rollouts.evaluate()
         except CancelledError:
             return {EVAL_PENDING: 1}
 
     def evaluate_start(self) -> None:
         """Before the first step, and after a step whose evaluation a signal cut short."""
         if self.progress.step == 0 or self.folder.awaits_evaluation(self.progress.step):
-            metrics = self.rollouts.evaluate() if self.job.task.prompts.held_out else {}
+            metrics = self.rollouts.evaluate()
             self.folder.log_evaluation(self.progress.step, metrics)
             if metrics:
                 self.show(metrics)
@@ -136,7 +138,7 @@ class Loop:
         """The trainer writes in the background."""
         self.finish_save(wait=True)
         step, manifest = self.progress.step, self.job.manifest(self.progress, self.loaded.fingerprint)
-        obsolete = self.supervisor.obsolete_checkpoints(step)
+        obsolete = self.guard.obsolete_checkpoints(step)
         self.engines.begin_save(Order(self.folder.checkpoint(step), manifest, self.folder.adapter, obsolete))
         self.saved_step, self.saving = step, True
 

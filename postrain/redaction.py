@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 HIDDEN = "<hidden>"
-_VARIABLE = re.compile(r"(.*_)?(TOKEN|KEY|APIKEY|SECRET|PASSWORD)")
+_VARIABLE = re.compile(r".*(TOKEN|KEY|SECRET|PASSWORD)")
 _SETTING = re.compile(r"(.*_)?((api|access|secret)_?key|(access|auth|api|hf|hub)_token|secret|password)|token", re.I)
 _IN_TEXT = re.compile(
     r"(?<=://)[^/@\s]+(?=@)"  # a URL's user and password

@@ -12,6 +12,7 @@ from postrain import signals
 from postrain.algo.recipe import objective_of
 from postrain.batch import Batch, Collector, Metrics, timed
 from postrain.cluster.faults import ActorLost, is_trainer
+from postrain.errors import PostrainError
 from postrain.recovery import Recovery
 from postrain.tracking.checkpoints import Progress
 
@@ -19,7 +20,7 @@ from postrain.tracking.checkpoints import Progress
 class Rollouts:
     """Batches that were sampled ahead are not saved. After a resume or a loss, their prompts are sampled again.
 
-    Once the run is told to stop, each method raises `CancelledError`.
+    Once the run is told to stop, or has a `failure`, each method raises `CancelledError`. The trainer can still save.
     """
 
     def __init__(self, collector: Collector, recovery: Recovery, progress: Progress) -> None:
@@ -28,21 +29,35 @@ class Rollouts:
         self._ahead: deque[Future[Batch]] = deque()
         self._thread = ThreadPoolExecutor(1)
         self._version: int | None = None  # that the samplers hold
+        self._loss: ActorLost | None = None
+        self.failure: PostrainError | None = None  # why lost samplers could not be replaced
 
     def surviving[T](self, action: Callable[[], T]) -> T:
         """Repeats an action that needs the samplers, with new ones for those that are lost."""
         while True:
-            if signals.pending():
+            if signals.pending() or self.failure:
                 raise CancelledError
             try:
-                if self._recovery.mend() or self._version is None:
+                if self._mend() or self._version is None:
                     self._begin()
                 return action()
-            except ActorLost as lost:
-                if any(map(is_trainer, lost.names)):
+            except ActorLost as loss:
+                if any(map(is_trainer, loss.names)):
                     raise
                 self._drop_ahead()
-                self._recovery.note(lost, with_trainer=False)
+                self._loss = loss
+
+    def _mend(self) -> bool:
+        try:
+            if loss := self._loss:
+                self._loss = None
+                self._recovery.note(loss, with_trainer=False)
+            return self._recovery.mend()
+        except ActorLost:
+            raise
+        except PostrainError as error:
+            self.failure = error
+            raise CancelledError from None
 
     def _begin(self) -> None:
         self._version, self._next_step, self._position = None, self._progress.step + 1, self._progress.prompts_used
@@ -95,7 +110,7 @@ class Rollouts:
             self._sync()
             return self._collector.evaluate()
 
-        return self.surviving(with_the_newest)
+        return self.surviving(with_the_newest) if self._collector.task.prompts.held_out else {}
 
     def _await_samplers(self) -> None:
         for batch in self._ahead:

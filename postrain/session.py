@@ -5,18 +5,20 @@ from typing import Any, Self
 
 from postrain.cluster.faults import ActorCrashed, ActorLost, given_up
 from postrain.config import Config, flattened
-from postrain.job import Job, folder_of
+from postrain.guarding import GuardStop
+from postrain.job import Job
 from postrain.launch import Loaded, launched
 from postrain.loop import Loop
-from postrain.supervisor import GuardStop
 from postrain.tracking.checkpoints import remove_checkpoint
 from postrain.tracking.console import say
+from postrain.tracking.run_folder import folder_of
 from postrain.tracking.wandb_log import WandbLog
 
 # Settings that loaded engines, their memory plan and their checks do not depend on.
 _FREE_SECTIONS = ("run", "optim", "algo", "guard", "wandb", "checkpoint", "data", "reward", "env")
 _FREE_KEYS = (
     "lora.init_from",
+    "cluster.restarts",
     "eval.every",
     "eval.temperature",
     "rollout.temperature",

@@ -34,6 +34,26 @@ def _handle(number: int, _frame: object) -> None:
             os.write(2, b"Saving before the run stops.%b\n" % hint)
 
 
+def _ignore(*_: object) -> None:
+    """Unlike SIG_IGN, this is not passed on to the programs that a process starts."""
+
+
+def ignore() -> None:
+    for number in STOPS:
+        signal.signal(number, _ignore)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPS)
+
+
+def _reset_after_fork() -> None:
+    """A reward or an environment must be able to terminate a process that it has forked."""
+    for number in STOPS:
+        if signal.getsignal(number) in (_handle, _ignore):
+            signal.signal(number, signal.SIG_DFL)
+
+
+os.register_at_fork(after_in_child=_reset_after_fork)
+
+
 @contextmanager
 def caught(defer: bool) -> Iterator[None]:
     """Ends in `Interrupted` if a signal came. With `defer` the block goes on, and is to watch `pending`."""

@@ -1,4 +1,4 @@
-"""Safetensors files. The format has no checksum, so postrain puts one into the metadata of those that it writes."""
+"""Safetensors files. The format has no checksum, so postrain puts one into the metadata of its models and adapters."""
 
 import hashlib
 import json
@@ -48,7 +48,7 @@ def _entries_checksum(entries: dict[str, Any]) -> int:
 
 
 def write_tensors(path: Path, tensors: Callable[[], Iterable[tuple[str, Tensor]]]) -> None:
-    """Passes over the tensors twice, so they need not all be in memory. Wider types come first, to stay aligned."""
+    """Passes over the tensors twice, so they need not all be in memory. Give wider types first, for alignment."""
     entries, end = {}, 0
     for name, tensor in tensors():
         start, end = end, end + tensor.nbytes

@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from postrain.adapter.peft import AdapterFile, save_adapter
+from postrain.blueprint import Blueprint
 from postrain.config import changed
 from postrain.errors import PostrainError
 from postrain.hydra_config import load_config
-from postrain.job import Blueprint
 from postrain.memory.hardware import Hardware
 from postrain.models import store
 from postrain.nvfp4.modelopt import stored_tensors

@@ -11,12 +11,13 @@ from torch import Tensor
 from postrain.adapter.spec import AdapterSpec, Factor, require_names
 from postrain.errors import PostrainError
 from postrain.files import read_json, staged, write_json
+from postrain.models.architecture import Projection
 from postrain.tensor_files import FLOATS, open_safetensors, write_tensors
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
 _PREFIX = "base_model.model."
-_STACKED_LEAVES = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
+STACKED_LEAVES = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 _UNSUPPORTED_OPTIONS = ("use_dora", "use_rslora", "modules_to_save", "alora_invocation_tokens", "layer_replication")
 
 
@@ -24,11 +25,16 @@ def tensor_key(module: str, side: str) -> str:
     return f"{_PREFIX}{module}.lora_{side}.weight"
 
 
+def fused_module(experts: Projection) -> str:
+    """PEFT wraps the experts' module once for each parameter: gate_up_proj inside, down_proj outside."""
+    return experts.parent + ("" if experts.leaf == "down_proj" else ".base_layer")
+
+
 def _keys(factor: Factor, stacked: bool) -> list[str]:
     """One name for each matrix of the factor, or a single name for vLLM's stacked shared-outer layout."""
     projection = factor.projection
     if stacked and projection.experts:
-        return [tensor_key(f"{projection.parent}.{_STACKED_LEAVES[projection.leaf]}", factor.side)]
+        return [tensor_key(f"{projection.parent}.{STACKED_LEAVES[projection.leaf]}", factor.side)]
     return [tensor_key(module, factor.side) for module in projection.modules()]
 
 
@@ -100,8 +106,7 @@ class AdapterFile:
         projection = factor.projection
         if not self._is_fused(factor):
             return _keys(factor, self._stacked)
-        # PEFT wraps the experts module once per parameter: gate_up_proj inside, down_proj outside.
-        return [tensor_key(projection.parent + ("" if projection.leaf == "down_proj" else ".base_layer"), factor.side)]
+        return [tensor_key(fused_module(projection), factor.side)]
 
     def _check(self, factor: Factor) -> None:
         projection, (_, height, width) = factor.projection, factor.shape

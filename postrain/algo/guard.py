@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from postrain.algo import signals
+from postrain.algo import signs
 from postrain.algo.recipe import importance_of, objective_of
-from postrain.algo.signals import History
+from postrain.algo.signs import History
 from postrain.config import Config, as_overrides
 
 _HEALTHY_BELOW = 0.5  # of an alarm's severity
@@ -53,33 +53,33 @@ def _already_raised(earlier: History, kind: str) -> bool:
 
 def examine(history: History, config: Config, repeat: bool = False) -> tuple[dict[str, float], list[Finding]]:
     """The severities to log with the last line, and the alarms: the new ones, or with `repeat` all."""
-    found = signals.read_signals(history, config.guard.window)
+    found = signs.read_signals(history, config.guard.window)
     step, findings = int(history[-1]["step"]), []
-    for kind, signal in found.items():
-        if signal.severity >= 1 and (repeat or not _already_raised(history[:-1], kind)):
-            before_signs = step - signal.steps - 1 - config.rollout.max_staleness
+    for kind, sign in found.items():
+        if sign.severity >= 1 and (repeat or not _already_raised(history[:-1], kind)):
+            before_signs = step - sign.steps - 1 - config.rollout.max_staleness
             healthy = max(0, min(last_healthy_version(history[:-1], kind, config.guard.window), before_signs))
             suspects = [line for line in history if healthy < line["step"] <= max(healthy + 1, step - 1)]
-            findings.append(Finding(kind, step, signal.evidence, *_blame(kind, suspects, config), healthy))
-    return {f"guard/{kind}": signal.severity for kind, signal in found.items()}, findings
+            findings.append(Finding(kind, step, sign.evidence, *_blame(kind, suspects, config), healthy))
+    return {f"guard/{kind}": sign.severity for kind, sign in found.items()}, findings
 
 
 def _blame(kind: str, suspects: History, config: Config) -> tuple[str, dict[str, Any]]:
     def mean(key: str) -> float:
         return fmean(line.get(key, 0.0) for line in suspects)
 
-    if kind == signals.MISMATCH:
+    if kind == signs.MISMATCH:
         cause = "the engines round differently."
         if not config.algo.routing_replay:
             cause += " If they choose different experts, algo.routing_replay=true helps."
         return cause, {"algo.importance.mode": "truncate"} if importance_of(config).mode == "none" else {}
-    if kind == signals.NOT_FINITE and not objective_of(config).scale_advantages and mean("reward/std") > _HUGE_REWARD:
+    if kind == signs.NOT_FINITE and not objective_of(config).scale_advantages and mean("reward/std") > _HUGE_REWARD:
         return "rewards too large for advantages that are not scaled.", {"algo.scale_advantages": True}
     steps = f"steps {suspects[0]['step']:.0f} to {suspects[-1]['step']:.0f}"
     term = max(_NAMES, key=lambda term: mean(f"grad_share/{term}"))
-    share, spreading = mean(f"grad_share/{term}"), kind in (signals.EXPLOSION, signals.LENGTH)
+    share, spreading = mean(f"grad_share/{term}"), kind in (signs.EXPLOSION, signs.LENGTH)
     enough = _BLAMED_SHARE_OF_BONUS if term == "entropy" and spreading else _BLAMED_SHARE
-    if share >= enough and kind != signals.COLLAPSE:  # both terms raise the entropy of a policy that has none
+    if share >= enough and kind != signs.COLLAPSE:  # both terms raise the entropy of a policy that has none
         cause = f"the {_NAMES[term]}, which made {share:.0%} of the gradient in {steps}."
         if (agreeing := mean("reward/zero_variance")) >= 0.5:
             cause += (
@@ -91,7 +91,7 @@ def _blame(kind: str, suspects: History, config: Config) -> tuple[str, dict[str,
         cause = f"weight decay: learning rate x decay adds up to {shrinkage:.2g} in {steps}."
         return cause, {"optim.weight_decay": 0.0}
     paid = suspects[-1]["reward/mean"] >= mean("reward/mean") - 1e-9  # or length is only a symptom
-    if kind == signals.LENGTH and paid and not objective_of(config).overlong_tokens:
+    if kind == signs.LENGTH and paid and not objective_of(config).overlong_tokens:
         cause = "the reward favours long completions, or does not mind unfinished ones."
         return cause, {"algo.overlong_tokens": max(1, config.rollout.max_tokens // 2)}
     cause = f"steps that are too large: no regularizer accounts for the updates of {steps}."

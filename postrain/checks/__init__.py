@@ -1,1 +1,1 @@
-"""Proofs that the loaded engines can do the run, made before any sampling is paid for."""
+"""Proofs that the loaded engines can do the run."""

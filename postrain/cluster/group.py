@@ -64,7 +64,7 @@ class Wait:
                 continue
             waited += _POLL_S
             for call in waiting.values():
-                name, beat = call.actor.name, last_beat(call.actor.place.pulse)
+                name, beat = call.actor.name, last_beat(call.actor.place.pulse, min(self.silence_s, self.timeout_s))
                 if name not in beats or beats[name][0] != beat:
                     beats[name] = beat, waited
                 elif waited - beats[name][1] >= self.silence_s:

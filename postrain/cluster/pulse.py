@@ -10,7 +10,7 @@ from ray.experimental import internal_kv
 
 from postrain.errors import PostrainError, first_line
 
-_NAMESPACE, _BEAT_S = "postrain", 1.0
+_NAMESPACE, _BEAT_S = b"postrain", 1.0
 
 
 def start_beating(key: str) -> None:
@@ -23,8 +23,8 @@ def start_beating(key: str) -> None:
     threading.Thread(target=beat, daemon=True).start()
 
 
-def last_beat(key: str) -> bytes | None:
+def last_beat(key: str, timeout: float) -> bytes | None:
     try:
-        return internal_kv._internal_kv_get(key, namespace=_NAMESPACE)
+        return internal_kv.internal_kv_get_gcs_client().internal_kv_get(key.encode(), _NAMESPACE, timeout)
     except RayError as error:
         raise PostrainError(f"Ray's head does not answer: {first_line(error)}") from None

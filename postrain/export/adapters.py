@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from postrain.adapter.peft import CONFIG_FILE, WEIGHTS_FILE, factor_tensors, peft_config, tensor_key
+from postrain.adapter.peft import CONFIG_FILE, WEIGHTS_FILE, factor_tensors, fused_module, peft_config, tensor_key
 from postrain.export.stored import StoredAdapter
 from postrain.files import write_json
 from postrain.tensor_files import write_tensors
@@ -29,8 +29,7 @@ def _fused(adapter: StoredAdapter) -> Iterator[tuple[str, Tensor]]:
         if adapted and siblings[0].experts:
             a = torch.cat([a for _, (a, _) in adapted], 1)
             b = torch.stack([torch.block_diag(*each) for each in zip(*(b for _, (_, b) in adapted), strict=True)])
-            # PEFT wraps the experts once for each parameter: gate_up_proj inside, down_proj outside.
-            module = siblings[0].parent + (".base_layer" if len(siblings) > 1 else "")
+            module = fused_module(siblings[0])
             yield tensor_key(module, "A"), a.flatten(0, 1)
             yield tensor_key(module, "B"), b.permute(1, 2, 0).flatten(1)
         else:

@@ -6,6 +6,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from postrain.blueprint import Blueprint
 from postrain.errors import PostrainError
 from postrain.export import effect
 from postrain.export.adapters import write_for_peft, write_for_vllm
@@ -14,7 +15,6 @@ from postrain.export.merge import Merge
 from postrain.export.stored import StoredAdapter
 from postrain.files import staged, write_json
 from postrain.hydra_config import saved_config
-from postrain.job import Blueprint
 from postrain.models.weights import BaseWeights
 from postrain.models.writing import require_empty, write_model
 from postrain.tracking.checkpoints import read_manifest
@@ -48,10 +48,11 @@ def export(source: Path, destination: Path, form: str, with_base: bool = False, 
         if form in MERGED:
             merge = Merge(base, adapter, nvfp4=form == "nvfp4")
             write_model(base.folder, draft, merge.weights())
-            figures, samples = merge.figures(), run.sample_files().get(step)
-            measured = measure and samples is not None and _fits_in_memory(base, form)
-            if measured and samples:
-                figures |= effect.measure(config, base.folder, draft, adapter, effect.recent_samples(samples))
+            figures = merge.figures()
+            measured = measure and step in run.sample_files() and _fits_in_memory(base, form)
+            if measured:
+                samples = effect.recent_samples(run.read_samples(step))
+                figures |= effect.measure(config, base.folder, draft, adapter, samples)
             write_json(draft / "merge.json", figures)
             notes = verdict(figures) + ["The effect on logprobs was not measured."] * (not measured)
         else:
@@ -63,7 +64,7 @@ def export(source: Path, destination: Path, form: str, with_base: bool = False, 
             elif config.model.quantize or (form == "peft" and base.quantized):
                 notes = [
                     "This adapter was trained on NVFP4 weights, and gives other logprobs on the unquantized model. "
-                    "`postrain export --with-base` writes the base that it was trained on."
+                    "`python -m postrain export --with-base` writes the base that it was trained on."
                 ]
             (write_for_peft if form == "peft" else write_for_vllm)(draft, adapter, base_name)
         metrics = next((line for line in run.read_metrics() if line["step"] == step), {"step": step})

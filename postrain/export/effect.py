@@ -2,29 +2,28 @@
 
 import gc
 import io
-import json
 import logging
 import os
 import tempfile
 import warnings
 from contextlib import redirect_stderr
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch.distributed as dist
 
 from postrain.config import Config, TrainerConfig, changed
 from postrain.export.stored import StoredAdapter
-from postrain.files import read_text
 from postrain.samples import Completion, Sample
 
 _MOST_TOKENS, _LONGEST = 4096, 1024
 
 
-def recent_samples(file: Path) -> list[Sample]:
+def recent_samples(lines: list[dict[str, Any]]) -> list[Sample]:
     """The first that fit the budget, each cut to a length that a CPU can attend over."""
     samples, tokens = list[Sample](), 0
-    for line in map(json.loads, read_text(file).splitlines()):
+    for line in lines:
         prompt = line["prompt_ids"][-_LONGEST // 2 :]
         if (ids := line["completion_ids"][: _LONGEST - len(prompt)]) and tokens < _MOST_TOKENS:
             samples.append(Sample(prompt, Completion(ids, [], "length", 0), 0.0))

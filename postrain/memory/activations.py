@@ -2,7 +2,7 @@
 
 from postrain.memory.footprint import Model
 from postrain.models.architecture import GroupedQueryAttention, SparseLatentAttention
-from postrain.models.layout import uses_sparse_kernels
+from postrain.models.kernels import uses_sparse_kernels
 
 _BUSIEST_RANK = 2  # how many times its even share of tokens an expert-parallel rank is assumed to get
 _INDEXER_BLOCK_TOKENS = 8192  # the queries that Megatron's fused indexer scores at a time

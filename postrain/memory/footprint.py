@@ -36,6 +36,9 @@ class Model:
     def value_bytes(self) -> int:
         return 2 if self.config.model.dtype == "bfloat16" else 4
 
+    def checkpoint_bytes(self) -> int:
+        return 3 * 4 * self.adapter_values()  # master weights and Adam's two moments
+
     def packed(self, projection: Projection) -> bool:
         return self.is_packed(f"{projection.module(0)}.weight")
 

@@ -156,7 +156,7 @@ def _host(model: Model, hardware: Hardware, trainer: Phases, rollout: Phases) ->
     )
     adapter = model.adapter_values() * model.value_bytes
     # Ray's object store keeps the pages of the adapter that is saved, and a checkpoint is written during any phase.
-    resident = _DRIVER_AND_RAY + 2 * adapter + 3 * 4 * model.adapter_values()
+    resident = _DRIVER_AND_RAY + 2 * adapter + model.checkpoint_bytes()
     if not model.gpu:
         own = {phase: trainers * trainer[phase].total() + samplers * rollout[phase].total() for phase in PHASES}
         return {phase: resident + own[phase] for phase in PHASES}
@@ -173,7 +173,7 @@ def make_plan(config: Config, architecture: Architecture, is_packed: Callable[[s
     sequences = min(rollout.max_sequences, wanted)
     cache_bytes = _cache_bytes(model, hardware, stages, sequences)
     sampler = _rollout(model, sequences, cache_bytes)
-    checkpoint = 3 * 4 * model.adapter_values()  # master weights and Adam's two moments
+    checkpoint = model.checkpoint_bytes()
     saves = -(-config.run.steps // (config.checkpoint.every or max(1, config.run.steps)))
     # Beside those that are kept: one that is being written, and two that the guard may need.
     on_disk = min(saves, config.checkpoint.keep + 3) if config.checkpoint.keep else saves

@@ -43,6 +43,10 @@ def common_fields(config: Any, *, bias: bool = False, yarn: bool = False) -> dic
     }
 
 
+def head_dim(config: Any) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
 def sigmoid_experts(config: Any, dense_layers: int) -> Experts:
     """DeepSeek-V3's routing, which the GLM models have too."""
     require(config, **SIGMOID_ROUTING, norm_topk_prob=True)

@@ -14,10 +14,10 @@ from postrain.nvfp4.codec import BLOCK
 class Layout:
     """Within a pipeline stage, attention is split `tp` ways and the experts `ep` ways, over the same workers."""
 
-    workers: int = 1
-    tp: int = 1
-    ep: int = 1
-    pp: int = 1
+    workers: int
+    tp: int
+    ep: int
+    pp: int
 
     @classmethod
     def of(cls, config: TrainerConfig) -> "Layout":
@@ -119,19 +119,3 @@ def check_layouts(architecture: Architecture, config: Config) -> None:
 def rehearsal_layers(architecture: Architecture, pp: int) -> int:
     """Enough for two layers with experts, and for every pipeline stage."""
     return max(sorted(architecture.experts.layers)[:2][-1], _stage_starts(architecture)[:pp][-1]) + 1
-
-
-def uses_fused_kernels(config: Config, gpu: bool) -> bool:
-    return gpu and config.trainer.fused_kernels and config.model.dtype == "bfloat16"
-
-
-def uses_sparse_kernels(config: Config, architecture: Architecture, gpu: bool) -> bool:
-    """Megatron's tilelang kernels are written for one size of latent."""
-    attention = architecture.attention
-    sized = isinstance(attention, SparseLatentAttention) and (attention.kv_rank, attention.rope_dim) == (512, 64)
-    return sized and uses_fused_kernels(config, gpu)
-
-
-def shares_prompts(config: Config, architecture: Architecture) -> bool:
-    """Megatron's latent attention finds its own rotary positions, for sequences that lie side by side."""
-    return config.trainer.share_prompts and isinstance(architecture.attention, GroupedQueryAttention)

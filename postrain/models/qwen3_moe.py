@@ -3,16 +3,15 @@
 from typing import Any
 
 from postrain.models.architecture import Architecture, Experts, GroupedQueryAttention
-from postrain.models.fields import common_fields
+from postrain.models.fields import common_fields, head_dim
 
 
 def describe(config: Any) -> Architecture:
     heads = config.num_attention_heads
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
     sparse = range(config.decoder_sparse_step - 1, config.num_hidden_layers, config.decoder_sparse_step)
     return Architecture(
         **common_fields(config),
-        attention=GroupedQueryAttention(heads, config.num_key_value_heads, head_dim, qk_norm=True),
+        attention=GroupedQueryAttention(heads, config.num_key_value_heads, head_dim(config), qk_norm=True),
         experts=Experts(
             count=config.num_experts,
             top_k=config.num_experts_per_tok,

@@ -6,11 +6,9 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from filelock import FileLock
-
 from postrain.cache import cache_folder, leave, note_of
 from postrain.errors import PostrainError, first_line
-from postrain.files import remove_drafts
+from postrain.files import locking, remove_drafts
 from postrain.heap import return_free_memory
 from postrain.models.quantize import quantize_model
 from postrain.models.tiny import TINY_GLM, write_random_model
@@ -72,7 +70,7 @@ def _cached(name: str, make: Callable[[Path], None]) -> Path:
     target.parent.mkdir(parents=True, exist_ok=True)
     if target.exists():
         return target
-    with FileLock(target.with_name(f".{name}.lock")):
+    with locking(target.with_name(f".{name}.lock"), wait=True):
         if not target.exists():
             remove_drafts(target.parent, name)
             make(target)

@@ -54,11 +54,11 @@ TINY_GLM: dict[str, Any] = {
 }
 
 
-def write_random_model(folder: Path, config: dict[str, Any], seed: int = 0) -> None:
+def write_random_model(folder: Path, config: dict[str, Any]) -> None:
     """Writes a bf16 model of any supported family, scaled so that every layer matters to the output."""
     folder.mkdir(parents=True, exist_ok=True)
     write_json(folder / "config.json", config)
-    generator = torch.Generator().manual_seed(seed)
+    generator = torch.Generator().manual_seed(0)
     tensors = {}
     for name, shape in read_architecture(folder).tensors().items():
         noise = torch.randn(shape, generator=generator)

@@ -1,12 +1,11 @@
 """Reads what the report shows from a run's folder."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from postrain.errors import PostrainError
-from postrain.files import read_json, read_text
+from postrain.files import read_json
 from postrain.tracking.events import Event, read_events
 from postrain.tracking.run_folder import RunFolder
 
@@ -29,13 +28,8 @@ class Arm:
 
 
 def _last_samples(folder: RunFolder) -> Lines:
-    if not (files := list(folder.sample_files().values())):
-        return []
-    try:
-        samples = map(json.loads, read_text(files[-1]).splitlines())
-        return sorted((each for each in samples if each["reward"] is not None), key=lambda each: each["reward"])
-    except (ValueError, KeyError, TypeError):
-        raise PostrainError(f"{files[-1]} is damaged. Remove it.") from None
+    samples = folder.read_samples(max(steps)) if (steps := folder.sample_files()) else []
+    return sorted((each for each in samples if each["reward"] is not None), key=lambda each: each["reward"])
 
 
 def _read(folder: RunFolder) -> Arm:

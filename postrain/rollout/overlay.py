@@ -8,11 +8,10 @@ from torch import Tensor
 from vllm.lora.lora_model import LoRAModel
 from vllm.lora.request import LoRARequest
 
+from postrain.adapter.peft import STACKED_LEAVES
 from postrain.adapter.spec import AdapterSpec
 from postrain.errors import PostrainError, some_of
 from postrain.models.architecture import GATED_MLP
-
-_EXPERT_ORDER = ("gate_proj", "down_proj", "up_proj")  # vLLM's w1, w2 and w3
 
 
 class Overlay:
@@ -40,7 +39,7 @@ class Overlay:
             for name in {factor.projection.name for factor in self.spec.factors_of(layers).values()}
         }
         for name, module in self.manager.modules.items():
-            members = self._members(name, _EXPERT_ORDER)
+            members = self._members(name, tuple(STACKED_LEAVES))
             if any(member in factors for member in members):
                 sides = ([factors[m][side] if m in factors else None for m in members] for side in range(2))
                 module.set_lora(0, *(_as_taken(name, side) for side in sides))

@@ -4,18 +4,21 @@ import os
 import signal
 import subprocess
 import sys
+import threading
+import time
 import weakref
 from collections.abc import Iterator
+from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 from multiprocessing import Pipe
 from queue import LifoQueue
 from typing import Any
 
+from postrain import signals
 from postrain.errors import PostrainError
-from postrain.signals import shielding
 from postrain.tasks.reward_worker import Outcome, Signature
 
-_IMPORT_S, _STDERR = 600, 2
+_IMPORT_S, _POLL_S, _STDERR = 600, 0.5, 2
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:
@@ -27,7 +30,7 @@ def _end(process: subprocess.Popen[bytes]) -> None:
 class _Worker:
     def __init__(self, names: list[str], timeout: float) -> None:
         self._pipe, theirs = Pipe()
-        with theirs, shielding():
+        with theirs, signals.shielding():
             command = [sys.executable, "-m", "postrain.tasks.reward_worker", str(theirs.fileno()), str(os.getpid())]
             self._process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=_STDERR, pass_fds=[theirs.fileno()], start_new_session=True
@@ -41,15 +44,25 @@ class _Worker:
 
     def ask(self, message: Any, timeout: float) -> Any:
         """The reply, or what went wrong."""
+        late, deadline = f"took more than {timeout:g} seconds", time.monotonic() + timeout
+        watchdog = threading.Timer(timeout, self.end)  # a frozen worker also blocks the sending of a long message
+        watchdog.daemon = True
+        watchdog.start()
         try:
             self._pipe.send(message)
-            if self._pipe.poll(timeout):
-                return self._pipe.recv()
+            while not self._pipe.poll(_POLL_S):
+                if time.monotonic() > deadline:
+                    raise EOFError
+                if signals.pending():
+                    self.end()
+                    raise CancelledError
+            return self._pipe.recv()
         except (EOFError, OSError):
             self.end()
-            return f"ended its process, with status {self._process.returncode}"
-        self.end()
-        return f"took more than {timeout:g} seconds"
+            return late if time.monotonic() >= deadline else f"ended its process, with status {self._process.wait()}"
+        finally:
+            watchdog.cancel()
+            watchdog.join()
 
 
 class Pool:
@@ -73,5 +86,7 @@ class Pool:
             self._idle.put(worker)
 
     def call(self, function: int, calls: list[dict[str, Any]], count: int) -> list[Outcome] | str:
+        if signals.pending():
+            raise CancelledError
         with self._worker() as worker:
             return worker.ask((function, calls, count), self._timeout)

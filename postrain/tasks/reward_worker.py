@@ -15,9 +15,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from postrain import signals
 from postrain.errors import PostrainError, suggest
 from postrain.redaction import redacted
-from postrain.signals import STOPS
 from postrain.tasks import user_code
 from postrain.tasks.builtin_rewards import BUILT_IN
 
@@ -102,10 +102,7 @@ def _end_with(driver: int) -> None:
 
 
 if __name__ == "__main__":
-    # The driver decides when to stop. Programs that a reward starts would inherit a blocked or ignored signal.
-    for stop in STOPS:
-        signal.signal(stop, lambda *_: None)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPS)
+    signals.ignore()  # the driver decides when to stop
     threading.Thread(target=_end_with, args=(int(sys.argv[2]),), daemon=True).start()
     with suppress(EOFError, ConnectionError):
         serve(Connection(int(sys.argv[1])))

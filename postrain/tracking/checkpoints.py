@@ -1,9 +1,11 @@
 """A checkpoint's manifest: all of its state that is not a tensor, and the means to tell that it is whole."""
 
+import errno
 import hashlib
 import json
 import shutil
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -59,7 +61,9 @@ class Order:
 
 
 def remove_checkpoint(folder: Path) -> None:
-    shutil.rmtree(folder.rename(draft_of(folder, "old")))  # never half a checkpoint by its name
+    """It first loses its name. What cannot be deleted now, such as a file that NFS holds open, goes on resume."""
+    with suppress(FileNotFoundError):
+        shutil.rmtree(folder.rename(draft_of(folder, "old")), ignore_errors=True)
 
 
 def is_checkpoint(folder: Path) -> bool:
@@ -120,6 +124,15 @@ def _content(folder: Path) -> dict[str, Any]:
 
 def read_manifest(folder: Path) -> Manifest:
     """Also checks every file against its checksum."""
+    try:
+        return _checked(folder)
+    except OSError as error:
+        if error.errno != errno.EIO:
+            raise
+        raise Damaged(f"{folder} cannot be read: {error.strerror}.") from None
+
+
+def _checked(folder: Path) -> Manifest:
     content, present = _content(folder), {path.name for path in folder.iterdir()}
     if missing := content["files"].keys() - present:
         raise Damaged(f"{folder} lacks {some_of(missing)}.")

@@ -6,22 +6,23 @@ import re
 import shutil
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from postrain.config import Config
 from postrain.errors import PostrainError
-from postrain.files import flush, read_text, remove, remove_drafts, staged, writing
+from postrain.files import flush, locking, read_text, remove, remove_drafts, staged, writing
 from postrain.redaction import redacted
 from postrain.tracking.checkpoints import is_checkpoint
 
 EVAL_PENDING = "eval/pending"
 _HEADER = "# The resolved config of a postrain run.\n"
+_SAMPLE_KEYS = {"prompt_ids", "completion_ids", "reward"}
 _STEP = re.compile(r"step_(\d+)(\.jsonl)?")
 
 
@@ -55,25 +56,24 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The system frees the lock however its holder ends. A folder made only for the lock is removed again."""
+        """A folder that was made only for the lock is removed again."""
         self.refuse_foreign()
         made, file = [each for each in (self.path, *self.path.parents) if not each.exists()], self.path / ".lock"
-        lock = FileLock(file, blocking=False)
-        with writing(self.path):
-            self.path.mkdir(parents=True, exist_ok=True)
+        with ExitStack() as held:
+            with writing(self.path):
+                self.path.mkdir(parents=True, exist_ok=True)
+                try:
+                    held.enter_context(locking(file, wait=False))
+                except Timeout:
+                    raise PostrainError(f"Another run is using {self.path}. Stop it, or change run.dir.") from None
             try:
-                lock.acquire()
-            except Timeout:
-                raise PostrainError(f"Another run is using {self.path}. Stop it, or choose another run.dir.") from None
-        try:
-            yield
-        finally:
-            with suppress(OSError):
-                if list(self.path.iterdir()) == [file]:
-                    file.unlink()
-                    for folder in made:
-                        folder.rmdir()
-            lock.release()
+                yield
+            finally:
+                with suppress(OSError):
+                    if list(self.path.iterdir()) == [file]:
+                        file.unlink()
+                        for folder in made:
+                            folder.rmdir()
 
     def checkpoints(self) -> dict[int, Path]:
         return _by_step(self._checkpoints)
@@ -131,6 +131,16 @@ class RunFolder:
     def sample_files(self) -> dict[int, Path]:
         return _by_step(self._samples)
 
+    def read_samples(self, step: int) -> list[dict[str, Any]]:
+        path = self.sample_files()[step]
+        try:
+            samples = list(map(json.loads, read_text(path).splitlines()))
+        except ValueError:
+            samples = [None]
+        if not all(isinstance(each, dict) and each.keys() >= _SAMPLE_KEYS for each in samples):
+            raise PostrainError(f"{path} is damaged. Remove it.")
+        return samples
+
     def abandoned(self, rollback: int) -> "RunFolder":
         return RunFolder(self.path / "rollbacks" / str(rollback))
 
@@ -147,6 +157,10 @@ class RunFolder:
         archive._samples.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(self.metrics, archive.metrics)
         shutil.copyfile(samples, archive._samples / samples.name)
+
+
+def folder_of(config: Config) -> RunFolder:
+    return RunFolder(Path(config.run.dir, *["rehearsal"] * config.run.rehearsal))
 
 
 def run_and_checkpoint(path: Path) -> tuple[RunFolder, Path]:

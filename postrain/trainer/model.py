@@ -11,7 +11,7 @@ from torch import Tensor
 
 from postrain.config import Config
 from postrain.models.architecture import EMBEDDING, FINAL_NORM, HEAD, Architecture
-from postrain.models.layout import shares_prompts, uses_fused_kernels, uses_sparse_kernels
+from postrain.models.kernels import shares_prompts, uses_fused_kernels, uses_sparse_kernels
 from postrain.models.weights import BaseWeights
 from postrain.nvfp4.checkpoint import ALL
 from postrain.nvfp4.codec import Weight

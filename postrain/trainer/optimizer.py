@@ -47,7 +47,7 @@ class Optimizer:
     def reduce_gradients(self) -> float:
         """Returns the whole adapter's gradient norm.
 
-        Each rank's loss is already divided by the batch's token count, so sums are all that is needed.
+        Each rank's loss is already weighted for the whole minibatch, so sums are all that is needed.
         """
         ranks = self.lora.ranks
         squares = torch.zeros((), dtype=torch.float64, device=ranks.device)

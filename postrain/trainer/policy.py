@@ -11,7 +11,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
 from postrain.config import Config
-from postrain.models.layout import shares_prompts
+from postrain.models.kernels import shares_prompts
 from postrain.samples import Sample
 from postrain.trainer.head import Head
 from postrain.trainer.lora import Lora

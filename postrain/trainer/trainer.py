@@ -1,4 +1,4 @@
-"""One rank of the trainer. Every rank gets the same calls, in the same order, with the same arguments."""
+"""One rank of the trainer. Every rank gets the same calls in the same order, but for `write_adapter`."""
 
 import math
 from collections.abc import Sequence
@@ -83,9 +83,9 @@ class Trainer:
             self.optimizer.step(metrics["grad_norm"], self.config.optim, recipe)
         return {name: fmean(each[name] for each in results) for name in results[0]} | {"updates": self.optimizer.steps}
 
-    def compute_gradients(self, samples: Sequence[Sample], step: int = 1) -> dict[str, float]:
+    def compute_gradients(self, samples: Sequence[Sample]) -> dict[str, float]:
         """Of one update on all of `samples`, which is not applied."""
-        return self._gradients(Minibatch(self.policy, samples, Recipe.at(self.config, step), first=True))
+        return self._gradients(Minibatch(self.policy, samples, Recipe.at(self.config, 1), first=True))
 
     def _gradients(self, minibatch: Minibatch) -> dict[str, float]:
         self.optimizer.zero_gradients()

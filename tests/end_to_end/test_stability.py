@@ -16,6 +16,7 @@ from postrain.cluster.engines import Engines
 from postrain.cluster.faults import ActorLost
 from postrain.cluster.group import Call, Wait
 from postrain.config import changed
+from postrain.errors import PostrainError
 from postrain.evaluation import config_of_run, evaluate
 from postrain.hydra_config import saved_config
 from postrain.job import Job
@@ -220,3 +221,11 @@ def test_a_signal_saves_the_step_and_a_resume_makes_up_its_evaluation(runs, monk
     runs("learns", "stopped", **settings)
     assert untimed_metrics(run) == untimed_metrics(straight)
     torch.testing.assert_close(checkpoint_tensors(run, 3), checkpoint_tensors(straight, 3), atol=0, rtol=0)
+
+
+def test_a_run_whose_sampler_cannot_be_replaced_saves_before_it_ends(runs, monkeypatch):
+    root = runs("learns")[1].parents[1]
+    before_call(monkeypatch, Engines, "generate", 3, lambda engines: os.kill(engines.samplers[0].place.pid, 9))
+    with pytest.raises(PostrainError, match=r"rollout-0-0 died during generate(.|\n)*cluster.restarts=0"):
+        runs("learns", "given up", cluster__restarts=0)
+    assert [path.name for path in root.glob("given up/checkpoints/*")] == ["step_000002"]

@@ -6,8 +6,8 @@ from collections import Counter
 
 import pytest
 
+from postrain.blueprint import Blueprint
 from postrain.hydra_config import load_config
-from postrain.job import Blueprint
 from postrain.memory.hardware import described
 from tests.support import glm_5_2
 from tests.support.commands import command, smoke

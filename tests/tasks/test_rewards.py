@@ -1,11 +1,15 @@
 """Rewards, as users write them."""
 
 import os
+import signal
+import threading
+from concurrent.futures import CancelledError
 
 import pytest
 
 from postrain.errors import PostrainError
 from postrain.samples import Completion
+from postrain.signals import Interrupted, caught
 from postrain.tasks.builtin_rewards import gym_scorer, math, regex
 from postrain.tasks.summary import summarize
 from tests.support.tasks import answer, judged
@@ -115,3 +119,29 @@ def test_an_answer_that_a_reward_could_never_match_is_refused(task):
     with pytest.raises(PostrainError, match="needs one answer"):
         task('{"prompt": "a", "answer": ["5"]}')
     assert judged(task('{"prompt": "a", "answer": 18.0}'), ["18"])[0].reward == 1
+
+
+def test_a_reward_can_terminate_a_process_that_it_has_forked(task):
+    source = """
+import multiprocessing, time
+def score(completions):
+    child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,))
+    child.start(), time.sleep(0.2), child.terminate(), child.join()
+    return [child.exitcode]
+"""
+    assert judged(task(reward=source), ["a"])[0].reward == -signal.SIGTERM
+
+
+def test_a_frozen_worker_is_replaced_also_when_the_message_fills_its_pipe(task):
+    made = task(reward=MOODY, reward__timeout_s=1.0)
+    os.kill(first := int(judged(made, ["a"])[0].reward), signal.SIGSTOP)
+    long = Completion([65] * 10**6, [], "length", 0)
+    assert judged(made, [long, "a"])[1].reward not in (first, None)
+
+
+def test_a_signal_does_not_wait_for_a_reward(task):
+    made = task(reward=MOODY)
+    with pytest.raises(Interrupted) as stop, caught(defer=True):
+        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGTERM)).start()
+        judged(made, ["hang"])
+    assert isinstance(stop.value.__cause__, CancelledError)

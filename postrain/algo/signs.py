@@ -15,7 +15,7 @@ _SHORT_OF_ALARM = 0.99
 
 
 @dataclass(frozen=True)
-class Signal:
+class Sign:
     severity: float = 0.0
     evidence: str = ""
     steps: int = 1  # how many of the last steps show it
@@ -60,25 +60,25 @@ def _floor(history: History, level: float) -> float:
     return max(lowest, 0) if level > highest / 4 > 0 else lowest
 
 
-def _reward(history: History, window: int) -> Iterator[Signal]:
+def _reward(history: History, window: int) -> Iterator[Sign]:
     for rise in _rises(-_series(history, "reward/mean"), window, _series(history, "reward/error")):
         best, recent = 0 - rise.low, 0 - rise.recent  # never -0
         if recent < best and (stake := best - _floor(history, best)) > 0:
             evidence = f"The reward fell from {best:.3g} to {recent:.3g}."
-            yield Signal((best - recent) / max(stake / 2, rise.luck), evidence, rise.steps)
+            yield Sign((best - recent) / max(stake / 2, rise.luck), evidence, rise.steps)
 
 
-def _explosion(history: History, window: int) -> Iterator[Signal]:
+def _explosion(history: History, window: int) -> Iterator[Sign]:
     """A policy whose reward rises with its entropy is exploring."""
     rewards = _series([line for line in history if "entropy" in line], "reward/mean")
     for rise in _rises(_series(history, "entropy"), window):
         severity = (rise.recent - rise.low) / max(1.0, rise.low)
         pays = rewards[-window:].mean() > rewards[rise.low_steps].mean() + 1e-9
         evidence = f"The entropy rose from {rise.low:.3g} to {rise.recent:.3g} nats."
-        yield Signal(min(severity, _SHORT_OF_ALARM) if pays else severity, evidence)
+        yield Sign(min(severity, _SHORT_OF_ALARM) if pays else severity, evidence)
 
 
-def _collapse(history: History, window: int) -> Iterator[Signal]:
+def _collapse(history: History, window: int) -> Iterator[Sign]:
     """A policy that has solved its task may be certain. One that is certain of poor answers is stuck."""
     entropy, reward = _series(history, "entropy"), _series(history, "reward/mean")[-window:].mean()
     floor, best = _series(history, "reward/min").min(), _series(history, "reward/max").max()
@@ -86,23 +86,23 @@ def _collapse(history: History, window: int) -> Iterator[Signal]:
         start, recent = entropy[0], max(entropy[-window:].mean(), 1e-9)
         severity = math.log(start / recent) / math.log(start / min(_NO_ENTROPY, start / 10))
         agreeing = _series(history, "reward/zero_variance")[-window:].mean()
-        yield Signal(
+        yield Sign(
             severity if agreeing >= 0.9 else min(severity, _SHORT_OF_ALARM),
             f"The entropy fell from {start:.3g} to {recent:.2g} nats, and {agreeing:.0%} of groups have equal rewards. "
             f"The reward is {reward:.3g}, though samples have reached {best:.3g}.",
         )
 
 
-def _length(history: History, window: int) -> Iterator[Signal]:
+def _length(history: History, window: int) -> Iterator[Sign]:
     for rise in _rises(_series(history, "length/truncated"), window, _series(history, "length/truncated_error")):
-        yield Signal(
+        yield Sign(
             (rise.recent - rise.low) / max(0.5, rise.luck),
             f"The share of completions cut off at rollout.max_tokens rose from {rise.low:.0%} to {rise.recent:.0%}.",
             rise.steps,
         )
 
 
-def _mismatch(history: History, window: int) -> Iterator[Signal]:
+def _mismatch(history: History, window: int) -> Iterator[Sign]:
     """The gap of samples from an older adapter is mostly what was learned since, and is left out."""
     gaps = _series([line for line in history if not line.get("staleness")], "mismatch/abs")
     for rise in _rises(gaps, window):
@@ -110,12 +110,12 @@ def _mismatch(history: History, window: int) -> Iterator[Signal]:
             f"The gap between the sampler's and the trainer's logprobs grew from {rise.low:.2g} to {rise.recent:.2g}."
         )
         # The least of the last steps, as a few uncertain tokens can make one step's gap large.
-        yield Signal((gaps[-window:].min() - rise.low) / max(0.1, 2 * rise.low), evidence)
+        yield Sign((gaps[-window:].min() - rise.low) / max(0.1, 2 * rise.low), evidence)
 
 
-def _not_finite(history: History, window: int) -> Iterator[Signal]:
+def _not_finite(history: History, window: int) -> Iterator[Sign]:
     if history[-1].get("not_finite"):
-        yield Signal(1.0, "The loss or its gradient was not finite, and the update was not applied.")
+        yield Sign(1.0, "The loss or its gradient was not finite, and the update was not applied.")
 
 
 _DETECTORS = {
@@ -129,9 +129,9 @@ _DETECTORS = {
 KINDS = tuple(_DETECTORS)
 
 
-def read_signals(history: History, window: int) -> dict[str, Signal]:
+def read_signals(history: History, window: int) -> dict[str, Sign]:
     """As of the last step, the most basic fault first."""
     return {
-        kind: max([Signal(), *detect(history, window)], key=lambda signal: signal.severity)
+        kind: max([Sign(), *detect(history, window)], key=lambda sign: sign.severity)
         for kind, detect in _DETECTORS.items()
     }

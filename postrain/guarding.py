@@ -4,7 +4,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from postrain.algo.guard import Finding, examine, last_healthy_version
-from postrain.algo.signals import KINDS
+from postrain.algo.signs import KINDS
 from postrain.config import Config, value_of
 from postrain.errors import PostrainError
 from postrain.tracking.console import say
@@ -16,7 +16,7 @@ class GuardStop(PostrainError):
     """The run ends, and its engines are sound."""
 
 
-class Supervisor:
+class Guard:
     """Made anew whenever the run starts from a checkpoint."""
 
     def __init__(self, config: Config, folder: RunFolder, step: int) -> None:

@@ -3,7 +3,7 @@
 import pytest
 
 from postrain.config import Config, changed
-from postrain.supervisor import Supervisor
+from postrain.guarding import Guard
 from postrain.tracking.events import kept_overrides
 from postrain.tracking.run_folder import RunFolder
 from tests.algo.test_guard import HEALTHY
@@ -15,15 +15,15 @@ def go_on(path, changes, action="rollback", **settings):
     """Resumes, and saves at every tenth step. Returns the rollback, if there is one."""
     config, folder = changed(Config(), {"guard.action": action, "checkpoint.keep": 1} | settings), RunFolder(path)
     folder.begin(config, start := max(folder.checkpoints(), default=0))
-    supervisor = Supervisor(config, folder, start)
+    guard = Guard(config, folder, start)
     for step, change in enumerate(changes, start + 1):
-        findings = supervisor.observe(step, metrics := HEALTHY | {"not_finite": 0} | change)
+        findings = guard.observe(step, metrics := HEALTHY | {"not_finite": 0} | change)
         folder.log_metrics(step, metrics)
         folder.log_samples(step, [])
-        if event := supervisor.act(findings):
+        if event := guard.act(findings):
             return event
         if step % 10 == 0:
-            for obsolete in supervisor.obsolete_checkpoints(step):
+            for obsolete in guard.obsolete_checkpoints(step):
                 obsolete.rmdir()
             folder.checkpoint(step).mkdir(parents=True)
 
