@@ -64,7 +64,8 @@ class Saboteur:
         victim = side[int(fault.chance * 1000) % len(side)].place.pid
         if fault.kind.endswith(("trainer", "rollout")) and victim in self.struck:
             return
-        if fault.kind == SIGTERM and any(actor.place.pid in self.struck for actor in loop.engines.trainers):
+        no_trainer = any(actor.place.pid in self.struck for actor in loop.engines.trainers)
+        if fault.kind == SIGTERM and (no_trainer or (loop.folder.path.parent / FILLER).exists()):
             return  # nothing could be saved
         for _ in range(2000 * (fault.phase == "saving")):  # until the writing has begun
             if any(loop.folder.path.glob(f"checkpoints/*step_{step:06d}*")):

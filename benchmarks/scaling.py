@@ -12,7 +12,6 @@ from statistics import median
 import psutil
 
 from benchmarks.harness import NO_CHECKS
-from postrain.cluster.group import ask
 from postrain.config import changed
 from postrain.hydra_config import load_config
 from postrain.job import Job
@@ -40,7 +39,7 @@ def _run(prompts: int, steps: int) -> tuple[list[float], list[dict[str, float]]]
             load_config(["+experiment=smoke", *NO_CHECKS, *settings]), {"run.dir": run, "run.steps": steps}
         )
         engines, folder, done = session.load(Job(config)).engines, RunFolder(Path(run)), threading.Event()
-        trainer, sampler = map(psutil.Process, engines.finish(ask(engines.actors, "pid")))
+        trainer, sampler = (psutil.Process(actor.place.pid) for actor in engines.actors)
         processes = {"trainer": trainer, "sampler": sampler, "driver": psutil.Process()}
         ends, peaks = [time.perf_counter()], [dict.fromkeys(processes, 0.0) for _ in range(steps)]
 

@@ -73,7 +73,7 @@ class Builder:
     def _open_channel(self) -> None:
         """Colocated ranks of the same number share a device."""
         engines, cluster = self.engines, self.engines.config.cluster
-        engines.finish(ask(engines.actors, "pid"))  # the others would wait in vain for one that is gone
+        engines.finish(ask(engines.actors, "roll_call"))  # the others would wait in vain for one that is gone
         lenders = min(len(engines.trainers), len(engines.samplers)) if cluster.colocate else 0
         members = engines.samplers + engines.trainers[lenders:]
         ends = [(actor, number, False) for number, actor in enumerate(members)]

@@ -124,7 +124,9 @@ class Engines:
 
     def sync(self, version: int, probe: Probe | None = None) -> None:
         """Gives every sampler rank the trainer's adapter, a bucket at a time. None of it passes through the driver."""
-        self.finish_sampling(ask(self.samplers, "pid"))  # a sampler that is gone must not draw others into a broadcast
+        self.finish_sampling(
+            ask(self.samplers, "roll_call")
+        )  # a sampler that is gone must not draw others into a broadcast
         for layers in self.spec.buckets():
             if self.collective:
                 parcels = self._from_trainers("post_adapter", layers, probe)

@@ -94,7 +94,7 @@ class Wait:
         raise PostrainError(str(cause)) from None
 
     def _deaths(self, method: str) -> PostrainError | None:
-        asked, reasons = {call.result: call.actor.name for call in ask(self.actors, "pid")}, {}
+        asked, reasons = {call.result: call.actor.name for call in ask(self.actors, "roll_call")}, {}
         for answer in ray.wait(list(asked), num_returns=len(asked), timeout=_ROLL_CALL_S)[0]:
             try:
                 ray.get(answer)
@@ -107,6 +107,8 @@ class Wait:
 
 
 def _reason(error: Exception) -> str:
+    if isinstance(error, ray.exceptions.ActorUnavailableError):
+        return "it cannot be reached."
     text = str(error).strip()
     if "connection error" in text:  # Ray then spends a paragraph on guesses
         return "its process was killed, or crashed."

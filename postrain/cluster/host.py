@@ -64,8 +64,8 @@ class Host:
                     time.sleep(0.05)
         return place
 
-    def pid(self) -> int:
-        return os.getpid()
+    def roll_call(self) -> None:
+        """Returns once the calls before it have."""
 
     def free_port(self) -> int:
         with socket.create_server((self.place().address, 0)) as server:

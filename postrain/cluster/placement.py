@@ -64,7 +64,11 @@ class Placement:
 
     def _await_slots(self) -> None:
         wait, resource = self._config.cluster.wait_s, self._resource
-        if not self._group.wait(wait):
+        try:
+            ready = self._group.wait(wait)
+        except Exception as error:  # Ray raises a plain one
+            raise PostrainError(f"Ray has dropped this job, as when its own node fails: {first_line(error)}") from None
+        if not ready:
             has, free = ray.cluster_resources().get(resource, 0), ray.available_resources().get(resource, 0)
             raise PostrainError(
                 f"This layout needs {self._config.devices} {resource}s. After cluster.wait_s={wait:g}, the cluster has "

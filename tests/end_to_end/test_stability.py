@@ -208,8 +208,8 @@ def test_async_mode_replaces_a_sampler_and_loses_no_prompt(runs, monkeypatch):
 
 
 def test_a_signal_saves_the_step_and_a_resume_makes_up_its_evaluation(runs, monkeypatch):
-    settings = {"run__steps": 3, "eval__every": 2, "eval__size": 4, "data__eval": "reasoning_gym:chain_sum"}
-    settings["data__generator"] = {"max_terms": 2, "max_digits": 1}
+    prompts = runs("learns")[1].parents[1] / "prompts.jsonl"
+    settings = {"run__steps": 3, "eval__every": 2, "eval__size": 4, "data__eval": str(prompts)}
     _, straight = runs("learns", "straight", **settings)
     monkeypatch.setattr(runs.session, "_stop_engines", lambda: None)  # or the resume would wait for new ones
     before_call(monkeypatch, Collector, "evaluate", 2, lambda _: signal.raise_signal(signal.SIGINT))
