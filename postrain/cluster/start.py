@@ -92,6 +92,8 @@ def _private_ray(**settings: Any) -> Iterator[None]:
         with _environment({"HOME": home}):
             ray.init("local", _node_ip_address=LOOPBACK, _temp_dir=home, include_dashboard=False, **settings)
         node = ray._private.worker._global_node
+        for end_idle_daemon in (node.kill_monitor, node.kill_log_monitor, node.kill_dashboard):  # 150 MB in all
+            end_idle_daemon(check_alive=False)
         kill_daemons = node.kill_all_processes  # Ray would wait for each after a SIGTERM, which they do not see
         node.kill_all_processes = lambda **_: kill_daemons(check_alive=False, allow_graceful=False, wait=True)
         daemons = [psutil.Process(daemon.pid) for _, daemon in node.live_processes()]

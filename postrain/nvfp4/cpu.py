@@ -1,6 +1,6 @@
 """Grouped matrix products on a CPU.
 
-They go through one kernel that decodes as it multiplies, in float32. Where the processor has bfloat16 instructions,
+They go through one kernel that decodes as it multiplies, with float32 sums. Where the processor has AMX,
 experts with many rows are instead decoded a tile at a time, for the library's GEMM.
 """
 
@@ -18,6 +18,7 @@ from postrain.nvfp4.codec import CPU_TILE_VALUES, Packed, Weight
 from postrain.nvfp4.groups import Groups
 
 NATIVE_BF16 = torch.cpu._is_avx512_bf16_supported()
+USE_LIBRARY = NATIVE_BF16 and not cpu_kernels.PAIRS
 _LIBRARY_MIN_ROWS, _LIBRARY_MIN_SIDE = 13, 65  # smaller products, such as an adapter's, are not worth a call each
 _CPU, _ONE = torch.device("cpu"), torch.ones(1, dtype=torch.float32, device="cpu")
 _BITS = {torch.float32: cpu_kernels.FLOAT32, torch.bfloat16: cpu_kernels.BFLOAT16, torch.uint8: cpu_kernels.NVFP4}
@@ -97,7 +98,7 @@ def _library_product(mode: int, x: Tensor, weight: Weight, expert: int, out: Ten
 def _product(mode: int, x: Tensor, weight: Weight, groups: Groups, out_dtype: torch.dtype) -> Tensor:
     columns, spans = weight.shape[1 if mode == cpu_kernels.FORWARD else 2], groups.spans
     out = torch.empty(len(x), columns, dtype=torch.float32 if columns % 2 else out_dtype)
-    if NATIVE_BF16 and x.dtype == out_dtype == torch.bfloat16 and min(weight.shape[1:]) >= _LIBRARY_MIN_SIDE:
+    if USE_LIBRARY and x.dtype == out_dtype == torch.bfloat16 and min(weight.shape[1:]) >= _LIBRARY_MIN_SIDE:
         spans = spans.clone()
         for expert, rows in groups.occupied():
             if rows.stop - rows.start >= _LIBRARY_MIN_ROWS:

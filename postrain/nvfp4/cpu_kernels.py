@@ -2,13 +2,15 @@
 
 A panel of weights, `_DEPTH` deep and two vectors wide, is decoded into the first-level cache, and tiles of rows are
 multiplied by it with their sums in registers. Every sum runs along its row in order, so a row's result depends
-neither on the other rows nor on the threads.
+neither on the other rows nor on the threads. Where bfloat16 inputs meet an instruction for them, each word of the panel
+is a pair of neighbours in depth, which halves the multiplications.
 
 The inner steps are vector IR, which LLVM would not find by itself. They share this file with their callers because
 numba's cache notices changes to one file only. Memory is passed by address, and strides are in bytes.
 """
 
 from collections.abc import Callable
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -24,7 +26,9 @@ from postrain.nvfp4.codec import BLOCK, MAGNITUDES
 FLOAT32, BFLOAT16, NVFP4 = 32, 16, 4
 FORWARD, INPUT_GRAD, WEIGHT_GRAD = range(3)
 
-_LANES = 16 if "+avx512f" in (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES) else 8
+_FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+_LANES = 16 if "+avx512f" in _FEATURES else 8
+PAIRS = "+avx512bf16" in _FEATURES and "+amx-bf16" not in _FEATURES  # beside AMX, the instruction is no faster
 _TILE_ROWS = 12 if _LANES == 16 else 6  # as many as the vector registers hold
 _VECTOR, _WIDTH, _DEPTH = 4 * _LANES, 2 * _LANES, 128
 _PANEL_ROW = 2 * _VECTOR
@@ -39,6 +43,16 @@ SCRATCH_BYTES = _SUMS + 4 * _TASK_ROWS * _TASK_COLUMNS
 _I8, _I16, _I32, _I64 = map(ir.IntType, (8, 16, 32, 64))
 _INTS, _FLOATS = ir.VectorType(_I32, _LANES), ir.VectorType(ir.FloatType(), _LANES)
 _SIGN = -(2**31)
+
+
+class _Bfloat(ir.HalfType):
+    """llvmlite lacks this type."""
+
+    def __new__(cls) -> "_Bfloat":
+        return object.__new__(cls)
+
+    def __str__(self) -> str:
+        return "bfloat"
 
 
 def _ints(*values: int) -> Any:
@@ -88,6 +102,31 @@ class _Builder:
         kind = ir.VectorType(_I32, lanes)
         arguments = self.bitcast(value, kind), self.pointer(kind, address), _I32(1), self._mask(count, lanes)
         self.invoke(f"llvm.masked.store.v{lanes}i32.p0", ir.VoidType(), *arguments)
+
+    def get_halves(self, address: Any, count: Any) -> Any:
+        """Up to a vector of bfloat16 values, as the bits of float32."""
+        halves = self.get_words(address, self.ashr(count, _I64(1)), _LANES // 2)
+        return self.shl(self.zext(self.bitcast(halves, ir.VectorType(_I16, _LANES)), _INTS), _ints(16))
+
+    def pair(self, first: Any, second: Any) -> Any:
+        """Of float32 values that bfloat16 holds exactly."""
+        return self.or_(self.lshr(self.bitcast(first, _INTS), _ints(16)), self.bitcast(second, _INTS))
+
+    def add_product(self, left: Any, right: Any, total: Any, pairs: bool) -> Any:
+        if not pairs:
+            return self.invoke(f"llvm.fmuladd.v{_LANES}f32", _FLOATS, left, right, total)
+        halves = (self.bitcast(each, ir.VectorType(_Bfloat(), 2 * _LANES)) for each in (left, right))
+        return self.invoke("llvm.x86.avx512bf16.dpbf16ps.512", _FLOATS, total, *halves)
+
+    def block(self, codes: Any, scale: Any, first: int) -> Any:
+        """A vector of one block's values."""
+        sizes = [(8 + bits % 8) * 2.0 ** (bits // 8 - 10) if bits >= 8 else bits * 2.0**-9 for bits in range(128)]
+        values = ir.ArrayType(ir.FloatType(), 256)(sizes + [-size for size in sizes])
+        table = self.module.globals.get("e4m3") or cgutils.global_constant(self.module, "e4m3", values)
+        scales = self.splat(self.load(self.gep(table, [_I64(0), self.zext(self.get(_I8, scale), _I64)])))
+        words = self.get(ir.VectorType(_I32, 2), codes)
+        spread = self.pick(words, words, [(first + lane) // 8 for lane in range(_LANES)])
+        return self.e2m1(self.lshr(spread, _ints(*range(0, 32, 4))), scales)
 
     def e4m3(self, bits: Any) -> Any:
         """Of each lane's lowest byte."""
@@ -150,8 +189,7 @@ def _widen(b: _Builder, source: Any, bits: Any, count: Any, target: Any) -> None
         with wide:
             b.put(b.get_words(source, count), target)
         with narrow:
-            halves = b.bitcast(b.get_words(source, b.ashr(count, _I64(1)), _LANES // 2), ir.VectorType(_I16, _LANES))
-            b.put(b.shl(b.zext(halves, _INTS), _ints(16)), target)
+            b.put(b.get_halves(source, count), target)
 
 
 @_step
@@ -172,14 +210,20 @@ def _narrow(b: _Builder, source: Any, scale: Any, bits: Any, count: Any, target:
 @_step
 def _decode_block(b: _Builder, codes: Any, scale: Any, target: Any) -> None:
     """One block, as float32."""
-    sizes = [(8 + bits % 8) * 2.0 ** (bits // 8 - 10) if bits >= 8 else bits * 2.0**-9 for bits in range(128)]
-    values = ir.ArrayType(ir.FloatType(), 256)(sizes + [-size for size in sizes])
-    table = b.module.globals.get("e4m3") or cgutils.global_constant(b.module, "e4m3", values)
-    scales = b.splat(b.load(b.gep(table, [_I64(0), b.zext(b.get(_I8, scale), _I64)])))
-    words = b.get(ir.VectorType(_I32, 2), codes)
     for first in range(0, BLOCK, _LANES):
-        spread = b.pick(words, words, [(first + lane) // 8 for lane in range(_LANES)])
-        b.put(b.e2m1(b.lshr(spread, _ints(*range(0, 32, 4))), scales), target, 4 * first)
+        b.put(b.block(codes, scale, first), target, 4 * first)
+
+
+@_step
+def _pair_blocks(b: _Builder, codes: Any, scale: Any, stride: Any, target: Any) -> None:
+    """A block and the one in the next row."""
+    below = b.add(codes, stride), b.add(scale, b.ashr(stride, _I64(3)))
+    b.put(b.pair(b.block(codes, scale, 0), b.block(*below, 0)), target)
+
+
+@_step
+def _pair_halves(b: _Builder, source: Any, stride: Any, count: Any, target: Any) -> None:
+    b.put(b.pair(b.get_halves(source, count), b.get_halves(b.add(source, stride), count)), target)
 
 
 @_step
@@ -210,15 +254,20 @@ def _spread_halves(b: _Builder, words: Any, target: Any) -> None:
 
 
 @_step
-def _spread_block(b: _Builder, words: Any, scale_words: Any, scale_bit: Any, target: Any) -> None:
+def _spread_block(b: _Builder, words: Any, scale_words: Any, scale_bit: Any, pairs: Any, target: Any) -> None:
     """Two transposed words of codes become a block of the panel's rows."""
     scales = b.e4m3(b.lshr(b.get(_INTS, scale_words), b.splat(b.trunc(scale_bit, _I32))))
     both = [b.get(_INTS, words, word * _VECTOR) for word in range(2)]
-    for row in range(BLOCK):
-        b.put(b.e2m1(b.lshr(both[row // 8], _ints(4 * (row % 8))), scales), target, row * _PANEL_ROW)
+    rows = [b.e2m1(b.lshr(both[row // 8], _ints(4 * (row % 8))), scales) for row in range(BLOCK)]
+    with b.if_else(b.icmp_signed(">", pairs, _I64(0))) as branches:
+        for branch, paired in zip(branches, (True, False), strict=True):
+            with branch:
+                for row, values in enumerate(map(b.pair, rows[::2], rows[1::2]) if paired else rows):
+                    b.put(values, target, row * _PANEL_ROW)
 
 
-def _emit_tile(b: _Builder, rows: int, vectors: int, inputs: Any, panel: Any, depth: Any, sums: Any, done: Any) -> None:
+def _emit_tile(b: _Builder, rows: int, vectors: int, pairs: bool, *operands: Any) -> None:
+    inputs, panel, depth, sums, done = operands
     places = [(row, vector) for row in range(rows) for vector in range(vectors)]
     totals = {place: cgutils.alloca_once_value(b, _FLOATS(None)) for place in places}
     with b.if_then(b.icmp_signed(">", done, _I64(0))):
@@ -230,28 +279,45 @@ def _emit_tile(b: _Builder, rows: int, vectors: int, inputs: Any, panel: Any, de
         weights = [b.get(_FLOATS, line, vector * _VECTOR) for vector in range(vectors)]
         for (row, vector), total in totals.items():
             value = b.splat(b.get(ir.FloatType(), column, 4 * _DEPTH * row))
-            b.store(b.invoke(f"llvm.fmuladd.v{_LANES}f32", _FLOATS, value, weights[vector], b.load(total)), total)
+            b.store(b.add_product(value, weights[vector], b.load(total), pairs), total)
     for (row, vector), total in totals.items():
         b.put(b.load(total), sums, row * _PANEL_ROW + vector * _VECTOR)
 
 
 @_step
-def _multiply_tile(b: _Builder, rows: Any, columns: Any, *others: Any) -> None:
+def _multiply_tile(b: _Builder, rows: Any, columns: Any, pairs: Any, *operands: Any) -> None:
     """`sums` = `inputs @ panel`, added to what they were if some of the depth is `done`."""
-    end = b.append_basic_block()
-    switch = b.switch(b.select(b.icmp_signed(">", columns, _I64(_LANES)), rows, b.neg(rows)), end)
-    for count in range(1, _TILE_ROWS + 1):
-        for case, vectors in ((count, 2), (-count, 1)):
-            switch.add_case(_I64(case), block := b.append_basic_block())
-            b.position_at_end(block)
-            _emit_tile(b, count, vectors, *others)
-            b.branch(end)
+    end, wide = b.append_basic_block(), b.zext(b.icmp_signed(">", columns, _I64(_LANES)), _I64)
+    switch = b.switch(b.add(b.shl(rows, _I64(2)), b.add(b.shl(pairs, _I64(1)), wide)), end)
+    for count, paired, vectors in product(range(1, _TILE_ROWS + 1), range(1 + PAIRS), (1, 2)):
+        switch.add_case(_I64(4 * count + 2 * paired + vectors - 1), block := b.append_basic_block())
+        b.position_at_end(block)
+        _emit_tile(b, count, vectors, bool(paired), *operands)
+        b.branch(end)
     b.position_at_end(end)
 
 
 @njit(inline="always")
-def _panel_of_rows(values: int, scales: int, bits: int, stride: int, depth: int, columns: int, panel: int) -> None:
+def _panel_of_row_pairs(matrix: Any, depth: int, columns: int, panel: int) -> None:
+    values, scales, bits, stride = matrix
+    for row in range(0, depth, 2):
+        source, scale, target = values + row * stride, scales + (row * stride >> 3), panel + row // 2 * _PANEL_ROW
+        for ahead in (2 * _DEPTH, 2 * _DEPTH + 1):
+            _prefetch(source + ahead * stride)
+            _prefetch(scale + (ahead * stride >> 3))
+        if bits == NVFP4:
+            _pair_blocks(source, scale, stride, target)
+            if columns > BLOCK:
+                _pair_blocks(source + 8, scale + 1, stride, target + _VECTOR)
+        else:
+            _pair_halves(source, stride, columns, target)
+            _pair_halves(source + 2 * _LANES, stride, columns - _LANES, target + _VECTOR)
+
+
+@njit(inline="always")
+def _panel_of_rows(matrix: Any, depth: int, columns: int, panel: int) -> None:
     """From `depth` rows of a matrix."""
+    values, scales, bits, stride = matrix
     for row in range(depth):
         source, target = values + row * stride, panel + row * _PANEL_ROW
         _prefetch(source + _DEPTH * stride)
@@ -267,11 +333,13 @@ def _panel_of_rows(values: int, scales: int, bits: int, stride: int, depth: int,
 
 
 @njit(inline="always")
-def _panel_of_columns(values: int, scales: int, bits: int, stride: int, depth: int, columns: int, scratch: int) -> None:
-    """From `depth` columns of a matrix."""
+def _panel_of_columns(matrix: Any, start: int, depth: int, columns: int, pairs: int, scratch: int) -> None:
+    """From `depth` columns of a matrix, after the `start` that the panel has already."""
+    values, scales, bits, stride = matrix
+    values, scales, rest = values + (start * bits >> 3), scales + start // BLOCK, scratch + start // 2 * _PANEL_ROW
     words, transposed, scale_words = depth * bits >> 5, scratch + _WORDS, scratch + _SCALES
     for first in range(0, columns, _LANES):
-        rows, source, panel = min(_LANES, columns - first), values + first * stride, scratch + 4 * first
+        rows, source, panel = min(_LANES, columns - first), values + first * stride, rest + 4 * first
         for row in range(rows if bits == NVFP4 else 0):
             scale = scales + ((first + row) * stride >> 3)
             _prefetch(scale + _WIDTH // 8 * stride)
@@ -285,15 +353,15 @@ def _panel_of_columns(values: int, scales: int, bits: int, stride: int, depth: i
             count = min(_LANES, words - word)
             for row in range(rows):
                 _prefetch(source + (_WIDTH + row) * stride + 4 * word)
-            plain = bits == FLOAT32
+            plain = bits == FLOAT32 or (bits == BFLOAT16 and pairs == 1)
             target = panel + word * _PANEL_ROW if plain else transposed
             _transpose(source + 4 * word, stride, rows, count, target, _PANEL_ROW if plain else _VECTOR)
-            for i in range(count if bits == BFLOAT16 else 0):
+            for i in range(count if bits == BFLOAT16 and not plain else 0):
                 _spread_halves(transposed + i * _VECTOR, panel + 2 * (word + i) * _PANEL_ROW)
             for i in range(count // 2 if bits == NVFP4 else 0):
                 block = word // 2 + i
-                target = panel + block * BLOCK * _PANEL_ROW
-                _spread_block(transposed + 2 * i * _VECTOR, scale_words + block // 4 * _VECTOR, block % 4 * 8, target)
+                scale, target = scale_words + block // 4 * _VECTOR, panel + (block * BLOCK * _PANEL_ROW >> pairs)
+                _spread_block(transposed + 2 * i * _VECTOR, scale, block % 4 * 8, pairs, target)
 
 
 @njit(cache=True)
@@ -301,14 +369,15 @@ def _task(x: Any, weight: Any, out: Any, size: Any, transpose: bool, scratch: in
     """Each matrix is (address, bits, stride). `weight` adds the address of its block scales, `out` that of a factor."""
     rows, columns, whole_depth = size
     inputs, sums, tiles = scratch + _INPUTS, scratch + _SUMS, -(-rows // _TILE_ROWS)
-    tile_rows = -(-rows // tiles)
-    for done in range(0, max(1, whole_depth), _DEPTH):
-        depth = min(_DEPTH, whole_depth - done)
+    tile_rows, pairs = -(-rows // tiles), 1 if PAIRS and x[1] == BFLOAT16 and weight[1] != FLOAT32 else 0
+    for done in range(0, max(1, whole_depth), _DEPTH << pairs):
+        depth = min(_DEPTH << pairs, whole_depth - done)
+        words = depth >> pairs
         for row in range(rows):
-            for i in range(0, depth, _LANES):
-                source = x[0] + row * x[2] + ((done + i) * x[1] >> 3)
-                _prefetch(source + _DEPTH // 8 * x[1])
-                _widen(source, x[1], depth - i, inputs + 4 * (row * _DEPTH + i))
+            for i in range(0, words, _LANES):
+                source = x[0] + row * x[2] + ((done + (i << pairs)) * x[1] >> 3)
+                _prefetch(source + _DEPTH // 8 * (x[1] << pairs))
+                _widen(source, x[1] << pairs, words - i, inputs + 4 * (row * _DEPTH + i))
         for column in range(0, columns, _WIDTH):
             width = min(_WIDTH, columns - column)
             at = (
@@ -316,13 +385,17 @@ def _task(x: Any, weight: Any, out: Any, size: Any, transpose: bool, scratch: in
                 if transpose
                 else done * weight[2] + (column * weight[1] >> 3)
             )
+            matrix = weight[0] + at, weight[3] + (at >> 3), weight[1], weight[2]
             if transpose:
-                _panel_of_columns(weight[0] + at, weight[3] + (at >> 3), weight[1], weight[2], depth, width, scratch)
+                for part in range(0, depth, _DEPTH):
+                    _panel_of_columns(matrix, part, min(_DEPTH, depth - part), width, pairs, scratch)
+            elif pairs:
+                _panel_of_row_pairs(matrix, depth, width, scratch)
             else:
-                _panel_of_rows(weight[0] + at, weight[3] + (at >> 3), weight[1], weight[2], depth, width, scratch)
+                _panel_of_rows(matrix, depth, width, scratch)
             for row in range(0, rows, tile_rows):
-                tile = sums + 4 * column * rows + row * _PANEL_ROW
-                _multiply_tile(min(tile_rows, rows - row), width, inputs + 4 * _DEPTH * row, scratch, depth, tile, done)
+                tile, count = sums + 4 * column * rows + row * _PANEL_ROW, min(tile_rows, rows - row)
+                _multiply_tile(count, width, pairs, inputs + 4 * _DEPTH * row, scratch, words, tile, done)
     for row in range(rows):
         for column in range(0, columns, _LANES):
             source = sums + 4 * (column - column % _WIDTH) * rows + row * _PANEL_ROW + 4 * (column % _WIDTH)

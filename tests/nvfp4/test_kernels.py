@@ -134,9 +134,9 @@ def test_both_gpu_paths_match_and_never_wait_for_the_device(monkeypatch, fused_r
 
 
 @pytest.mark.parametrize("native", [True, False])
-def test_a_weight_of_several_tiles_with_or_without_bfloat16_instructions(monkeypatch, native):
+def test_a_weight_of_several_tiles_with_or_without_the_librarys_gemm(monkeypatch, native):
     monkeypatch.setattr("postrain.nvfp4.cpu.CPU_TILE_VALUES", 96 * 20)
-    monkeypatch.setattr("postrain.nvfp4.cpu.NATIVE_BF16", native)
+    monkeypatch.setattr("postrain.nvfp4.cpu.USE_LIBRARY", native)
     check_products("cpu", torch.bfloat16, packed=True, height=70)
 
 
