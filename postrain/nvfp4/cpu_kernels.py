@@ -29,7 +29,7 @@ FORWARD, INPUT_GRAD, WEIGHT_GRAD = range(3)
 _FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 _LANES = 16 if "+avx512f" in _FEATURES else 8
 PAIRS = "+avx512bf16" in _FEATURES and "+amx-bf16" not in _FEATURES  # beside AMX, the instruction is no faster
-_TILE_ROWS = 12 if _LANES == 16 else 6  # as many as the vector registers hold
+_TILE_ROWS = 8 if PAIRS else 12 if _LANES == 16 else 6  # as many as LLVM keeps in the vector registers
 _VECTOR, _WIDTH, _DEPTH = 4 * _LANES, 2 * _LANES, 128
 _PANEL_ROW = 2 * _VECTOR
 _TASK_ROWS, _TASK_COLUMNS = 192, 256  # a task's inputs and sums stay in the second-level cache
