@@ -100,11 +100,12 @@ def play(run: RunFolder, faults: list[Fault], overrides: list[str], log: Path) -
         assert not (left := survivors()), f"these outlived the driver: {left}"
         assert "Traceback" not in output, output
         check_usable(run, status)
+        assert ("fill-disk" in struck) == ("No space left" in output), output
         if status == 0:
             assert not read_plan(plan), "the run ended before its last fault"
             return
         cause = {-9: "kill-driver", REQUEUE_STATUS: SIGTERM, 1: "fill-disk"}.get(status)
-        assert cause in struck and (status != 1 or "No space left" in output), f"status {status} after\n{output}"
+        assert cause in struck, f"status {status} after\n{output}"
     raise AssertionError("the run did not end")
 
 
@@ -112,7 +113,7 @@ def campaign(arguments: argparse.Namespace, root: Path) -> None:
     rng, first = random.Random(arguments.seed), max(RunFolder(arguments.start).checkpoints()) if arguments.start else 0
     pairs = [tuple(fault.split(":")) for fault in arguments.faults.split(",")] if arguments.faults else drawn(rng)
     plans = [scheduled(batch, first, rng) for batch in batched(pairs, _PER_RUN)]
-    steps = max(plan[-1].step for plan in plans) + 2
+    steps = max(plan[-1].step for plan in plans) + 4  # a fault may have to wait
     overrides = [*_SMOKE.split(), *NO_CHECKS, *arguments.overrides, f"run.steps={steps}"]
     (disk := root / "disk").mkdir(parents=True)
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=32m", "none", disk], check=True)

@@ -26,7 +26,6 @@ PHASES = {
 KINDS = ("kill-driver", "kill-trainer", "kill-rollout", "freeze-trainer", "freeze-rollout", "fill-disk")
 SIGTERM = "sigterm"
 FILLER = "filler"
-_MOST_ROOM_LEFT = 400_000  # bytes, so that a save fails at any of its files
 
 
 @dataclass(frozen=True)
@@ -50,24 +49,29 @@ class Saboteur:
     def __init__(self, plan: Path) -> None:
         self.plan, self.faults, self.struck = plan, read_plan(plan), set[int]()
         self.loop: Any = None
+        self.room: int | None = None
 
     def after_call(self, method: str, args: tuple[Any, ...]) -> None:
-        if not self.faults or self.loop is None:
+        if self.room is not None:  # the disk stays full, and further faults wait until that has ended the run
+            self.fill_disk()
+        if not self.faults or self.loop is None or self.room is not None:
             return
         fault, loop = self.faults[0], self.loop
         *halves, seconds = PHASES[fault.phase]
         step = loop.progress.step + (fault.phase in ("sampling", "training"))
-        for_a_save = (method, len(args)) == ("adapter_shard", 1) or (method == "begin_save" and len(args) > 1)
-        if step < fault.step or method not in halves[fault.chance >= 0.5] or for_a_save:
+        if (method, len(args)) == ("adapter_shard", 1):  # for a save, which must find the disk full from its start
+            due = (fault.kind, fault.phase) == ("fill-disk", "saving")
+        else:
+            due = method in halves[fault.chance >= 0.5] and (method != "begin_save" or len(args) == 1)
+        if step < fault.step or not due:
             return
         side = loop.engines.trainers if fault.kind.endswith("trainer") else loop.engines.samplers
         victim = side[int(fault.chance * 1000) % len(side)].place.pid
         if fault.kind.endswith(("trainer", "rollout")) and victim in self.struck:
             return
-        no_trainer = any(actor.place.pid in self.struck for actor in loop.engines.trainers)
-        if fault.kind == SIGTERM and (no_trainer or (loop.folder.path.parent / FILLER).exists()):
+        if fault.kind == SIGTERM and any(actor.place.pid in self.struck for actor in loop.engines.trainers):
             return  # nothing could be saved
-        for _ in range(2000 * (fault.phase == "saving")):  # until the writing has begun
+        for _ in range(2000 * (method == "begin_save")):  # until the writing has begun
             if any(loop.folder.path.glob(f"checkpoints/*step_{step:06d}*")):
                 break
             time.sleep(0.001)
@@ -85,13 +89,18 @@ class Saboteur:
                 with suppress(psutil.NoSuchProcess):
                     process.terminate()
         elif fault.kind == "fill-disk":
-            disk = self.loop.folder.path.parent
-            room = int(fault.chance * _MOST_ROOM_LEFT) if fault.phase == "saving" else 0
-            with suppress(OSError), (disk / FILLER).open("ab") as filler:
-                filler.write(bytes(max(0, shutil.disk_usage(disk).free - room)))
+            # A save gets room for a part of its four copies of the adapter, so that it fails at any of its files.
+            spec = self.loop.engines.spec
+            self.room = int(fault.chance * 4 * 4 * spec.values(spec.layers)) if fault.phase == "saving" else 0
+            self.fill_disk()
         else:
             self.struck.add(victim)
             os.kill(victim, signal.SIGKILL if fault.kind.startswith("kill") else signal.SIGSTOP)
+
+    def fill_disk(self) -> None:
+        disk = self.loop.folder.path.parent
+        with suppress(OSError), (disk / FILLER).open("ab") as filler:
+            filler.write(bytes(max(0, shutil.disk_usage(disk).free - self.room)))
 
 
 def main() -> None:

@@ -13,7 +13,7 @@ from typing import Any
 import yaml
 from filelock import FileLock
 
-from postrain.errors import PostrainError, first_line
+from postrain.errors import PostrainError
 
 _DRAFT = ".draft"
 
@@ -41,7 +41,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
     try:
         content = yaml.safe_load(read_text(path))
     except yaml.YAMLError as error:
-        raise PostrainError(f"{path} is not valid YAML: {first_line(error)}") from None
+        raise PostrainError(f"{path} is not valid YAML: {' '.join(str(error).split()):.200}") from None
     if not isinstance(content, dict):
         raise PostrainError(f"{path} must hold settings by name.")
     return content

@@ -25,7 +25,9 @@ _COLUMNS = (
 
 def printable(text: str) -> str:
     """Messages quote users' and models' text, which must not reach the terminal as escape sequences."""
-    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], redacted(text).encode(errors="backslashreplace").decode())
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    shown = redacted(text).encode(encoding, "backslashreplace").decode(encoding)
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], shown)
 
 
 def say(text: str) -> None:

@@ -99,7 +99,8 @@ class RunFolder:
     def read_metrics(self) -> list[dict[str, Any]]:
         if not self.metrics.exists():
             return []
-        *whole, _torn = read_text(self.metrics).split("\n")
+        *whole, last = read_text(self.metrics).split("\n")
+        whole += [last] * last.endswith("}")  # or else it is torn
         try:
             return [json.loads(line) for line in whole if line.strip()]
         except json.JSONDecodeError as error:

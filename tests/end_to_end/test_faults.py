@@ -11,7 +11,7 @@ from tests.support.commands import command, lines
 from tests.support.stored import FORMAT_1, STORED_JOB, STORED_RUN
 from tests.test_trust import Touches
 
-FAULTS = "kill-rollout:sampling,kill-trainer:training,fill-disk:saving,freeze-rollout:sync,kill-driver:saving"
+FAULTS = "kill-rollout:sampling,fill-disk:saving,freeze-rollout:sync,kill-trainer:training,kill-driver:saving"
 
 
 @pytest.fixture(scope="module")
