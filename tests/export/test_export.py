@@ -32,7 +32,8 @@ def runs(models, tmp_path_factory):
         for value in adapter.values() if last_expert_only else ():
             value[:-1] = 0
         folder.begin(config, 0)
-        folder.log_samples(1, [{"prompt_ids": s.prompt_ids, "completion_ids": s.completion.ids} for s in SAMPLES])
+        records = ({"prompt_ids": s.prompt_ids, "completion_ids": s.completion.ids, "reward": 0} for s in SAMPLES)
+        folder.log_samples(1, records)
         arguments = adapter, folder.checkpoint(1), BaseWeights(base).fingerprint(), SAMPLES
         logprobs = on_trainers("save_and_score", config, base, *arguments)[0]
         return folder.path, torch.tensor([value for sample in logprobs for value in sample])

@@ -29,7 +29,8 @@ def test_the_page_needs_no_other_file_and_shows_html_and_escapes_as_text(tmp_pat
     folder.begin(Config(), 0)
     folder.log_metrics(1, {"reward/mean": 0.5})
     prompts = HOSTILE, [{"role": "user", "content": HOSTILE}]
-    folder.log_samples(1, [{"prompt": prompt, "completion": HOSTILE, "reward": 1} for prompt in prompts])
+    record = {"completion": HOSTILE, "prompt_ids": [1], "completion_ids": [2], "reward": 1}
+    folder.log_samples(1, [record | {"prompt": prompt} for prompt in prompts])
     page = Page(write_report(tmp_path))
     assert "svg" in page.tags
     assert not page.tags & {"script", "img", "link"}
