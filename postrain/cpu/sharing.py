@@ -33,4 +33,4 @@ def share(tensors: Iterable[Tensor], folder: Path) -> None:
                 if np.array_equal(mapped.numpy(), content.numpy()):
                     storage: Any = tensor.untyped_storage()
                     storage._swap_data_ptr_(mapped.untyped_storage())  # so that its views move too
-    return_free_memory()
+                    return_free_memory()  # at once, or the base would be held twice until the last tensor
