@@ -7,7 +7,7 @@ from benchmarks.baselines import SAMPLING_BATCH, SAMPLING_TOKENS
 from benchmarks.harness import baseline, engines_for
 from postrain.samples import Decoding, Request
 
-_REPEATS = 2
+_REPEATS = 3
 
 
 def main() -> None:
@@ -27,7 +27,7 @@ def main() -> None:
     ours = tokens / median(seconds[1:])
     print(f"Sampling {SAMPLING_TOKENS} tokens for each of {SAMPLING_BATCH} prompts: {ours:.1f} tokens/s")
     for dtype in ("bfloat16", "float32"):
-        theirs = tokens / median(baseline("generate", dtype, 1)[0]["seconds"])
+        theirs = tokens / median(baseline("generate", dtype, _REPEATS)[0]["seconds"])
         print(
             f"transformers in {dtype}: {theirs:.1f} tokens/s; postrain has {ours / theirs:.2f} times that", flush=True
         )

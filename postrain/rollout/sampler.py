@@ -15,7 +15,7 @@ from postrain.config import Config
 from postrain.cpu import enable_vllm_platform
 from postrain.cpu.sharing import share
 from postrain.errors import PostrainError
-from postrain.heap import return_free_memory
+from postrain.heap import keep_free_memory, return_free_memory
 from postrain.memory.audit import Audit, audit
 from postrain.memory.footprint import ADAPTER, KV_CACHE
 from postrain.models.weights import BaseWeights
@@ -70,6 +70,8 @@ class Sampler:
         if config.lora.refuse_unserved:
             self.overlay.require_slots()
         self.version, self._released = -1, False
+        if not gpu:
+            keep_free_memory()
 
     def share_weights(self, folder: Path) -> None:
         share(self.runner.get_model().parameters(), folder)
@@ -89,7 +91,6 @@ class Sampler:
 
     def generate(self, requests: Sequence[Request], decoding: Decoding) -> list[Completion]:
         outputs = self._run([r.prompt_ids for r in requests], [_settings(r, decoding) for r in requests])
-        return_free_memory()  # for a trainer on the same machine
         return list(map(self._completion, outputs))
 
     def advance(self, new: Mapping[int, tuple[Request, Decoding]], steps: int) -> dict[int, Completion]:
@@ -100,6 +101,8 @@ class Sampler:
             engine.add_request(str(number), prompt, parameters, lora_request=self.overlay.request)
         for _ in range(steps):
             if ended := [output for output in engine.step() if output.finished]:
+                if not engine.has_unfinished_requests():
+                    return_free_memory()
                 return {int(output.request_id): self._completion(output) for output in ended}
         return {}
 
@@ -150,12 +153,14 @@ class Sampler:
 
     def _run(self, prompts: list[list[int]], settings: list[dict[str, Any]]) -> Any:
         self.clear()
-        return self.llm.generate(
+        outputs = self.llm.generate(
             [{"prompt_token_ids": prompt} for prompt in prompts],
             list(map(_parameters, settings)),
             lora_request=self.overlay.request,
             use_tqdm=False,
         )
+        return_free_memory()  # for a trainer on the same machine
+        return outputs
 
     def _logprobs(self, ids: list[int], tables: Any) -> list[float]:
         logprobs = [table[token].logprob for token, table in zip(ids, tables, strict=True)]
