@@ -25,14 +25,13 @@ _COLUMNS = (
 
 def printable(text: str) -> str:
     """Messages quote users' and models' text, which must not reach the terminal as escape sequences."""
-    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    shown = redacted(text).encode(encoding, "backslashreplace").decode(encoding)
-    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], shown)
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], redacted(text).encode(errors="backslashreplace").decode())
 
 
 def say(text: str) -> None:
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     with suppress(OSError):  # Ctrl-C also ends the `tee` that reads this, and the run must still save
-        print(printable(text), flush=True)
+        print(printable(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 @contextmanager

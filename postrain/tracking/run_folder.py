@@ -100,7 +100,8 @@ class RunFolder:
         if not self.metrics.exists():
             return []
         *whole, last = read_text(self.metrics).split("\n")
-        whole += [last] * last.endswith("}")  # or else it is torn
+        if last.endswith("}"):  # or else it is torn
+            whole.append(last)
         try:
             return [json.loads(line) for line in whole if line.strip()]
         except json.JSONDecodeError as error:

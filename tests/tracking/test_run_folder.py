@@ -1,10 +1,11 @@
+import io
 import resource
 
 import pytest
 
 from postrain.config import Config
 from postrain.errors import PostrainError
-from postrain.tracking.console import say
+from postrain.tracking.console import printable, say
 from postrain.tracking.run_folder import RunFolder
 
 
@@ -30,6 +31,17 @@ def test_a_folder_with_someone_elses_config_is_refused(tmp_path):
 def test_terminal_escapes_are_shown_as_text(capsys):
     say("a\x1b[2J\x9b\rb")
     assert capsys.readouterr().out == "a\\x1b[2J\\x9b\\rb\n"
+
+
+def test_only_the_terminal_escapes_what_its_encoding_lacks(monkeypatch):
+    monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    say("é")
+    assert (terminal.buffer.getvalue(), printable("é")) == (b"\\xe9\n", "é")
+
+
+def test_a_last_line_that_lacks_only_its_newline_is_kept(tmp_path):
+    (folder := RunFolder(tmp_path)).metrics.write_text('{"step": 1}\n{"step": 2}')
+    assert folder.read_metrics() == [{"step": 1}, {"step": 2}]
 
 
 def test_a_line_that_does_not_fit_on_the_disk_is_taken_back(tmp_path):
