@@ -2,6 +2,7 @@
 
 import json
 import math
+import struct
 
 CONFIG = {
     "architectures": ["GlmMoeDsaForCausalLM"],
@@ -32,6 +33,11 @@ CONFIG = {
     "index_topk": 2048,
     "index_topk_freq": 4,
     "index_skip_topk_offset": 3,
+    "indexer_types": ["full" if number < 3 or number % 4 == 2 else "shared" for number in range(78)],
+    "mlp_layer_types": ["dense"] * 3 + ["sparse"] * 75,
+    "n_group": 1,
+    "topk_group": 1,
+    "routed_scaling_factor": 2.5,
     "quantization_config": {
         "quant_algo": "NVFP4",
         "kv_cache_scheme": {"num_bits": 8, "type": "float"},
@@ -47,6 +53,15 @@ def _mlp(prefix, width):
         f"{prefix}.up_proj": (width, 6144),
         f"{prefix}.down_proj": (6144, width),
     }
+
+
+def packed_tensors(shapes):
+    tensors = {}
+    for name, (height, width) in shapes.items():
+        tensors[f"{name}.weight"] = "U8", (height, width // 2)
+        tensors[f"{name}.weight_scale"] = "F8_E4M3", (height, width // 16)
+        tensors[f"{name}.weight_scale_2"] = tensors[f"{name}.input_scale"] = "F32", ()
+    return tensors
 
 
 def _layer(number):
@@ -78,10 +93,8 @@ def _layer(number):
                 "hnorm": (6144,),
                 "shared_head.norm": (6144,),
             }
-        for name, (height, width) in experts.items() if number < 78 else ():
-            tensors[f"{name}.weight"] = "U8", (height, width // 2)
-            tensors[f"{name}.weight_scale"] = "F8_E4M3", (height, width // 16)
-            tensors[f"{name}.weight_scale_2"] = tensors[f"{name}.input_scale"] = "F32", ()
+        else:
+            tensors |= packed_tensors(experts)
     tensors |= {f"{name}.weight": ("BF16", shape) for name, shape in weights.items()}
     return {f"model.layers.{number}.{name}": entry for name, entry in tensors.items()}
 
@@ -93,18 +106,34 @@ def write_headers(folder):
     tensors = tables | {"model.norm.weight": ("BF16", (6144,))}
     for number in range(79):
         tensors |= _layer(number)
-    shards, weight_map = [[{}, 0]], {}
-    for name, (dtype, shape) in tensors.items():
-        if shards[-1][1] > 2e9:  # small enough for any machine to map
-            shards.append([{}, 0])
-        header, start = shards[-1]
-        shards[-1][1] += math.prod(shape) * _BYTES[dtype]
-        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, shards[-1][1]]}
-        weight_map[name] = f"{len(shards)}.safetensors"
-    for number, (header, size) in enumerate(shards, 1):
-        text = json.dumps(header).encode()
-        with (folder / f"{number}.safetensors").open("wb") as file:
-            file.write(len(text).to_bytes(8, "little") + text)
-            file.truncate(8 + len(text) + size)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    write_sparse_files(folder, tensors)
     return tensors
+
+
+def write_sparse_files(folder, tensors):
+    """Scalars are 1. All else is a hole in its file, which reads as zeros."""
+    shards, size = [{}], 0
+    for name, (dtype, shape) in tensors.items():
+        if size > 2e9:  # small enough for any machine to map
+            shards.append({})
+            size = 0
+        shards[-1][name] = dtype, shape
+        size += math.prod(shape) * _BYTES[dtype]
+    weight_map = {}
+    for number, shard in enumerate(shards, 1):
+        _write_sparse_file(folder / f"{number}.safetensors", shard)
+        weight_map |= dict.fromkeys(shard, f"{number}.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+
+
+def _write_sparse_file(path, tensors):
+    scalars = {name: entry for name, entry in tensors.items() if not entry[1]}
+    header, end = {}, 0
+    for name, (dtype, shape) in (scalars | tensors).items():
+        start, end = end, end + math.prod(shape) * _BYTES[dtype]
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text + struct.pack("<f", 1) * len(scalars))
+        file.truncate(8 + len(text) + end)

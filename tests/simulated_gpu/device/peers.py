@@ -1,0 +1,108 @@
+"""The other ranks. Only the first rank of each engine is real; driver/nccl.c has their part in NCCL's calls."""
+
+import functools
+from pathlib import Path
+from unittest.mock import patch
+
+
+def imagine_host_groups(c10d):
+    """A gloo group would wait for its other members."""
+    new_group = c10d._new_group_with_tag
+
+    def imagined(ranks=None, timeout=None, backend=None, *args, **kwargs):
+        import torch.testing._internal.distributed.fake_pg  # noqa: F401
+
+        alone = c10d.get_world_size() == 1 or c10d.get_backend() != "nccl"
+        return new_group(ranks, timeout, "fake" if backend == "gloo" and not alone else backend, *args, **kwargs)
+
+    c10d._new_group_with_tag = imagined
+
+
+def imagine_vllms_peers(parallel_state):
+    from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
+
+    parallel_state.in_the_same_node_as = lambda group, source_rank=0: [True] * group.size()
+    MessageQueue.wait_until_ready = lambda _: None
+
+
+def imagine_shards(checkpoint):
+    """Each other rank saves what the first has, as its own experts."""
+    write = checkpoint.write
+
+    def write_for_all(folder, state):
+        part = write(folder, state)
+        experts = {key: tensor for key, (tensor, offset) in state.items() if offset is not None}
+        for rank in range(1, checkpoint.dist.get_world_size() if checkpoint.dist.get_backend() == "nccl" else 1):
+            with patch.object(checkpoint, "dist", get_rank=lambda rank=rank: rank):
+                theirs = write(folder, {key: (tensor, rank * len(tensor)) for key, tensor in experts.items()})
+            part.checksums.update(theirs.checksums)
+            for key, digests in theirs.digests.items():
+                part.digests[key].update(digests)
+        return part
+
+    checkpoint.write = write_for_all
+
+
+class Peer:
+    """A rank that computes nothing. As a trainer, its experts have an adapter of zeros."""
+
+    def __init__(self, config, folder, device, rank, rendezvous, *_):
+        self.config = config
+        self.folder = Path(folder)
+        self.rank = rank
+        self.store = self._join(rendezvous, rank, config.trainer.workers)
+
+    def _join(self, rendezvous, member, size):
+        import torch.distributed as dist
+
+        return next(dist.rendezvous(rendezvous, member, size))
+
+    @functools.cached_property
+    def spec(self):
+        from postrain.adapter.spec import AdapterSpec
+        from postrain.models import read_architecture
+
+        return AdapterSpec(read_architecture(self.folder, self.config.model.layers), self.config.lora)
+
+    def adapter_shard(self, layers, probe=None):
+        import torch
+
+        from postrain.adapter.spec import Shard
+
+        count = self.spec.architecture.experts.count // self.config.trainer.ep
+        factors = {name: factor for name, factor in self.spec.factors_of(layers).items() if factor.per_expert}
+        zero = torch.zeros((), dtype=torch.bfloat16)
+        return Shard({name: zero.expand(count, *each.shape[1:]) for name, each in factors.items()}, self.rank * count)
+
+    def open_channel(self, rendezvous, member, size, lends, wait):
+        self.member = member
+        self.channel = None if lends else self._join(rendezvous, member, size)
+
+    def post_adapter(self, layers, probe):
+        from postrain.adapter.channel import Parcel
+
+        shard = self.adapter_shard(layers)
+        return Parcel(
+            {name: each.shape for name, each in shard.tensors.items()}, shard.expert_offset, self.member, None
+        )
+
+    def audit(self):
+        from postrain.memory.audit import Audit
+
+        return Audit({}, [])
+
+    def finish_save(self, wait):
+        return True
+
+    def __getattr__(self, method):
+        return lambda *_: None
+
+
+def imagine_actors(host):
+    build = host.Host.build
+
+    def build_first_rank_only(self, factory, log, threads, config, folder, device, rank, *rest):
+        factory = f"{__name__}:Peer" if rank else factory
+        build(self, factory, log, threads, config, folder, device, rank, *rest)
+
+    host.Host.build = build_first_rank_only

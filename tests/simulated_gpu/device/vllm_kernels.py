@@ -1,0 +1,2 @@
+def install(_worker):
+    pass
