@@ -4,7 +4,7 @@ UV := .tools/bin/uv
 READY := .venv/.installed
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install quickstart smoke test lint lock
+.PHONY: install quickstart smoke test lint lock check-image check-kernels check-slurm check-full-size
 
 install: $(READY)
 
@@ -19,6 +19,21 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The slow checks, which `make test` leaves out. None needs a GPU.
+SLOW := $(BIN)/python -m pytest -s
+
+check-image: $(READY)
+	$(SLOW) tests/slow/test_image.py $(ARGS)
+
+check-kernels: $(READY)
+	$(SLOW) tests/slow/test_compile.py $(ARGS)
+
+check-slurm: $(READY)
+	$(SLOW) tests/slow/test_slurm.py $(ARGS)
+
+check-full-size: $(READY)
+	$(SLOW) tests/slow/test_full_size.py $(ARGS)
 
 lock: $(UV)
 	$(UV) pip compile pyproject.toml --extra test --python-version 3.12 --python-platform x86_64-manylinux_2_35 \
