@@ -26,7 +26,7 @@ class Builder:
         engines = self.engines
         self._require_shared_files(empty)
         new_trainers = engines.trainers[0] in empty
-        if engines.share_gpus and not new_trainers:
+        if engines.take_turns and not new_trainers:
             engines.on_trainers("release")
         calls = [
             call
@@ -35,7 +35,7 @@ class Builder:
             for call in self._build(replica, engines.samplers, _SAMPLER, self.kv_cache_bytes)
         ]
         if new_trainers:
-            if engines.share_gpus:  # the trainer loads into the room of the KV cache
+            if engines.take_turns:  # the trainer loads into the room of the KV cache
                 engines.finish_loading(calls)
                 engines.on_samplers("release")
             calls += self._build(engines.trainers, engines.trainers, _TRAINER)

@@ -33,8 +33,8 @@ class Engines:
         self.config, self.spec, self.placement = config, spec, placement
         self.dropping = threading.Event()  # while it is set, sampling gives up
         self.on_gpus = self.trainers[0].place.gpu is not None
-        self.share_gpus = config.cluster.colocate and self.on_gpus
-        self.collective = config.cluster.sync == "collective" or (config.cluster.sync == "auto" and self.on_gpus)
+        self.take_turns = config.cluster.colocate
+        self.collective = config.cluster.sync != "object_store"
 
     @property
     def actors(self) -> list[Actor]:
@@ -106,13 +106,13 @@ class Engines:
             self.finish([call for actor in side for call in ask([actor], "use_threads", threads_of(actor, peers))])
 
     def hand_to_trainers(self) -> None:
-        """The memory of the GPUs that both sides share."""
-        if self.share_gpus:
+        """Gives the trainer the memory of the devices that both sides share. A CPU run makes the same calls."""
+        if self.take_turns:
             self.on_samplers("release")
             self.on_trainers("restore")
 
     def hand_to_samplers(self) -> None:
-        if self.share_gpus:
+        if self.take_turns:
             self.on_trainers("release")
             self.on_samplers("restore")
 

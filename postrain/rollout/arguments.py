@@ -9,6 +9,8 @@ from postrain.nvfp4.modelopt import quantization_config
 from postrain.rollout.loader import LOAD_FORMAT
 
 _CPU_BLOCK_TOKENS = 4  # a group shares its prompt in whole blocks, and the CPU's attention takes any size
+_PREFILL_GRAPH_TOKENS = 512  # a longer batch keeps the GPU busy without a graph, and each graph takes memory
+_PER_LAYER_KEYS = ("layer_types", "mlp_layer_types", "indexer_types", "index_topk_pattern")
 
 
 def engine_arguments(config: Config, base: BaseWeights, kv_cache_bytes: int, gpu: bool) -> dict[str, Any]:
@@ -47,8 +49,13 @@ def engine_arguments(config: Config, base: BaseWeights, kv_cache_bytes: int, gpu
         "disable_log_stats": True,
     }
     if gpu:
-        # The cache's size is given, so the share only sets how much of the GPU vLLM wants to find free.
-        return arguments | {"enable_sleep_mode": config.cluster.colocate, "gpu_memory_utilization": 0.1}
+        return arguments | {
+            "enable_sleep_mode": config.cluster.colocate,
+            # The cache's size is given, so the share only sets how much of the GPU vLLM wants to find free.
+            "gpu_memory_utilization": 0.1,
+            "linear_backend": "marlin",  # which is precompiled, unlike vLLM's own choice on an H100
+            "compilation_config": {"max_prefill_cudagraph_capture_tokens": _PREFILL_GRAPH_TOKENS},
+        }
     return arguments | {"enforce_eager": True, "block_size": _CPU_BLOCK_TOKENS}
 
 
@@ -58,4 +65,7 @@ class _Override:
 
     def __call__(self, hf_config: Any) -> Any:
         hf_config.update(self.values)
+        for key in _PER_LAYER_KEYS:  # model.layers may have left out the last layers
+            if entries := getattr(hf_config, key, None):
+                setattr(hf_config, key, entries[: hf_config.num_hidden_layers])
         return hf_config

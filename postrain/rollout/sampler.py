@@ -48,6 +48,8 @@ class Sampler:
         gpu = self.device.type == "cuda"
         if gpu:
             torch.cuda.set_device(self.device)
+            # CUDA graphs without torch.compile, as vLLM runs GLM anyway: no compiler has to work at start-up.
+            os.environ.setdefault("VLLM_USE_BREAKABLE_CUDAGRAPH", "1")
         else:
             enable_vllm_platform()
         os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", RANK=str(rank), LOCAL_RANK=str(self.device.index or 0))
@@ -110,13 +112,21 @@ class Sampler:
         """What is cached decides the batches, and so the rounding. A resumed run must sample what the first would."""
         if self.overlay.request is None:
             raise RuntimeError("The sampler holds no adapter.")
-        self._abort_requests()
+        self._drain()
         self.llm.reset_prefix_cache()
 
-    def _abort_requests(self) -> None:
+    def _drain(self) -> None:
+        """Aborts the requests under way, and steps until nothing is left of any.
+
+        The scheduler forgets a finished request only in the next step, and on a GPU it runs one batch ahead.
+        vLLM neither frees its cache nor resets its routes before then.
+        """
         engine = self.llm.llm_engine
         if abandoned := list(engine.output_processor.request_states):
             engine.abort_request(abandoned, internal=True)
+        core = engine.engine_core.engine_core
+        while core.scheduler.has_requests() or core.batch_queue:
+            engine.step()
 
     def _completion(self, result: Any) -> Completion:
         (output,) = result.outputs
@@ -134,7 +144,7 @@ class Sampler:
         if self._released:
             return
         self._released = True
-        self._abort_requests()
+        self._drain()
         self.llm.sleep(level=int(self.offload))
         if not self.offload:
             self.llm.release_kv_cache_memory()

@@ -28,3 +28,5 @@ eval:
   temperature: 1.0
 optim:
   lr: 1.0e-2
+cluster:
+  device: cpu # the GPU's kernels take neither float32 nor this model's sizes

@@ -22,3 +22,9 @@ class Worker(CPUWorker):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
         residual.widen(self.model_runner.get_model())
+
+    def discard(self, tags: tuple[str, ...]) -> None:
+        """Keeps the cache, which vLLM's own worker refuses to discard. The engine around it sleeps as on a GPU."""
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        """Has nothing to bring back."""

@@ -111,6 +111,8 @@ class Device(TorchDispatchMode):
             keys = torch._C.DispatchKeySet(Key.CUDA if "cuda" in devices else Key.CPU)
             result = operator.redispatch(keys, *args, **kwargs)
         values.supply(operator, args, result)
+        if isinstance(result, list):  # C++ may leave a tensor of a list undefined, and Python may not
+            return [torch.empty(0) if tensor is None else tensor for tensor in result]
         return result
 
     def _read(self, operator, args, kwargs):

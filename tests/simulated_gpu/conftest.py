@@ -1,0 +1,19 @@
+import pytest
+
+from tests.simulated_gpu import checkpoints
+from tests.simulated_gpu.device.environment import build_driver
+
+
+@pytest.fixture(scope="session")
+def driver(tmp_path_factory):
+    return build_driver(tmp_path_factory.mktemp("driver"))
+
+
+@pytest.fixture(scope="session")
+def glm(tmp_path_factory):
+    return checkpoints.write_glm(tmp_path_factory.mktemp("glm"))
+
+
+@pytest.fixture(scope="session")
+def qwen(tmp_path_factory):
+    return checkpoints.write_qwen(tmp_path_factory.mktemp("qwen"))
