@@ -18,7 +18,7 @@ def base_bytes(planned):
     return planned["packed base"] + planned["unquantized base"]
 
 
-@pytest.mark.parametrize("plant", ["none", "scratch"])
+@pytest.mark.parametrize("plant", ["none", "scratch", "noise"])
 def test_a_trainer_holds_what_was_planned(audited, plant):
     audit, planned = audited[0][plant], audited[1]
     assert audit.copies == []

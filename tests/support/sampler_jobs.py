@@ -50,7 +50,6 @@ def sample(sampler, rounds):
 
 def sample_and_audit(sampler, adapter, requests, decoding):
     (completions,) = sample(sampler, [(adapter, requests, decoding)])
-    adapter.clear()  # the audit would compare these with weights of their size
     return completions, sampler.score([requests[0].prompt_ids])[0], sampler.audit()
 
 

@@ -161,17 +161,19 @@ class _Columnwise(torch.Tensor):
 
 def audits(trainer, samples):
     """After a step, and then with each kind of second copy of the experts."""
+    from postrain.nvfp4.codec import quantize
     from postrain.nvfp4.ops import dequantize
     from postrain.trainer.model import frozen_weights
 
     def columnwise(weight):
         wrapper = torch.Tensor._make_wrapper_subclass(_Columnwise, weight.shape)
-        wrapper._columnwise_data = torch.randint(256, (*weight.shape[::2], weight.shape[1] // 2), dtype=torch.uint8)
+        wrapper._columnwise_data = quantize(dequantize(weight, torch.float32).mT.contiguous()).codes
         return wrapper
 
     plants = {
         "none": lambda weight: None,
         "scratch": lambda weight: torch.full(weight.shape, 3.0),
+        "noise": lambda weight: torch.randint(256, weight.codes.shape, dtype=torch.uint8),
         "bfloat16": lambda weight: dequantize(weight, torch.bfloat16),
         "transposed": lambda weight: dequantize(weight, torch.float32).mT.contiguous(),
         "each expert": lambda weight: [matrix.clone() for matrix in dequantize(weight, torch.float32)],
