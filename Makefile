@@ -4,9 +4,15 @@ UV := .tools/bin/uv
 READY := .venv/.installed
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install quickstart smoke test lint lock check-image check-kernels check-slurm check-full-size
+.PHONY: install install-gpu quickstart smoke test lint lock check-image check-kernels check-slurm check-full-size
 
 install: $(READY)
+
+# Adds to .venv what the image has for GPUs. It needs the CUDA 13 toolkit, but no GPU.
+install-gpu: $(READY)
+	. $(BIN)/activate && sh docker/install_gpu.sh $(UV) pip install --python .venv
+	. $(BIN)/activate && python -m flashinfer download-kernels
+	$(BIN)/python docker/check_imports.py
 
 quickstart smoke: $(READY)
 	$(BIN)/python -m postrain.run +experiment=$@ $(ARGS)
@@ -35,9 +41,12 @@ check-slurm: $(READY)
 check-full-size: $(READY)
 	$(SLOW) tests/slow/test_full_size.py $(ARGS)
 
+COMPILE := $(UV) pip compile pyproject.toml --python-version 3.12 --python-platform x86_64-manylinux_2_35 \
+	--no-header --no-annotate --quiet
+
 lock: $(UV)
-	$(UV) pip compile pyproject.toml --extra test --python-version 3.12 --python-platform x86_64-manylinux_2_35 \
-		--no-header --no-annotate --quiet --output-file requirements.lock
+	$(COMPILE) --extra test --output-file requirements.lock
+	$(COMPILE) --extra gpu --extra kuberay --constraints requirements.lock --output-file requirements-gpu.lock
 
 # uv finds or fetches Python 3.12, whichever Python runs pip.
 $(UV):
