@@ -49,7 +49,7 @@ class Sampler:
         if gpu:
             torch.cuda.set_device(self.device)
             # CUDA graphs without torch.compile, as vLLM runs GLM anyway: no compiler has to work at start-up.
-            os.environ.setdefault("VLLM_USE_BREAKABLE_CUDAGRAPH", "1")
+            os.environ.update(VLLM_USE_BREAKABLE_CUDAGRAPH="1", TORCHDYNAMO_DISABLE="1")
         else:
             enable_vllm_platform()
         os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", RANK=str(rank), LOCAL_RANK=str(self.device.index or 0))

@@ -10,6 +10,7 @@ from megatron.core import parallel_state, tensor_parallel
 from postrain.cpu import megatron as cpu_megatron
 from postrain.models.architecture import Architecture
 from postrain.models.layout import Layout, pipeline_stages
+from postrain.trainer import kernels
 
 _TIMEOUT_MINUTES = 60  # ranks wait for one another while the slowest reads its weights
 
@@ -40,6 +41,7 @@ class Ranks:
 def join(layout: Layout, rank: int, rendezvous: str, device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
+        kernels.avoid_recompiling()
     backend = "nccl" if device.type == "cuda" else "gloo"
     timeout = timedelta(minutes=_TIMEOUT_MINUTES)
     dist.init_process_group(backend, rendezvous, timeout, world_size=layout.workers, rank=rank)

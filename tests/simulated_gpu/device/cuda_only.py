@@ -1,6 +1,7 @@
 """Host versions of the operators that PyTorch has for CUDA only."""
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 aten = torch.ops.aten
 ATTENTION = {
@@ -57,6 +58,22 @@ def _efficient_backward(grad, query, key, value, *rest, scale=None):
     return _attend_backward(grad, query, key, value, scale, 0 if causal else key.shape[2])
 
 
+def _lower_right(query, key, value, *_, scale=None):
+    """For a float32 `causal_lower_right`. The tensors are `[batch, tokens, heads, size]`."""
+    tensors = [each.transpose(1, 2) for each in (query, key, value)]
+    return (_attend(*tensors, scale, key.shape[1] - query.shape[1]).transpose(1, 2),)
+
+
+def _lower_right_backward(grad, query, key, value, *_, scale=None):
+    tensors = [each.transpose(1, 2) for each in (grad, query, key, value)]
+    return tuple(each.transpose(1, 2) for each in _attend_backward(*tensors, scale, key.shape[1] - query.shape[1]))
+
+
+def allow_causal_bias(bias):
+    """PyTorch cannot construct this subclass of a tensor under a dispatch mode."""
+    bias.causal_lower_right = _disable_current_modes()(bias.causal_lower_right)
+
+
 def _decomposed(operator):
     def call(*args, **kwargs):
         from torch._decomp import decomposition_table
@@ -74,4 +91,6 @@ ON_HOST = {
     aten._scaled_dot_product_flash_attention_backward.default: _flash_backward,
     aten._scaled_dot_product_efficient_attention.default: _efficient,
     aten._scaled_dot_product_efficient_attention_backward.default: _efficient_backward,
+    aten._efficient_attention_forward.default: _lower_right,
+    aten._efficient_attention_backward.default: _lower_right_backward,
 }

@@ -93,6 +93,7 @@ class Node:
             # Or FlashInfer would ask NVIDIA's server for kernels.
             "VLLM_HAS_FLASHINFER_CUBIN": 1,
             "FLASHINFER_NO_DOWNLOAD": 1,
+            "VLLM_ALLREDUCE_USE_FLASHINFER": 0,  # which reaches into the other ranks' memory
             "VLLM_CACHE_ROOT": self.driver / "vllm",
             "FLASHINFER_WORKSPACE_BASE": self.driver,
         }

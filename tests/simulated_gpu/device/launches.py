@@ -13,6 +13,7 @@ MOST_VALUES = 1 << 40 if os.environ.get("SIMULATED_GPU_ALL_VALUES") else 1 << 22
 driver = ctypes.CDLL("libcudart.so.13")
 driver.simulated_is_mapped.argtypes = [ctypes.c_void_p]
 driver.simulated_clear.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+driver.simulated_is_clear.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 count = ctypes.c_long.in_dll(driver, "simulated_launches")
 _capturing = ctypes.c_int.in_dll(driver, "simulated_capturing")
 _captured = []
@@ -39,6 +40,12 @@ def clear(tensor):
     """Zeroes a tensor, and gives its pages back to the system."""
     if torch.ops.aten.is_non_overlapping_and_dense(tensor):
         driver.simulated_clear(tensor.data_ptr(), tensor.nbytes)
+
+
+def is_clear(tensor):
+    """Whether all is zero from its first element to its last."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return not tensor.numel() or driver.simulated_is_clear(tensor.data_ptr(), span * tensor.itemsize)
 
 
 def launch(kernel, *args, **kwargs):

@@ -11,13 +11,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map, tree_map_only
 
 from tests.simulated_gpu.device import cuda_only, launches, values
-from tests.simulated_gpu.device.launches import clear, launch, on_host, tensors_in
+from tests.simulated_gpu.device.launches import clear, is_clear, launch, on_host, tensors_in
 
 aten = torch.ops.aten
 Key = torch._C.DispatchKey
 _UNINITIALIZED = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
 _PRODUCTS = {aten.mm, aten.bmm, aten.addmm, aten.addmm_, aten.baddbmm, aten._grouped_mm}
 _MOST_MULTIPLICATIONS = 4 * launches.MOST_VALUES
+# What these make of zeros is zeros, which take neither time nor memory. Most of loading a model is this.
+_KEEP_ZEROS = {aten._to_copy, aten.clone, aten.cat, aten.index, aten.mul, aten.__lshift__}
+_FEW_VALUES = 1 << 16
 _READS_VALUES = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
 
@@ -47,7 +50,21 @@ def _computed(operator, args, kwargs):
     return cuda_only.ON_HOST.get(operator, operator)(*args, **kwargs)
 
 
+def _stays_zero(operator, args, result):
+    if operator.overloadpacket is aten.copy_:
+        return result.numel() > _FEW_VALUES and is_clear(args[1]) and is_clear(result)
+    if operator.overloadpacket is aten.index_put_:
+        return result.numel() > _FEW_VALUES and is_clear(args[2]) and is_clear(result)
+    keeps = operator.overloadpacket in _KEEP_ZEROS and not operator._schema.is_mutable
+    if keeps and result.numel() > _FEW_VALUES and all(map(is_clear, tensors_in(args[0]))):
+        clear(result)
+        return True
+    return False
+
+
 def _compute(operator, args, kwargs, result):
+    if _stays_zero(operator, args, result):
+        return
     computed = _computed(operator, args, kwargs)
     if not operator._schema.is_mutable:
         pairs = zip(result, computed, strict=False) if isinstance(result, tuple | list) else [(result, computed)]

@@ -18,6 +18,28 @@ def imagine_host_groups(c10d):
     c10d._new_group_with_tag = imagined
 
 
+class _SymmetricMemory:
+    """Every peer's buffer is this rank's own. There is no multicast, so sums go through NCCL."""
+
+    multicast_ptr = 0
+
+    def __init__(self, tensor, _group):
+        self.tensor = tensor
+
+    def barrier(self, channel=0):
+        pass
+
+    def get_buffer(self, _peer, shape, dtype, offset):
+        return self.tensor.view(dtype).flatten()[offset:].view(shape)
+
+
+def imagine_symmetric_memory(symmetric_memory):
+    import torch
+
+    symmetric_memory.empty = torch.empty
+    symmetric_memory.rendezvous = _SymmetricMemory
+
+
 def imagine_vllms_peers(parallel_state):
     from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
 

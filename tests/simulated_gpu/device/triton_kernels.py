@@ -62,7 +62,8 @@ def _interpret_in_float32(function, grid, **arguments):
     narrow = {name: each for name, each in arguments.items() if getattr(each, "dtype", None) == torch.bfloat16}
     wide = {name: tensor.float() for name, tensor in narrow.items()}
     _interpret(function, grid, **arguments | wide)
-    narrow["out"].copy_(wide["out"]) if "out" in narrow else None
+    if "out" in narrow:
+        narrow["out"].copy_(wide["out"])
 
 
 def _stand_in(function, grid, arguments):

@@ -263,6 +263,8 @@ void simulated_copy(void *to, const void *from, size_t size) {
     }
 }
 
+int simulated_is_clear(const char *start, size_t size) { return !*start && !memcmp(start, start + 1, size - 1); }
+
 void simulated_clear(char *start, size_t size) {
     size_t head = -(uintptr_t)start % PAGE;
     if (size < 64 * PAGE) {

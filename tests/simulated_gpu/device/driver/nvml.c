@@ -53,6 +53,12 @@ int nvmlSystemGetCudaDriverVersion_v2(int *version) {
     return 0;
 }
 
+/* The cards cannot reach each other's memory, so vLLM leaves its sums to NCCL. */
+int nvmlDeviceGetP2PStatus(void *handle, void *peer, int kind, int *status) {
+    *status = 5; /* not supported */
+    return 0;
+}
+
 /* PyTorch needs these to exist before it can report that it is out of memory. */
 #define NOT_SUPPORTED(function) \
     int function() { return 3; }

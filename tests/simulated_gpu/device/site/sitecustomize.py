@@ -9,6 +9,8 @@ import sys
 PARTS = {
     "torch": "operators:install",
     "torch.distributed.distributed_c10d": "peers:imagine_host_groups",
+    "torch.distributed._symmetric_memory": "peers:imagine_symmetric_memory",
+    "torch.nn.attention.bias": "cuda_only:allow_causal_bias",
     "triton.runtime.jit": "triton_kernels:install",
     "tilelang.jit": "tilelang_kernels:install",
     "vllm.distributed.parallel_state": "peers:imagine_vllms_peers",
