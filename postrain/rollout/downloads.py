@@ -6,27 +6,26 @@ from pathlib import Path
 import requests
 
 from postrain.errors import PostrainError
-from postrain.models.architecture import Architecture, GroupedQueryAttention, SparseLatentAttention
+from postrain.models.architecture import Architecture, GroupedQueryAttention
 
 _BLACKWELL = 10
 _LATENT_SIZES = (512, 64)  # the only latent and rotary widths that FlashInfer has kernels for
-_MOST_SPARSE_HEADS = 16  # with more on a rank, vLLM takes its own FlashMLA
 _TIMEOUT_SECONDS = 5
 _ADVICE = "Run `python -m flashinfer download-kernels` in this environment, on a machine that is online."
 
 
-def check_kernel_downloads(architecture: Architecture, tp: int, capability: tuple[int, int]) -> str | None:
+def check_kernel_downloads(architecture: Architecture, capability: tuple[int, int]) -> str | None:
     """Raises if a sampler on this node would need kernels that it neither has nor can download.
 
-    `tp` is `rollout.tp`, and `capability` is the card's, from `torch.cuda.get_device_capability`. Returns a warning for
-    the user if the sampler may have to download any. On Blackwell this imports vLLM and FlashInfer.
+    `capability` is the card's, from `torch.cuda.get_device_capability`. Returns a warning for the user if the sampler
+    may have to download any. On Blackwell this imports vLLM and FlashInfer.
     """
     if capability[0] != _BLACKWELL:
         return None
     from vllm import envs
 
     # With this variable, the user tells vLLM that the kernels are in place.
-    if envs.VLLM_HAS_FLASHINFER_CUBIN or not _uses_downloaded_kernels(architecture, tp):
+    if envs.VLLM_HAS_FLASHINFER_CUBIN or not _uses_downloaded_kernels(architecture):
         return None
     from flashinfer.artifacts import ArtifactPath
     from flashinfer.jit import cubin_loader
@@ -44,7 +43,7 @@ def check_kernel_downloads(architecture: Architecture, tp: int, capability: tupl
     raise PostrainError(f"{needs}. They are not in {cubin_loader.FLASHINFER_CUBIN_DIR}, and {obstacle}. {_ADVICE}")
 
 
-def _uses_downloaded_kernels(architecture: Architecture, tp: int) -> bool:
+def _uses_downloaded_kernels(architecture: Architecture) -> bool:
     """Follows vLLM's choice of an attention backend on Blackwell, for a KV cache in bfloat16."""
     from vllm.utils.flashinfer import has_flashinfer_cubin
 
@@ -52,8 +51,6 @@ def _uses_downloaded_kernels(architecture: Architecture, tp: int) -> bool:
     if isinstance(attention, GroupedQueryAttention):
         # Offline, vLLM takes other kernels, unless it sees this package. FlashInfer ignores one of another release.
         return has_flashinfer_cubin()
-    if isinstance(attention, SparseLatentAttention) and attention.heads // tp > _MOST_SPARSE_HEADS:
-        return False
     return (attention.kv_rank, attention.rope_dim) == _LATENT_SIZES
 
 

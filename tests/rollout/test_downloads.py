@@ -65,69 +65,63 @@ def put_kernels(root, present=KERNELS):
 
 def test_an_offline_b200_without_the_kernels_is_told_how_to_get_them(glm, node):
     with pytest.raises(PostrainError, match=r"cannot download them.*python -m flashinfer download-kernels") as caught:
-        check_kernel_downloads(glm, 8, B200)
+        check_kernel_downloads(glm, B200)
     assert str(node.cache) in str(caught.value)
     assert "secret" not in str(caught.value)
 
 
 def test_a_node_that_has_the_kernels_needs_no_network(glm, node):
     put_kernels(node.cache)
-    assert check_kernel_downloads(glm, 8, B200) is None
+    assert check_kernel_downloads(glm, B200) is None
 
 
 def test_an_offline_node_with_some_of_the_kernels_is_only_warned(glm, node):
     put_kernels(node.cache, KERNELS[:1])
-    assert "Only some are in" in check_kernel_downloads(glm, 8, B200)
+    assert "Only some are in" in check_kernel_downloads(glm, B200)
 
 
 def test_a_node_that_can_download_is_only_warned(glm, served):
     put_kernels(served)
-    assert "will download" in check_kernel_downloads(glm, 8, B200)
+    assert "will download" in check_kernel_downloads(glm, B200)
 
 
 def test_the_repository_may_be_a_folder(glm, node, tmp_path):
     node.use_repository(str(tmp_path / "mirror"))
     with pytest.raises(PostrainError, match="cannot download"):
-        check_kernel_downloads(glm, 8, B200)
+        check_kernel_downloads(glm, B200)
     put_kernels(tmp_path / "mirror")
-    assert "will download" in check_kernel_downloads(glm, 8, B200)
+    assert "will download" in check_kernel_downloads(glm, B200)
 
 
 def test_a_server_that_answers_but_lacks_the_kernels_is_no_help(glm, served):
     with pytest.raises(PostrainError, match="status 404"):
-        check_kernel_downloads(glm, 8, B200)
+        check_kernel_downloads(glm, B200)
 
 
 def test_a_server_is_no_help_where_downloads_are_forbidden(glm, served, monkeypatch):
     put_kernels(served)
     monkeypatch.setenv("FLASHINFER_NO_DOWNLOAD", "1")
     with pytest.raises(PostrainError, match="FLASHINFER_NO_DOWNLOAD is set"):
-        check_kernel_downloads(glm, 8, B200)
+        check_kernel_downloads(glm, B200)
 
 
 def test_the_users_word_that_the_kernels_are_there_is_taken(glm, monkeypatch):
     monkeypatch.setenv("VLLM_HAS_FLASHINFER_CUBIN", "1")
-    assert check_kernel_downloads(glm, 8, B200) is None
+    assert check_kernel_downloads(glm, B200) is None
 
 
 def test_an_h100_needs_none(glm):
-    assert check_kernel_downloads(glm, 8, H100) is None
-
-
-def test_sparse_attention_needs_them_with_up_to_16_heads_on_a_rank(glm):
-    assert check_kernel_downloads(glm, 2, B200) is None
-    with pytest.raises(PostrainError):
-        check_kernel_downloads(glm, 4, B200)
+    assert check_kernel_downloads(glm, H100) is None
 
 
 def test_a_latent_of_another_width_needs_none(glm):
-    assert check_kernel_downloads(replace(glm, attention=replace(glm.attention, kv_rank=32)), 8, B200) is None
+    assert check_kernel_downloads(replace(glm, attention=replace(glm.attention, kv_rank=32)), B200) is None
 
 
 def test_grouped_query_attention_needs_them_only_if_vllm_believes_that_it_has_them(glm, monkeypatch):
     grouped = replace(glm, attention=GroupedQueryAttention(heads=32, kv_heads=4, head_dim=128))
     monkeypatch.setattr("vllm.utils.flashinfer.has_flashinfer_cubin", lambda: False)
-    assert check_kernel_downloads(grouped, 1, B200) is None
+    assert check_kernel_downloads(grouped, B200) is None
     monkeypatch.setattr("vllm.utils.flashinfer.has_flashinfer_cubin", lambda: True)
     with pytest.raises(PostrainError):
-        check_kernel_downloads(grouped, 1, B200)
+        check_kernel_downloads(grouped, B200)
