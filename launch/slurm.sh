@@ -13,33 +13,50 @@
 #SBATCH --open-mode=append
 set -euo pipefail
 
-if [[ " $*" != *" run.dir="* ]]; then
-  echo "Set run.dir, so that a requeued job resumes the run." >&2
-  exit 2
+fail() {
+  echo "$1" >&2
+  exit "${2:-1}"
+}
+
+[[ " $*" == *" run.dir="* ]] || fail "Set run.dir, so that a requeued job resumes the run." 2
+trap 'fail "Slurm warned of the time limit before the run began. Raise --time, or shorten the warning in --signal."' USR1
+
+# The run begins no step that cannot end before the job does. A job without a limit has a word here.
+end=$(SLURM_TIME_FORMAT=%s squeue --noheader --jobs="$SLURM_JOB_ID" --format=%e)
+if [[ $end =~ ^[0-9]+$ ]]; then
+  export POSTRAIN_DEADLINE=$end
 fi
 
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
-on() { srun --overlap --nodes=1 --ntasks=1 --cpus-per-task="$SLURM_CPUS_ON_NODE" --nodelist="$1" "${@:2}"; }
+
+# on COUNT NODE,NODE,... COMMAND
+on() { srun --overlap --nodes="$1" --ntasks="$1" --cpus-per-task="$SLURM_CPUS_ON_NODE" --nodelist="$2" "${@:3}"; }
 
 if ((${#nodes[@]} > 1)); then
-  head=$(getent ahostsv4 "${nodes[0]}" | awk 'NR == 1 { print $1 }')
+  # Another node looks the head up: on the head itself, its name often stands for 127.0.1.1.
+  name=$(scontrol show node "${nodes[0]}" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
+  head=$(on 1 "${nodes[1]}" getent ahostsv4 "$name" | awk 'NR == 1 { print $1 }') ||
+    fail "${nodes[1]} finds no IPv4 address for $name, on which Ray's head is to run."
   address=$head:${RAY_PORT:-6379}
   # Whoever can reach a Ray cluster without a token can run code on it.
   RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
   export RAY_AUTH_TOKEN RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0
-  on "${nodes[0]}" ray start --block --head --node-ip-address="$head" --port="${address#*:}" --include-dashboard=false &
+  # Each node runs until its input is closed.
+  exec {to_head}> >(on 1 "${nodes[0]}" python -m postrain.cluster.start head "$address")
+  ray_head=$!
   for attempt in {1..60}; do
     ray health-check --address="$address" 2>/dev/null && break
-    ((attempt < 60)) || { echo "Ray's head did not start on ${nodes[0]}." >&2; exit 1; }
+    if ((attempt == 60)) || ! kill -0 "$ray_head" 2>/dev/null; then
+      fail "Ray's head did not start on ${nodes[0]}, at $address."
+    fi
     sleep 2
   done
-  for node in "${nodes[@]:1}"; do
-    on "$node" ray start --block --address="$address" &
-  done
+  workers=$(IFS=, && echo "${nodes[*]:1}")
+  exec {to_workers}> >(on $((${#nodes[@]} - 1)) "$workers" python -m postrain.cluster.start worker "$address")
+  ray_workers=$!
   set -- "$@" "cluster.address=$address"
 fi
 
-# Slurm warns this shell 15 minutes before the time limit. That must be enough for one update and one save.
 python -m postrain.run "$@" &
 driver=$!
 trap 'kill -USR1 "$driver" 2>/dev/null || true' USR1
@@ -49,6 +66,11 @@ while kill -0 "$driver" 2>/dev/null; do
 done
 status=0
 wait "$driver" || status=$?
+
+if ((${#nodes[@]} > 1)); then
+  exec {to_head}>&- {to_workers}>&-
+  wait "$ray_head" "$ray_workers" || true
+fi
 
 # 75: the run has saved, and is to go on. A job that is being cancelled stays so, and Slurm requeues a preempted one.
 if ((status == 75)) && [[ $(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T) != C* ]]; then

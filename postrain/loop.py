@@ -1,6 +1,7 @@
 """The RL loop."""
 
 import math
+import time
 from concurrent.futures import CancelledError
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -10,6 +11,7 @@ from postrain.algo.recipe import Recipe
 from postrain.batch import Collector, Metrics, records, timed
 from postrain.cluster.faults import ActorLost
 from postrain.config import as_overrides
+from postrain.deadline import Deadline
 from postrain.guarding import Guard
 from postrain.job import Job
 from postrain.launch import Loaded
@@ -23,9 +25,10 @@ from postrain.tracking.wandb_log import WandbLog
 
 
 class Loop:
-    def __init__(self, job: Job, loaded: Loaded, wandb: WandbLog) -> None:
+    def __init__(self, job: Job, loaded: Loaded, wandb: WandbLog, deadline: Deadline) -> None:
         self.job, self.loaded, self.engines, self.folder, self.wandb = job, loaded, loaded.engines, job.folder, wandb
         self.lines, self.recovery = StepLines(job.config.run.steps), Recovery(job, loaded)
+        self.deadline = deadline
         self.audited = self.saving = self.rolled_back = False
 
     def run(self) -> None:
@@ -65,7 +68,7 @@ class Loop:
             self.rolled_back = False
 
     def train(self) -> Event | None:
-        """Up to the last step, a rollback, a signal to stop, or the loss of samplers for good."""
+        """Up to the last step, a rollback, a signal to stop, the job's end, or the loss of samplers for good."""
         with closing(Rollouts(self.collector, self.recovery, self.progress)) as self.rollouts, suppress(CancelledError):
             self.evaluate_start()
             while (step := self.progress.step + 1) <= self.config.run.steps:
@@ -87,10 +90,12 @@ class Loop:
         if self.saved_step < self.progress.step:
             self.save()
         self.finish_save(wait=True)
-        if self.saved_step and (signals.pending() or self.rollouts.failure):
+        if self.saved_step and (signals.pending() or self.rollouts.failure or self.deadline.missed):
             say(f"Step {self.saved_step} is saved. The same command with run.dir={self.folder.path} resumes the run.")
         if self.rollouts.failure:
             raise self.rollouts.failure
+        if self.deadline.missed and not signals.pending():
+            raise signals.out_of_time(self.deadline.missed)
         return None
 
     def due(self, every: int) -> bool:
@@ -98,10 +103,12 @@ class Loop:
 
     def step(self, step: int) -> Metrics:
         """Once the update has begun, the step is completed even if the run is told to stop."""
+        self.deadline.require_time("step")
         recipe, times = Recipe.at(self.config, step), Metrics()
         with timed(times, "step"):
             with timed(times, "wait"):
                 batch = self.rollouts.take()
+            self.deadline.require_time("train")  # sampling may have taken longer than it used to
             with timed(times, "train"):
                 groups, trained = self.collector.weigh(batch.groups, recipe)
                 self.folder.log_samples(step, lines := records(batch.groups, groups))
@@ -110,6 +117,7 @@ class Loop:
             self.progress = replace(self.progress, step=step, optimizer_steps=updates, prompts_used=batch.position)
             with suppress(CancelledError):
                 self.rollouts.advance(self.progress, times)
+        self.deadline.record(times)
         times["tokens_per_s/train"] = sum(len(sample) for group in groups for sample in group) / times["time/train"]
         if self.due(self.config.eval.every):
             self.wandb.log_samples(step, lines)
@@ -118,15 +126,24 @@ class Loop:
 
     def evaluate(self) -> Metrics:
         try:
-            return self.rollouts.evaluate()
+            return self.evaluate_in_time()
         except CancelledError:
             return {EVAL_PENDING: 1}
 
+    def evaluate_in_time(self) -> Metrics:
+        if self.job.task.prompts.held_out:
+            self.deadline.require_time("eval")
+        metrics = self.rollouts.evaluate()
+        self.deadline.record(metrics)
+        return metrics
+
     def evaluate_start(self) -> None:
-        """Before the first step, and after a step whose evaluation a signal cut short."""
+        """Before the first step, and after a step whose evaluation was cut short."""
         if self.progress.step == 0 or self.folder.awaits_evaluation(self.progress.step):
-            metrics = self.rollouts.evaluate()
+            metrics = self.evaluate_in_time()
             self.folder.log_evaluation(self.progress.step, metrics)
+            if self.progress.step:  # without a checkpoint, the next job would evaluate again
+                signals.note_progress()
             if metrics:
                 self.show(metrics)
 
@@ -135,12 +152,18 @@ class Loop:
         self.wandb.log(self.progress.step, metrics)
 
     def save(self) -> None:
-        """The trainer writes in the background."""
+        """Starts saving a checkpoint, which the trainer writes in the background. A job with an end times its first."""
         self.finish_save(wait=True)
+        began = time.perf_counter()
         step, manifest = self.progress.step, self.job.manifest(self.progress, self.loaded.fingerprint)
         obsolete = self.guard.obsolete_checkpoints(step)
         self.engines.begin_save(Order(self.folder.checkpoint(step), manifest, self.folder.adapter, obsolete))
         self.saved_step, self.saving = step, True
+        if self.deadline.needs_save_time:
+            self.finish_save(wait=True)
+            self.deadline.save_s = time.perf_counter() - began
 
     def finish_save(self, wait: bool) -> None:
-        self.saving = self.saving and not all(self.engines.on_trainers("finish_save", wait))
+        if self.saving and all(self.engines.on_trainers("finish_save", wait)):
+            self.saving = False
+            signals.note_progress()

@@ -5,10 +5,12 @@ from typing import Any, Self
 
 from postrain.cluster.faults import ActorCrashed, ActorLost, given_up
 from postrain.config import Config, flattened
+from postrain.deadline import Deadline
 from postrain.guarding import GuardStop
 from postrain.job import Job
 from postrain.launch import Loaded, launched
 from postrain.loop import Loop
+from postrain.resume import changes_since
 from postrain.tracking.checkpoints import remove_checkpoint
 from postrain.tracking.console import say
 from postrain.tracking.run_folder import folder_of
@@ -35,12 +37,20 @@ def _engine_settings(config: Config) -> dict[str, Any]:
     }
 
 
+def _comparable_steps(job: Job) -> list[dict[str, Any]]:
+    """The run's metrics so far, unless a setting has changed, which may have made its steps shorter."""
+    if not job.resume or changes_since(job.folder, job.config).keys() - {"run.steps", "cluster.address"}:
+        return []
+    return job.folder.read_metrics()
+
+
 class Session:
     """A context manager. `group` names the sweep that its jobs belong to."""
 
     def __init__(self, group: str | None = None) -> None:
         self._group, self._stack = group, ExitStack()
         self._running: tuple[dict[str, Any], Loaded] | None = None
+        self._deadline = Deadline()
 
     def __enter__(self) -> Self:
         return self
@@ -85,10 +95,11 @@ class Session:
         if job.finished:
             say(f"{job.folder.path} is at step {job.progress.step} already. Raise run.steps to go on.")
             return
+        self._deadline.recall(_comparable_steps(job))
         loaded = self.load(job)
         try:
             with closing(WandbLog(job.config, job.folder, self._group)) as wandb:
-                Loop(job, loaded, wandb).run()
+                Loop(job, loaded, wandb, self._deadline).run()
         except GuardStop:
             raise
         except BaseException:  # a rank may be dead, or waiting for another

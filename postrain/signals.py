@@ -8,9 +8,11 @@ from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 
 REQUEUE_STATUS, CTRL_C_STATUS = 75, 130
+DEADLINE_VARIABLE = "POSTRAIN_DEADLINE"  # when the scheduler ends the job
 STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 _received: list[int] = []
 _deferring: list[bool] = []  # one for each `caught` that is open
+_progress = threading.Event()
 
 
 class Interrupted(KeyboardInterrupt):
@@ -21,6 +23,19 @@ class Interrupted(KeyboardInterrupt):
 
 def pending() -> bool:
     return bool(_received)
+
+
+def note_progress() -> None:
+    """This process has saved something that the next job would not have to do again."""
+    _progress.set()
+
+
+def out_of_time(message: str) -> Interrupted:
+    """Asks for the job to be requeued, unless it got nowhere in its time: so would the next one, for ever."""
+    if _progress.is_set() or not os.environ.get(DEADLINE_VARIABLE):
+        return Interrupted(REQUEUE_STATUS, message)
+    advice = "Raise its time limit, have it warned later, or make a step shorter."
+    return Interrupted(1, f"{message}\nError: This job had no time to save a step, so it is not requeued. {advice}")
 
 
 def _handle(number: int, _frame: object) -> None:
@@ -69,9 +84,13 @@ def caught(defer: bool) -> Iterator[None]:
     except (Exception, KeyboardInterrupt) as error:
         if not _received or isinstance(error, Interrupted):
             raise
-        status = CTRL_C_STATUS if signal.SIGINT in _received else REQUEUE_STATUS
         fault = "" if isinstance(error, CancelledError | KeyboardInterrupt) else f"Error: {error}\n"
-        raise Interrupted(status, f"{fault}Stopped by {signal.Signals(_received[0]).name}.") from error
+        message = f"{fault}Stopped by {signal.Signals(_received[0]).name}."
+        if signal.SIGINT in _received:
+            raise Interrupted(CTRL_C_STATUS, message) from error
+        if signal.SIGTERM in _received:
+            raise Interrupted(REQUEUE_STATUS, message) from error
+        raise out_of_time(message) from error
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)

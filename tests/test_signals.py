@@ -1,4 +1,5 @@
 import signal
+import threading
 
 import pytest
 
@@ -25,3 +26,18 @@ def test_only_a_second_ctrl_c_does_not_wait_for_the_save(number, waits):
         signal.raise_signal(number)
         saved = True
     assert saved == waits
+
+
+@pytest.mark.parametrize(
+    ("number", "progressed", "status"),
+    [(signal.SIGUSR1, False, 1), (signal.SIGUSR1, True, 75), (signal.SIGTERM, False, 75)],
+)
+def test_a_job_that_is_warned_of_its_end_is_requeued_only_if_it_has_saved(monkeypatch, number, progressed, status):
+    monkeypatch.setenv("POSTRAIN_DEADLINE", "1800000000")
+    monkeypatch.setattr(signals, "_progress", threading.Event())
+    with pytest.raises(signals.Interrupted) as stop, signals.caught(defer=True):
+        signal.raise_signal(number)
+        if progressed:
+            signals.note_progress()
+    assert stop.value.status == status
+    assert ("is not requeued" in str(stop.value)) == (status == 1)

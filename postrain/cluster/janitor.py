@@ -1,4 +1,4 @@
-"""Ends a private Ray's processes and removes its folder once the driver lets go of this one's input, or dies.
+"""Ends a Ray node's processes and removes its folder once their owner lets go of this one's input, or dies.
 
 Left to themselves, Ray's agents spend a minute on reporting their daemon's death to its dead head.
 """
@@ -6,11 +6,13 @@ Left to themselves, Ray's agents spend a minute on reporting their daemon's deat
 import shutil
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
 
-def main(folder: str, *pids: str) -> None:
+def main(folder: str, link: str, *pids: str) -> None:
+    """`link` is the short path to TMPDIR, or empty if none was made."""
     family = []
     for pid in pids:
         with suppress(psutil.NoSuchProcess):
@@ -20,6 +22,8 @@ def main(folder: str, *pids: str) -> None:
         with suppress(psutil.NoSuchProcess):
             process.kill()
     shutil.rmtree(folder, ignore_errors=True)
+    if link:
+        Path(link).unlink(missing_ok=True)
 
 
 if __name__ == "__main__":

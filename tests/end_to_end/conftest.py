@@ -42,9 +42,11 @@ def install(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def traced(install, tmp_path_factory):
-    """One whole smoke run from an installed wheel, under strace where there is one."""
+    """One whole smoke run from an installed wheel, with a long TMPDIR, and under strace where there is one."""
     scratch, package = tmp_path_factory.mktemp("smoke"), install("wheel")
     trace = scratch / "trace"
     prefix = ("strace", "-f", "--seccomp-bpf", "-e", "trace=connect", "-o", trace) if shutil.which("strace") else ()
-    output = smoke(scratch / "run", "run.steps=12", "checkpoint.every=4", prefix=prefix, PYTHONPATH=package)
+    (temporary := scratch / ("long" * 30)).mkdir()
+    settings = ("run.steps=12", "checkpoint.every=4")
+    output = smoke(scratch / "run", *settings, prefix=prefix, PYTHONPATH=package, TMPDIR=temporary)
     return SimpleNamespace(run=scratch / "run", output=output, trace=trace, package=package)

@@ -6,26 +6,16 @@ import secrets
 import socket
 import subprocess
 import sys
-import time
-from contextlib import suppress
+from contextlib import ExitStack
 
-import psutil
 import pytest
 from safetensors.torch import load_file, save_file
 
-from postrain.cluster.start import LOOPBACK, actor_environment, prepare_home
+from postrain.cluster.start import LOOPBACK
 from postrain.models.quantize import quantize_model
 from postrain.models.tiny import TINY_GLM, write_random_model
 from tests.support.commands import command, lines
 from tests.support.models import add_own_code
-
-# `ray start` joins a cluster only under a switch with which the rest of Ray finds its own address by connecting to a
-# public one. So only the command itself sees that switch on.
-RAY = """
-import types, ray.scripts.scripts as cli
-cli.ray_constants = types.SimpleNamespace(**vars(cli.ray_constants) | {"ENABLE_RAY_CLUSTER": True})
-cli.main()
-"""
 
 
 def free_port():
@@ -35,32 +25,21 @@ def free_port():
 
 @pytest.fixture
 def cluster(tmp_path_factory, monkeypatch):
-    """Each node has one slot, so a job of two must use both."""
-    home, port, nodes = tmp_path_factory.mktemp("r"), free_port(), []
-    prepare_home(home)
+    """The nodes that launch/slurm.sh starts, under a long TMPDIR. Each has one slot, so a job of two must use both."""
+    scratch, address = tmp_path_factory.mktemp("long" * 7), f"{LOOPBACK}:{free_port()}"
     monkeypatch.setenv("RAY_AUTH_MODE", "token")
     monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
-    environment = os.environ | actor_environment(on_loopback=True) | {"HOME": str(home), "PYTHONUNBUFFERED": "1"}
-    environment["RAY_USAGE_STATS_REPORT_URL"] = f"http://{LOOPBACK}:{free_port()}"
+    environment = os.environ | {"TMPDIR": str(scratch), "RAY_OVERRIDE_RESOURCES": '{"CPU": 1, "GPU": 0}'}
     environment["RES_OPTIONS"] = "attempts:0"  # PyTorch's TCP rendezvous would ask DNS for the name of 127.0.0.1
-    start = [sys.executable, "-c", RAY, "start", "--block", "--num-cpus=1", f"--node-ip-address={LOOPBACK}"]
-    start += ["--num-gpus=0", "--dashboard-agent-listen-port=0", "--min-worker-port=0", "--max-worker-port=0"]
-    head = ["--head", f"--port={port}", "--include-dashboard=false", f"--temp-dir={home}"]
-    try:
-        for number, arguments in enumerate((head, [f"--address={LOOPBACK}:{port}"])):
-            with (log := home / f"{number}.log").open("w") as file:
-                nodes.append(subprocess.Popen([*start, *arguments], env=environment, stdout=file, stderr=file))
-            while "Ray runtime started" not in log.read_text():
-                assert nodes[-1].poll() is None, log.read_text()
-                time.sleep(0.2)
-        yield f"{LOOPBACK}:{port}"
-    finally:
-        for node in nodes:
-            with suppress(psutil.NoSuchProcess):
-                for process in [*psutil.Process(node.pid).children(recursive=True), node]:
-                    with suppress(psutil.NoSuchProcess):
-                        process.kill()
-            node.wait()
+    with ExitStack() as nodes:
+        for role in ("head", "worker"):
+            start = [sys.executable, "-m", "postrain.cluster.start", role, address]
+            node = subprocess.Popen(start, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+            nodes.enter_context(node)
+            assert node.stdout.readline().startswith(f"Ray's {role} runs")
+            node.terminate()  # as a scheduler does, while the trainer has still to save
+        yield address
+    assert not list(scratch.glob("ray*"))
 
 
 def write_guessing_model(folder):
