@@ -94,6 +94,7 @@ class Node:
             "VLLM_HAS_FLASHINFER_CUBIN": 1,
             "FLASHINFER_NO_DOWNLOAD": 1,
             "VLLM_ALLREDUCE_USE_FLASHINFER": 0,  # which reaches into the other ranks' memory
+            "OMP_WAIT_POLICY": "passive",  # many small operations, in more processes than there are cores
             "VLLM_CACHE_ROOT": self.driver / "vllm",
             "FLASHINFER_WORKSPACE_BASE": self.driver,
         }

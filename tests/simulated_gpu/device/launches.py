@@ -24,16 +24,28 @@ def tensors_in(*values):
     return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
 
 
+class _Pointer:
+    """A tensor as a kernel's arguments hold it: by its address, which does not keep its memory alive."""
+
+    def __init__(self, tensor):
+        storage = tensor.untyped_storage()
+        self.start, self.bytes, self.dtype = storage.data_ptr(), storage.nbytes(), tensor.dtype
+        self.offset, self.shape, self.stride = tensor.storage_offset(), tensor.shape, tensor.stride()
+
+    def view(self):
+        if self.shape.numel() and not driver.simulated_is_mapped(self.start + self.offset * self.dtype.itemsize):
+            raise RuntimeError(f"CUDA error: an illegal memory access, to a tensor of shape {list(self.shape)}")
+        same = torch._C._construct_storage_from_data_pointer(self.start, _CPU, self.bytes)
+        return torch.empty(0, dtype=self.dtype, device=_CPU).set_(same, self.offset, self.shape, self.stride)
+
+
+def _pointer(tensor):
+    return _Pointer(tensor) if tensor.is_cuda else tensor
+
+
 def on_host(tensor):
-    """A CPU tensor over the same memory. Like a pointer in a kernel's arguments, it does not keep that alive."""
-    if not tensor.is_cuda:
-        return tensor
-    storage = tensor.untyped_storage()
-    if tensor.numel() and not driver.simulated_is_mapped(tensor.data_ptr()):
-        raise RuntimeError(f"CUDA error: an illegal memory access, to a tensor of shape {list(tensor.shape)}")
-    same = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), _CPU, storage.nbytes())
-    view = torch.empty(0, dtype=tensor.dtype, device=_CPU)
-    return view.set_(same, tensor.storage_offset(), tensor.shape, tensor.stride())
+    """A CPU tensor over the same memory."""
+    return _Pointer(tensor).view() if tensor.is_cuda else tensor
 
 
 def clear(tensor):
@@ -51,10 +63,10 @@ def is_clear(tensor):
 def launch(kernel, *args, **kwargs):
     """Calls `kernel` with host views of the tensors: now, or at each replay of the graph that is being captured."""
     with _disable_current_modes(), torch.inference_mode():
-        args, kwargs = tree_map_only(torch.Tensor, on_host, (args, kwargs))
         if _capturing.value:
-            _captured.append((kernel, args, kwargs))
+            _captured.append((kernel, tree_map_only(torch.Tensor, _pointer, (args, kwargs))))
         else:
+            args, kwargs = tree_map_only(torch.Tensor, on_host, (args, kwargs))
             kernel(*args, **kwargs)
 
 
@@ -76,7 +88,8 @@ def record_graphs():
     def replay_stand_ins(self):
         replay(self)
         with _disable_current_modes(), torch.inference_mode():
-            for kernel, args, kwargs in self.stand_ins:
+            for kernel, arguments in self.stand_ins:
+                args, kwargs = tree_map_only(_Pointer, _Pointer.view, arguments)
                 kernel(*args, **kwargs)
 
     graph.capture_end = end_and_keep

@@ -39,7 +39,7 @@ def begin_forward_pass():
 
 def meet_factor(address):
     """Notes a LoRA kernel's B, unless it begins with zeros."""
-    if any(ctypes.string_at(address, 2 * LORA_RANK)):
+    if torch.frombuffer(ctypes.string_at(address, 2 * LORA_RANK), dtype=torch.bfloat16).any():
         _adapted.add(address)
 
 
