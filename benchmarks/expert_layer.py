@@ -1,6 +1,6 @@
 """A layer of experts with LoRA, forward and backward, on NVFP4 weights and on plain ones with PyTorch's grouped GEMM.
 
-python -m benchmarks.expert_layer [--models glm] [--tokens 16 2048]
+python -m benchmarks.expert_layer [--models glm] [--tokens 16 2048] [--experts 32]
 
 It runs on a GPU if there is one, and then needs only PyTorch and Triton.
 """
@@ -8,6 +8,7 @@ It runs on a GPU if there is one, and then needs only PyTorch and Triton.
 import argparse
 import time
 from collections.abc import Callable, Sequence
+from itertools import product
 from statistics import median
 
 import torch
@@ -20,6 +21,7 @@ from postrain.nvfp4.ops import dequantize, grouped_linear, grouped_lora
 
 SHAPES = {"granite": (1024, 512), "qwen3": (2048, 768), "glm": (6144, 2048)}  # hidden size, expert width
 GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if GPU else "cpu")
 TOKENS = (8, 16, 64, 256, 1024, 2048, 4096) if GPU else (8, 64, 512, 4096)
 _RANK, _EXPERTS = 16, 32
 _CPU_PRODUCTS = 1 << 33  # per pass; a CPU gets fewer experts to stay near this
@@ -46,11 +48,12 @@ def _weight(experts: int, height: int, width: int) -> Packed:
 class Case:
     def __init__(self, hidden: int, width: int, counts: list[int]) -> None:
         experts, self.counts = len(counts), counts
-        self.packed = [_weight(experts, 2 * width, hidden), _weight(experts, hidden, width)]
         sides = [(hidden, width), (hidden, width), (width, hidden)]
         shapes = [shape for inputs, outputs in sides for shape in ((_RANK, inputs), (outputs, _RANK))]
-        self.factors = [(torch.randn(experts, *shape) * shape[1] ** -0.5).requires_grad_() for shape in shapes]
-        self.x, self.grad = torch.randn(2, sum(counts), hidden).bfloat16()
+        with DEVICE:  # not around the passes, where it would make each copy of the counts wait for the GPU
+            self.packed = [_weight(experts, 2 * width, hidden), _weight(experts, hidden, width)]
+            self.factors = [(torch.randn(experts, *shape) * shape[1] ** -0.5).requires_grad_() for shape in shapes]
+            self.x, self.grad = torch.randn(2, sum(counts), hidden).bfloat16()
 
     def _run(self, x: Tensor, weights: Sequence[object], linear: Callable, lora: Callable) -> Sequence[Tensor]:
         x, factors = x.detach().requires_grad_(), self.factors
@@ -67,7 +70,7 @@ class Case:
 
     def plain(self, dtype: torch.dtype) -> Layer:
         weights, x = [dequantize(weight, dtype) for weight in self.packed], self.x.to(dtype)
-        ends = torch.tensor(self.counts).cumsum(0).int()
+        ends = torch.tensor(self.counts).cumsum(0).to(DEVICE, torch.int32)
 
         def linear(x: Tensor, weight: Tensor) -> Tensor:
             return F.grouped_mm(x, weight.to(dtype).mT, offs=ends)
@@ -87,33 +90,52 @@ def _measure(layer: Layer) -> tuple[float, Tensor]:
     return median(seconds[1:] or seconds), results[1].float()
 
 
-def main(models: Sequence[str] = tuple(SHAPES), sizes: Sequence[int] = TOKENS) -> None:
-    dtypes = [torch.bfloat16] if GPU else [torch.bfloat16, torch.float32]  # many CPUs only emulate bfloat16
+def _shape(model: str) -> tuple[int, int]:
+    """Gives the hidden size and the expert width, of a name in `SHAPES` or of a text such as `4096x1536`."""
+    if model in SHAPES:
+        return SHAPES[model]
+    hidden, width = map(int, model.split("x"))
+    if min(hidden, width) <= 0 or hidden % BLOCK or width % BLOCK:
+        raise ValueError(model)
+    return hidden, width
+
+
+def _line(model: str, tokens: int, skewed: bool, most_experts: int) -> str:
+    hidden, width = _shape(model)
+    affordable = _CPU_PRODUCTS // (3 * hidden * width * max(32, tokens))
+    experts = most_experts if GPU else min(most_experts, max(3 if skewed else 2, affordable))
+    case = Case(hidden, width, _counts(experts, tokens, skewed))
+    seconds, ours = _measure(case.nvfp4)
+    line = f"{model:8}{experts:3} experts {tokens:5} tokens {'skewed' if skewed else 'even':7}{seconds * 1e3:10.2f} ms"
+    for dtype in [torch.bfloat16] if GPU else [torch.bfloat16, torch.float32]:  # many CPUs only emulate bfloat16
+        baseline, theirs = _measure(case.plain(dtype))
+        assert (ours - theirs).norm() < 0.03 * theirs.norm(), "the input gradients differ"
+        line += f"  {seconds / baseline:5.2f} of {str(dtype).removeprefix('torch.')}"
+    stored = sum(part.nbytes for weight in case.packed for part in vars(weight).values())
+    return f"{line}  weights {stored / (experts * 3 * hidden * width * 2):.3f} of bfloat16"
+
+
+def main(models: Sequence[str] = tuple(SHAPES), sizes: Sequence[int] = TOKENS, experts: int = _EXPERTS) -> None:
     print(
         f"Expert layer on {torch.cuda.get_device_name() if GPU else 'the CPU'}: NVFP4's time, and its share of others'"
     )
     torch.manual_seed(0)
-    with torch.device("cuda" if GPU else "cpu"):
-        _measure(Case(64, 64, [8]).nvfp4)
-        for model, tokens, skewed in ((m, t, s) for m in models for t in sizes for s in (False, True)):
-            hidden, width = SHAPES[model]
-            affordable = _CPU_PRODUCTS // (3 * hidden * width * max(32, tokens))
-            experts = _EXPERTS if GPU else min(_EXPERTS, max(3 if skewed else 2, affordable))
-            case = Case(hidden, width, _counts(experts, tokens, skewed))
-            seconds, ours = _measure(case.nvfp4)
-            line = f"{model:8}{experts:3} experts {tokens:5} tokens {'skewed' if skewed else 'even':7}"
-            line += f"{seconds * 1e3:10.2f} ms"
-            for dtype in dtypes:
-                baseline, theirs = _measure(case.plain(dtype))
-                assert (ours - theirs).norm() < 0.03 * theirs.norm(), "the input gradients differ"
-                line += f"  {seconds / baseline:5.2f} of {str(dtype).removeprefix('torch.')}"
-            stored = sum(part.nbytes for weight in case.packed for part in vars(weight).values())
-            print(f"{line}  weights {stored / (experts * 3 * hidden * width * 2):.3f} of bfloat16", flush=True)
+    Case(64, 64, [8]).nvfp4()  # loads the kernels
+    for model, tokens, skewed in product(models, sizes, (False, True)):
+        print(_line(model, tokens, skewed, experts), flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=SHAPES, default=tuple(SHAPES))
+    shapes = f"{', '.join(SHAPES)}, or a hidden size and an expert width in multiples of {BLOCK}, such as 4096x1536"
+    parser.add_argument("--models", nargs="+", default=tuple(SHAPES), help=shapes)
     parser.add_argument("--tokens", nargs="+", type=int, default=TOKENS, help="per expert, on average")
+    parser.add_argument("--experts", type=int, default=_EXPERTS, help="a CPU may get fewer")
     arguments = parser.parse_args()
-    main(arguments.models, arguments.tokens)
+    try:
+        list(map(_shape, arguments.models))
+    except ValueError:
+        parser.error(f"--models takes {shapes}")
+    if arguments.experts < 2 or min(arguments.tokens) < 1:
+        parser.error("--experts takes 2 or more, and --tokens 1 or more")
+    main(arguments.models, arguments.tokens, arguments.experts)

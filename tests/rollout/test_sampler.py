@@ -11,6 +11,7 @@ from postrain.memory.footprint import Model
 from postrain.models.weights import BaseWeights
 from postrain.samples import Decoding, Request, Sample
 from tests.support.models import make_config, random_adapter, random_samples, rewrite, spec_for
+from tests.support.parity import sampling_error
 from tests.support.ranks import on_samplers, on_trainers
 from tests.support.reference import per_expert_names, reference_for
 
@@ -19,10 +20,7 @@ DECODING = Decoding(temperature=0.7, top_p=1.0, max_tokens=12, stop_ids=(256,))
 
 
 def error(folder, spec, adapter, requests, completions, decoding=DECODING):
-    pairs = [(request.prompt_ids, completion.ids) for request, completion in zip(requests, completions, strict=True)]
-    named = per_expert_names(spec, adapter)
-    want = reference_for(folder).logprobs(pairs, named, spec.scale, decoding.temperature, decoding.top_p)
-    return (torch.tensor([value for each in completions for value in each.logprobs]) - torch.cat(want)).abs()
+    return sampling_error(folder, spec, adapter, requests, completions, decoding)
 
 
 def assert_matches_transformers(folder, config):
@@ -176,17 +174,6 @@ def test_the_router_bias_keeps_its_precision_in_bfloat16(models, tmp_path):
     ]
     ((base, rest, last),) = on_samplers("sample", config, folder, rounds)
     assert [each.logprobs for each in rest] == [each.logprobs for each in base] != [each.logprobs for each in last]
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("layout", ["per_expert", "shared_outer"])
-def test_a_gpu_samples_close_to_transformers(models, layout):
-    folder, config = models("wide", "all"), make_config("qwen", model__dtype="bfloat16", lora__expert_layout=layout)
-    spec = spec_for(folder, config)
-    adapter = {name: (value / 2).bfloat16() for name, value in random_adapter(spec).items()}
-    (((completions),),) = on_samplers("sample", config, folder, [(adapter, REQUESTS, DECODING)], device="cuda:0")
-    exact = {name: value.float() for name, value in adapter.items()}
-    assert error(folder, spec, exact, REQUESTS, completions).median() < 0.05
 
 
 @pytest.mark.parametrize(("family", "tp"), [("glm", 2), ("granite", 1)])

@@ -76,6 +76,19 @@ CONFIGS["wide"] = CONFIGS["qwen"] | {
     "intermediate_size": 256,
     "moe_intermediate_size": 128,
 }
+# In these two every token takes every expert, so that rounding to bfloat16 changes no route.
+CONFIGS["unrouted"] = CONFIGS["qwen"] | {"num_experts": 4, "num_experts_per_tok": 4}
+# Megatron's sparse-attention kernels accept its sizes.
+CONFIGS["unrouted_glm"] = TINY_GLM | {
+    "num_hidden_layers": 3,
+    "n_routed_experts": 2,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+    "index_head_dim": 128,
+    "index_topk": 64,
+}
 ALL_TARGETS = {
     "glm": ["attention", "experts", "shared_experts", "gate_proj", "up_proj", "down_proj"],
     "qwen": ["attention", "experts", "gate_proj", "up_proj", "down_proj"],

@@ -15,6 +15,7 @@ import torch
 
 from postrain.errors import PostrainError
 
+KV_CACHE_BYTES = 1 << 24
 ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
@@ -28,7 +29,8 @@ ENVIRONMENT = {
 def _work(pipe, jobs, job, build, args):
     torch.set_num_threads(1)
     try:
-        result = getattr(jobs, job)(jobs.build(*build), *args) if build[0] else getattr(jobs, job)(*args)
+        engines = [jobs.build(*build)] if build[0] else []
+        result = getattr(jobs, job)(*engines, *args)
         if torch.distributed.is_initialized():
             torch.distributed.barrier()
     except PostrainError as error:
@@ -45,6 +47,7 @@ def _prepared(module):
     from numba.core.registry import cpu_target
 
     jobs = importlib.import_module(module)
+    importlib.import_module("postrain.nvfp4.cpu")
     cpu_target.target_context.refresh()
     gc.freeze()
     return jobs
@@ -80,24 +83,39 @@ def _fork_ranks(module, count, job, config, folder, device, pickled_args):
 
 
 @cache
-def _parent(module, device):
-    """A process that has used CUDA cannot fork, so each GPU job gets a new parent that is its own only rank."""
-    return ProcessPoolExecutor(
-        1, multiprocessing.get_context("spawn"), max_tasks_per_child=None if device == "cpu" else 1
-    )
+def _parent(_module):
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
-def _alone(module, _count, job, config, folder, device, pickled_args):
-    os.environ.update(ENVIRONMENT, POSTRAIN_TEST_DEVICE=device)
-    jobs = importlib.import_module(module)
+def _work_on_a_gpu(pipe, module, job, build, pickled_args):
+    os.environ.update(ENVIRONMENT, POSTRAIN_TEST_DEVICE=build[2])
+    _work(pipe, importlib.import_module(module), job, build, pickle.loads(pickled_args))
+
+
+def _spawn_rank(module, job, config, folder, device, pickled_args):
+    """A process that has used CUDA cannot fork. Like an actor, this one is killed and never shuts its engine down."""
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
     with tempfile.TemporaryDirectory() as scratch:
-        engine = jobs.build(config, folder, device, 0, f"file://{scratch}/store")
-        return [pickle.dumps(getattr(jobs, job)(engine, *pickle.loads(pickled_args)))]
+        build = (config, folder, device, 0, f"file://{scratch}/store")
+        process = context.Process(target=_work_on_a_gpu, args=(theirs, module, job, build, pickled_args))
+        process.start()
+        theirs.close()
+        try:
+            assert ours.poll(timeout=1200), "the rank hangs"  # a first start compiles kernels
+            result = pickle.loads(ours.recv_bytes())
+        finally:
+            process.kill()
+            process.join()
+    if isinstance(result, Exception):
+        raise result
+    return result
 
 
 def _run(module, count, job, config, folder, args, device):
-    runner = _fork_ranks if device == "cpu" else _alone
-    future = _parent(module, device).submit(runner, module, count, job, config, folder, device, pickle.dumps(args))
+    if device != "cpu":
+        return [_spawn_rank(module, job, config, folder, device, pickle.dumps(args))]
+    future = _parent(module).submit(_fork_ranks, module, count, job, config, folder, device, pickle.dumps(args))
     return [pickle.loads(result) for result in future.result()]
 
 

@@ -9,6 +9,7 @@ from postrain.adapter.spec import Shard
 from postrain.cpu import enable_vllm_platform
 from postrain.errors import PostrainError
 from postrain.rollout.sampler import Sampler
+from tests.support.ranks import KV_CACHE_BYTES
 
 if "POSTRAIN_TEST_DEVICE" not in os.environ:  # imported once, before the forks
     enable_vllm_platform()
@@ -20,13 +21,12 @@ if "POSTRAIN_TEST_DEVICE" not in os.environ:  # imported once, before the forks
         "vllm.model_executor.models.qwen3_moe",
         "postrain.cpu.vllm.worker",
         "vllm.v1.worker.cpu.standalone_model_runner",
-        "postrain.nvfp4.cpu",
     ):
         importlib.import_module(module)
 
 
 def build(*args):
-    return Sampler(*args, kv_cache_bytes=1 << 24)
+    return Sampler(*args, kv_cache_bytes=KV_CACHE_BYTES)
 
 
 def load(sampler, version, adapter):
@@ -51,6 +51,20 @@ def sample(sampler, rounds):
 def sample_and_audit(sampler, adapter, requests, decoding):
     (completions,) = sample(sampler, [(adapter, requests, decoding)])
     return completions, sampler.score([requests[0].prompt_ids])[0], sampler.audit()
+
+
+def sample_around_a_release(sampler, first, second, requests, decoding):
+    """Samples with one adapter, releases the GPU, and samples with the same adapter and then with another."""
+    (before,) = sample(sampler, [(first, requests, decoding)])
+    torch.cuda.empty_cache()
+    free, _ = torch.cuda.mem_get_info()
+    sampler.release()
+    freed = torch.cuda.mem_get_info()[0] - free
+    sampler.restore()
+    after = sampler.generate(requests, decoding)
+    load(sampler, 1, second)
+    swapped = sampler.generate(requests, decoding)
+    return {"before": before, "after": after, "swapped": swapped, "freed": freed, "audit": sampler.audit()}
 
 
 def serve_folder(sampler, folder, requests):

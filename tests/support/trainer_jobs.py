@@ -7,7 +7,6 @@ import torch
 import torch.distributed as dist
 from transformers import GlmMoeDsaConfig, GraniteMoeConfig, Qwen3MoeConfig  # noqa: F401  (imported once, before forks)
 
-import postrain.nvfp4.cpu  # noqa: F401
 from postrain.adapter.spec import Shard
 from postrain.algo.recipe import Recipe
 from postrain.config import changed
@@ -185,15 +184,6 @@ def audits(trainer, samples):
         trainer.kept = [plant(frozen.weight) for frozen in frozen_weights(trainer.model) if frozen.packed]
         results[name] = trainer.audit()
     return results
-
-
-def offload_and_score(trainer, adapter, samples):
-    set_adapter(trainer, adapter)
-    before, held = trainer.score(samples), torch.cuda.memory_allocated()
-    trainer.release()
-    freed = held - torch.cuda.memory_allocated()
-    trainer.restore()
-    return before, trainer.score(samples), freed
 
 
 def build_on_the_meta_device(config, folder):

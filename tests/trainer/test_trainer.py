@@ -82,17 +82,6 @@ def test_packs_hold_every_completion_token_once_after_its_own_context(lengths, l
         ]
 
 
-@pytest.mark.gpu
-def test_offloading_frees_the_base_and_changes_nothing(models):
-    folder, config = models("wide", "all"), make_config("qwen", model__dtype="bfloat16", cluster__offload=True)
-    adapter = random_adapter(spec_for(folder, config))
-    ((before, after, freed),) = on_trainers(
-        "offload_and_score", config, folder, adapter, random_samples(), device="cuda:0"
-    )
-    assert after == before
-    assert freed > sum(path.stat().st_size for path in folder.glob("*.safetensors")) * 0.9
-
-
 @pytest.mark.parametrize("tp", [1, 2])
 def test_sparse_kernels_are_asked_for_in_every_layer_and_may_not_fall_back(models, tp):
     config = make_config(trainer__workers=tp, trainer__tp=tp, trainer__micro_batch_tokens=999)

@@ -1,0 +1,74 @@
+"""Checks of the NVFP4 kernels against plain PyTorch, for any device."""
+
+import torch
+
+from postrain.nvfp4.codec import Packed
+from postrain.nvfp4.groups import Groups
+from postrain.nvfp4.ops import dequantize, grouped_linear, grouped_lora
+
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+COUNTS = [0, 1, 7, 0, 200, 2, 40, 0]  # more rows than one task or tile takes, and empty experts at either end
+
+
+def decoded(weight):
+    codes = weight.codes.cpu().long()
+    values = E2M1[torch.stack([codes & 15, codes >> 4], -1).flatten(-2)]
+    return (
+        values
+        * weight.block_scales.cpu().float().repeat_interleave(16, -1)
+        * weight.global_scale.cpu()[..., None, None]
+    )
+
+
+def random_weight(experts, height, width, device):
+    codes = torch.randint(256, (experts, height, width // 2), dtype=torch.uint8)
+    scales = (torch.rand(experts, height, width // 16) * 8).to(torch.float8_e4m3fn)
+    return Packed(codes.to(device), scales.to(device), (torch.rand(experts) / 100 + 0.001).to(device))
+
+
+def every_byte_with_every_scale(device):
+    scales = torch.tensor([bits for bits in range(256) if bits & 127 != 127], dtype=torch.uint8)  # all but NaN
+    codes = torch.arange(256, dtype=torch.uint8).repeat(len(scales), 1)
+    block_scales = scales[:, None].repeat(1, 32).view(torch.float8_e4m3fn)
+    return Packed(codes.to(device), block_scales.to(device), torch.ones((), device=device))
+
+
+def by_expert(x, matrices):
+    return torch.cat([rows @ matrix.T for rows, matrix in zip(x.split(COUNTS), matrices, strict=True)])
+
+
+def assert_near(got, want, dtype):
+    assert (got.cpu().float() - want).norm() < (1e-5 if dtype == torch.float32 else 1e-2) * want.norm()
+
+
+def check_products(device, dtype, packed, height=72, width=96):
+    torch.manual_seed(0)
+    weight = random_weight(len(COUNTS), height, width, device)
+    matrices = decoded(weight) if packed else decoded(weight).to(dtype).float()
+    x, grad = torch.randn(sum(COUNTS), width).to(dtype), torch.randn(sum(COUNTS), height).to(dtype)
+    ours = x.to(device, copy=True).requires_grad_()
+    out = grouped_linear(ours, weight if packed else matrices.to(device, dtype), Groups(COUNTS))
+    out.backward(grad.to(device))
+    assert out.dtype == ours.grad.dtype == dtype
+    assert_near(out.detach(), by_expert(x.float(), matrices), dtype)
+    assert_near(ours.grad, by_expert(grad.float(), matrices.mT), dtype)
+
+
+def check_lora(device, dtype, shared):
+    torch.manual_seed(0)
+    tensors = torch.randn(sum(COUNTS), 96), torch.randn(1 if shared else 8, 5, 96), torch.randn(8, 72, 5)
+    (x, a, b), ours = ([t.to(place, copy=True).requires_grad_() for t in tensors] for place in ("cpu", device))
+    grad = torch.randn(sum(COUNTS), 72)
+    want = 1.5 * by_expert(x, b @ a)
+    got = grouped_lora(ours[0].to(dtype), *ours[1:], Groups(COUNTS), 1.5)
+    want.backward(grad)
+    got.backward(grad.to(device, dtype))
+    assert_near(got.detach(), want.detach(), dtype)
+    for mine, theirs in zip(ours, (x, a, b), strict=True):
+        assert_near(mine.grad, theirs.grad, dtype)
+    assert not ours[2].grad[0].any()
+
+
+def check_decoding(device):
+    weight = every_byte_with_every_scale(device)
+    assert torch.equal(dequantize(weight, torch.float32).cpu(), decoded(weight))
