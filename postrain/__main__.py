@@ -42,13 +42,12 @@ def plan(arguments: argparse.Namespace) -> None:
 
 
 def doctor(arguments: argparse.Namespace) -> None:
-    """Load both engines and run every check that a run starts with, without training."""
+    """Load both engines and run every check that a run starts with, on a small model unless you name one."""
+    from postrain.doctor.command import examine
+    from postrain.doctor.settings import with_a_model
     from postrain.hydra_config import load_config
 
-    config = load_config(arguments.overrides, arguments.config_dir)
-    from postrain.doctor import examine
-
-    examine(config)
+    examine(load_config(with_a_model(arguments.overrides), arguments.config_dir), arguments.overrides)
 
 
 def evaluate(arguments: argparse.Namespace) -> None:

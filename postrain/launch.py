@@ -2,15 +2,16 @@
 
 import tempfile
 from collections import Counter
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from postrain.checks.environment import check_sampler_imports, check_versions
+from postrain.checks.environment import check_kernel_files, check_sampler_imports, check_versions
 from postrain.checks.memory import audit_memory, check_longest_step
 from postrain.checks.serving import Served, check_serving
+from postrain.checks.stages import Stage
 from postrain.cluster.builder import Builder
 from postrain.cluster.engines import Engines
 from postrain.cluster.group import ask
@@ -52,38 +53,50 @@ def _hardware(engines: Engines) -> Hardware:
     return min(found, key=lambda hardware: (hardware.gpu_bytes, hardware.host_bytes))
 
 
-def _fitting_plan(job: Job, hardware: Hardware) -> Plan:
+def _fitting_plan(job: Job, hardware: Hardware) -> tuple[Plan, str]:
     plan, verdict = job.model.plan(hardware)
     if plan.faults() and not job.config.memory.try_anyway:
         raise PostrainError(f"{verdict}\nTo try all the same, set memory.try_anyway=true.")
-    return plan
+    return plan, verdict
 
 
 @contextmanager
-def launched(job: Job) -> Iterator[Loaded]:
+def launched(job: Job, passed: Callable[[Stage, Any], None] = lambda *_: None) -> Iterator[Loaded]:
+    """Calls `passed` after each stage, with what that has found."""
     config, logs = job.config, job.folder.logs
     with writing(job.folder.path):
         logs.mkdir(parents=True, exist_ok=True)
-    with (
-        connected(config.cluster.address, config.devices) as environment,
-        placed(config, environment, logs) as placement,
-        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
-    ):
+    with ExitStack() as stack:
+        environment = stack.enter_context(connected(config.cluster.address, config.devices))
+        passed(Stage.RAY, None)
+        placement = stack.enter_context(placed(config, environment, logs))
+        passed(Stage.PLACEMENT, placement.actors)
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
         engines = Engines(config, job.model.spec, placement)
         check_versions(engines, engines.actors)
+        passed(Stage.VERSIONS, None)
+        passed(Stage.KERNELS, check_kernel_files(engines, job.model.architecture))
         hardware = _hardware(engines)
-        _fitting_plan(job, hardware)  # before a download of hundreds of gigabytes
+        _, verdict = _fitting_plan(job, hardware)  # before a download of hundreds of gigabytes
+        passed(Stage.PLAN, verdict)
         base = job.model.fetch()
-        plan = _fitting_plan(job, hardware)
-        builder = Builder(engines, base.folder, plan.kv_cache_bytes, Path(scratch))
+        plan, _ = _fitting_plan(job, hardware)
+        builder = Builder(engines, base.folder, plan, Path(scratch))
         loaded = Loaded(engines, builder, plan, base.fingerprint())
         job.require_base(loaded.fingerprint)
+        passed(Stage.WEIGHTS, base.folder)
         say(f"Loading {config.model.path} on {hardware.gpu or 'the CPU'}. The engines log to {logs}")
         builder.build(engines.actors)
+        passed(Stage.ENGINES, None)
         check_sampler_imports(engines)
-        loaded.audit(job, "after_load")
+        passed(Stage.IMPORTS, None)
+        if config.checks.audit:
+            loaded.audit(job, "after_load")
+            passed(Stage.AUDIT, loaded.memory_report["after_load"])
         if config.checks.longest_step:
             check_longest_step(job, engines)
+            passed(Stage.LONGEST_STEP, None)
         if config.checks.serving:
             loaded.served = check_serving(job, engines)
+            passed(Stage.SERVING, loaded.served)
         yield loaded

@@ -4,6 +4,8 @@ from postrain.cluster.engines import Engines
 from postrain.cluster.group import Actor, ask
 from postrain.cluster.host import installed_versions
 from postrain.errors import PostrainError
+from postrain.models.architecture import Architecture
+from postrain.tracking.console import say
 
 _TRAINING_ONLY = ("megatron", "transformer_engine")
 
@@ -15,6 +17,17 @@ def check_versions(engines: Engines, actors: list[Actor]) -> None:
             if version != ours[package]:
                 where = f"{actor.name} on {actor.place.address}"
                 raise PostrainError(f"{where} has {package} {version}, but the driver {ours[package]}. Install one.")
+
+
+def check_kernel_files(engines: Engines, architecture: Architecture) -> list[str]:
+    """Asks a sampler on each GPU node whether it has the kernels that vLLM would download. Returns their warnings."""
+    asked = {actor.place.node: actor for actor in engines.samplers if actor.place.gpu is not None}
+    calls = ask(asked.values(), "kernel_downloads", architecture)
+    engines.finish_loading(calls)  # it may import vLLM
+    warnings = sorted(set(filter(None, engines.finish(calls))))
+    for warning in warnings:
+        say(warning)
+    return warnings
 
 
 def check_sampler_imports(engines: Engines) -> None:

@@ -21,6 +21,7 @@ from postrain.cluster.faults import crash
 from postrain.cluster.pulse import start_beating
 from postrain.errors import PostrainError
 from postrain.memory.hardware import Hardware, this_machine
+from postrain.models.architecture import Architecture
 from postrain.redaction import redacted
 
 PINNED = ("postrain", "torch", "ray", "vllm", "megatron-core", "transformers")
@@ -79,6 +80,15 @@ class Host:
 
     def hardware(self, devices_per_node: int) -> Hardware:
         return this_machine(self.place().gpu, devices_per_node)
+
+    def kernel_downloads(self, architecture: Architecture) -> str | None:
+        """Raises if this node lacks kernels that it cannot download, and warns if it can."""
+        import torch
+
+        from postrain.rollout.downloads import check_kernel_downloads
+
+        torch.cuda.set_device(self.place().gpu)  # or FlashInfer might take memory on another rank's GPU
+        return check_kernel_downloads(architecture, torch.cuda.get_device_capability())
 
     def imported(self, *modules: str) -> list[str]:
         return [module for module in modules if module in sys.modules]

@@ -4,19 +4,22 @@ import hashlib
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from postrain.cache import cache_folder, leave, note_of
 from postrain.errors import PostrainError, first_line
 from postrain.files import locking, remove_drafts
 from postrain.heap import return_free_memory
 from postrain.models.quantize import quantize_model
-from postrain.models.tiny import TINY_GLM, write_random_model
+from postrain.models.tiny import TINY_GLM, TINY_QWEN, write_random_model
 from postrain.models.weights import BaseWeights, has_weights, needed_files
 from postrain.models.writing import COMPANION_FILES
 from postrain.tensor_files import verify_tensors
 
 TINY = "tiny-glm"
+_RANDOM_MODELS = {TINY: TINY_GLM, "tiny-qwen": TINY_QWEN}
 
 
 def is_folder(path: str) -> bool:
@@ -28,8 +31,8 @@ def locate(path: str, weights: bool = True, layers: int | None = None) -> Path:
     folder = Path(path).expanduser()
     if is_folder(path):
         return folder.absolute()
-    if path == TINY:
-        return _cached(f"{TINY}-{hashlib.sha256(repr(TINY_GLM).encode()).hexdigest()[:12]}", _make_tiny)
+    if config := _RANDOM_MODELS.get(path):
+        return _cached(f"{path}-{hashlib.sha256(repr(config).encode()).hexdigest()[:12]}", partial(_make_tiny, config))
     if path.startswith(("/", ".", "~")) or folder.exists() or path.count("/") != 1:
         raise PostrainError(f"{path} is neither a model folder nor a hub name such as owner/model.")
     from huggingface_hub.utils import disable_progress_bars
@@ -78,9 +81,9 @@ def _cached(name: str, make: Callable[[Path], None]) -> Path:
     return target
 
 
-def _make_tiny(target: Path) -> None:
+def _make_tiny(config: dict[str, Any], target: Path) -> None:
     with tempfile.TemporaryDirectory() as source:
-        write_random_model(Path(source), TINY_GLM)
+        write_random_model(Path(source), config)
         quantize_model(Path(source), target)
 
 

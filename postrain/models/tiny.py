@@ -1,4 +1,4 @@
-"""A small random model with GLM-5.2's structure, and a byte-level tokenizer, for runs that need no download."""
+"""Small random models, and a byte-level tokenizer, for runs that need no download."""
 
 from pathlib import Path
 from typing import Any
@@ -51,6 +51,28 @@ TINY_GLM: dict[str, Any] = {
     "scoring_func": "sigmoid",
     "topk_method": "noaux_tc",
     "indexer_rope_interleave": True,
+}
+
+# A GPU's kernels take its sizes on up to eight ranks. Its vocabulary is a real model's size, for those that sample.
+TINY_QWEN: dict[str, Any] = {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "model_type": "qwen3_moe",
+    "dtype": "bfloat16",
+    "vocab_size": 102400,
+    "bos_token_id": None,
+    "eos_token_id": 256,
+    "tie_word_embeddings": False,
+    "max_position_embeddings": 16384,
+    "num_hidden_layers": 2,
+    "hidden_size": 256,
+    "intermediate_size": 256,
+    "moe_intermediate_size": 256,
+    "num_experts": 16,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
 }
 
 
