@@ -22,10 +22,9 @@ fail() {
 trap 'fail "Slurm warned of the time limit before the run began. Raise --time, or shorten the warning in --signal."' USR1
 
 # The run begins no step that cannot end before the job does. A job without a limit has a word here.
-end=$(SLURM_TIME_FORMAT=%s squeue --noheader --jobs="$SLURM_JOB_ID" --format=%e)
-if [[ $end =~ ^[0-9]+$ ]]; then
-  export POSTRAIN_DEADLINE=$end
-fi
+end=$(SLURM_TIME_FORMAT=%s squeue --noheader --jobs="$SLURM_JOB_ID" --format=%e) || true
+[[ $end =~ ^[0-9]+$ ]] || end=
+export POSTRAIN_DEADLINE=$end
 
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 

@@ -43,6 +43,7 @@ class Loop:
                         return
                     say(f"Rolling back to step {rollback.rolled_back_to} with {as_overrides(rollback.overrides)}")
                     self.rolled_back = True
+                    signals.note_progress()  # the run folder has the guard's change
                 except ActorLost as lost:
                     self.recovery.note(lost, with_trainer=True)
                 except Exception:

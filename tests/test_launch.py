@@ -38,7 +38,7 @@ def slurm(folder, nodes, *arguments, train="true", state="RUNNING", end="1800000
         (folder / name).write_text(f'#!/bin/bash\necho {name} "$@" >> {folder}/calls\n{body}\n')
         (folder / name).chmod(0o755)
     (folder / "calls").touch()
-    allocation = {"SLURM_JOB_NODELIST": "any", "SLURM_CPUS_ON_NODE": "4", "SLURM_JOB_ID": "7", "POSTRAIN_DEADLINE": ""}
+    allocation = {"SLURM_JOB_NODELIST": "any", "SLURM_CPUS_ON_NODE": "4", "SLURM_JOB_ID": "7", "POSTRAIN_DEADLINE": "1"}
     environment = os.environ | allocation | {"PATH": f"{folder}:{os.environ['PATH']}"}
     command = ["bash", ROOT / "launch/slurm.sh", *arguments]
     result = subprocess.run(command, env=environment, capture_output=True, timeout=60)
@@ -59,7 +59,7 @@ def test_slurm_lets_the_nodes_clean_up_before_it_requeues(tmp_path):
     assert ({one, other}, last) == ({"head has ended", "worker has ended"}, "scontrol requeue 7")
 
 
-@pytest.mark.parametrize(("end", "passed"), [("1800000000", "1800000000"), ("NONE", "")])
+@pytest.mark.parametrize(("end", "passed"), [("1800000000", "1800000000"), ("NONE", ""), ("; exit 1", "")])
 def test_slurm_tells_the_run_when_the_job_ends(tmp_path, end, passed):
     assert f"deadline {passed}\n" in slurm(tmp_path, "a", "run.dir=x", end=end)[1]
 
