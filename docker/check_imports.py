@@ -40,9 +40,10 @@ def main() -> None:
     if SparseMLA is None:
         sys.exit("Megatron-Core does not find its sparse attention kernels.")
     if foreign := foreign_libraries():
+        cudnn = Path(sysconfig.get_path("purelib"), "nvidia/cudnn")
         sys.exit(
-            f"{foreign[0]} is loaded beside PyTorch's own libraries. Transformer Engine prefers the system's cuDNN: "
-            f"export CUDNN_HOME={sysconfig.get_path('purelib')}/nvidia/cudnn, and take it off LD_LIBRARY_PATH."
+            f"{foreign[0]} is loaded beside PyTorch's own libraries. Transformer Engine prefers the system's cuDNN. "
+            f"Before each run:\nexport CUDNN_HOME={cudnn} LD_LIBRARY_PATH={cudnn}/lib:$LD_LIBRARY_PATH"
         )
     print("These import together:", ", ".join(f"{name} {version(name)}" for name in PACKAGES))
 
