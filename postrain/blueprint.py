@@ -12,6 +12,7 @@ from postrain.memory.plan import Plan, make_plan
 from postrain.memory.table import verdict
 from postrain.models import read_architecture, store
 from postrain.models.architecture import constants
+from postrain.models.kernels import require_gpu_kernels
 from postrain.models.layout import check_layouts, rehearsal_layers
 from postrain.models.packed import packed_weights
 from postrain.models.weights import BaseWeights, has_weights
@@ -40,6 +41,8 @@ class Blueprint:
 
     def plan(self, hardware: Hardware) -> tuple[Plan, str]:
         """With the verdict in words."""
+        if hardware.gpu:
+            require_gpu_kernels(self.config, self.architecture)
         is_packed = packed_weights(self.folder, self.base, self.config.model.quantize)
         arguments = (self.config, self.architecture, is_packed, hardware)
         plan = make_plan(*arguments)

@@ -9,6 +9,7 @@ from typing import Any
 from postrain.cluster.engines import Engines, threads_of
 from postrain.cluster.group import Actor, Call, ask, start
 from postrain.errors import PostrainError
+from postrain.memory.plan import Plan
 
 _TRAINER = "postrain.trainer.trainer:Trainer"
 _SAMPLER = "postrain.rollout.sampler:Sampler"
@@ -18,7 +19,7 @@ _SAMPLER = "postrain.rollout.sampler:Sampler"
 class Builder:
     engines: Engines
     model_folder: Path
-    kv_cache_bytes: int
+    plan: Plan
     scratch: Path
 
     def build(self, empty: Sequence[Actor]) -> None:
@@ -28,11 +29,12 @@ class Builder:
         new_trainers = engines.trainers[0] in empty
         if engines.take_turns and not new_trainers:
             engines.on_trainers("release")
+        cache = self.plan.kv_cache_bytes, self.plan.cache_limits(before_trainer=new_trainers)
         calls = [
             call
             for replica in engines.replicas
             if replica[0] in empty
-            for call in self._build(replica, engines.samplers, _SAMPLER, self.kv_cache_bytes)
+            for call in self._build(replica, engines.samplers, _SAMPLER, *cache)
         ]
         if new_trainers:
             if engines.take_turns:  # the trainer loads into the room of the KV cache

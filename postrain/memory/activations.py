@@ -7,6 +7,7 @@ from postrain.models.kernels import uses_sparse_kernels
 _BUSIEST_RANK = 2  # how many times its even share of tokens an expert-parallel rank is assumed to get
 _INDEXER_BLOCK_TOKENS = 8192  # the queries that Megatron's fused indexer scores at a time
 _FRAGMENTATION = 1.25  # the allocator holds freed blocks that are too small for the next tensor
+_KERNEL_BUFFERS = {False: 170_000_000, True: 1_400_000_000}  # without and with sparse attention, as simulated
 _LOGIT_COPIES = 5  # scaled, normalized, exponentiated, and the gradients of these
 
 
@@ -80,10 +81,21 @@ def training_logits(model: Model) -> int:
     return _LOGIT_COPIES * 4 * chunk * model.architecture.vocab
 
 
-def sampling(model: Model) -> int:
+def _widest_sampling_tensor(model: Model) -> int:
     architecture, rollout = model.architecture, model.config.rollout
     widest = max(architecture.dense_width // rollout.tp, architecture.experts.top_k * architecture.hidden)
-    return 4 * rollout.batch_tokens * widest * model.value_bytes
+    return rollout.batch_tokens * widest * model.value_bytes
+
+
+def sampling(model: Model) -> int:
+    """On a GPU, two of the four are in the workspace."""
+    return (2 if model.gpu else 4) * _widest_sampling_tensor(model)
+
+
+def sampling_workspace(model: Model) -> int:
+    """What vLLM's GPU kernels allocate once and keep, also while the sampler sleeps."""
+    sparse = isinstance(model.architecture.attention, SparseLatentAttention)
+    return 2 * _widest_sampling_tensor(model) + _KERNEL_BUFFERS[sparse] if model.gpu else 0
 
 
 def sampling_logits(model: Model, sequences: int) -> int:

@@ -14,7 +14,7 @@ from postrain.nvfp4.codec import BLOCK, CPU_TILE_VALUES, GPU_BUFFER_VALUES
 PACKED, UNQUANTIZED = "packed base", "unquantized base"
 ADAPTER, GRADIENTS, OPTIMIZER = "adapter", "gradients", "optimizer"
 ACTIVATIONS, DECODE_BUFFER, LOGITS, KV_CACHE = "activations", "decode buffer", "logits", "KV cache"
-TRANSFER, RUNTIME = "transfer", "runtime"
+TRANSFER, RUNTIME, WORKSPACE = "transfer", "runtime", "workspace"
 
 _WHOLE_ON_EVERY_RANK = ("q_a_proj", "kv_a_proj_with_mqa", "wq_b", "wk")
 _SPLIT_BY_INPUT = ("o_proj", "down_proj")
@@ -82,7 +82,8 @@ class Model:
         rows = -(-architecture.vocab // _VLLM_VOCABULARY_MULTIPLE) * _VLLM_VOCABULARY_MULTIPLE // tp
         sizes = self.base(range(architecture.layers), tp, tp, rows * (1 if architecture.tied_embeddings else 2))
         for projection in architecture.projections():
-            if projection.leaf == "kv_b_proj" and self.packed(projection):  # vLLM folds it into attention, decoded
+            # vLLM folds it into attention, for which a GPU lays it out anew and a CPU only decodes it.
+            if projection.leaf == "kv_b_proj" and (self.gpu or self.packed(projection)):
                 sizes[UNQUANTIZED] += projection.out_features * projection.in_features // tp * self.value_bytes
         sizes[ADAPTER] = sum(map(self._adapter_slot, architecture.projections())) * self.value_bytes
         return sizes

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from postrain.config import Config
 from postrain.memory import activations
@@ -28,6 +28,13 @@ def _peak(phases: Phases) -> int:
     return max(sizes.total() for sizes in phases.values())
 
 
+class CacheLimits(NamedTuple):
+    """On a GPU, the KV cache shrinks to leave `spare_bytes` free, but never below `least_bytes`."""
+
+    least_bytes: int
+    spare_bytes: int
+
+
 @dataclass(frozen=True)
 class Plan:
     """`trainer` and `rollout` are for one process; of the trainer's pipeline stages, the fullest."""
@@ -41,6 +48,7 @@ class Plan:
     kv_cache_sequences: int
     checkpoint_bytes: int
     disk_bytes: int
+    least_cache_bytes: int = 0
 
     @property
     def trainer(self) -> Phases:
@@ -49,6 +57,13 @@ class Plan:
     def device(self, phase: str) -> int:
         sides = self.trainer[phase].total(), self.rollout[phase].total()
         return sum(sides) if self.colocated else max(sides)
+
+    def cache_limits(self, before_trainer: bool) -> CacheLimits:
+        """For a sampler that has loaded its weights, with what it and the trainer have still to allocate."""
+        sampling = self.rollout["rollout"]
+        spare = int(self.hardware.gpu_bytes * _HEADROOM) + _CUDA_GRAPHS + sampling[kind.ACTIVATIONS]
+        trainer = self.trainer["rollout"].total() if self.colocated and before_trainer else 0
+        return CacheLimits(self.least_cache_bytes, spare + sampling[kind.LOGITS] + trainer)
 
     def faults(self) -> list[str]:
         hardware, faults = self.hardware, []
@@ -115,6 +130,7 @@ def _bucket(model: Model) -> Counter[str]:
 def _rollout(model: Model, sequences: int, cache_bytes: int) -> Phases:
     config = model.config
     runtime = Counter({kind.RUNTIME: _runtime(model, config.rollout.tp, True)})
+    runtime += Counter({kind.WORKSPACE: activations.sampling_workspace(model)})
     state = model.rollout_state() + runtime
     work = Counter({kind.ACTIVATIONS: activations.sampling(model)})
     work[kind.LOGITS] = activations.sampling_logits(model, sequences)
@@ -187,4 +203,5 @@ def make_plan(config: Config, architecture: Architecture, is_packed: Callable[[s
         kv_cache_sequences=cache_bytes // _sequence_bytes(model),
         checkpoint_bytes=checkpoint,
         disk_bytes=on_disk * checkpoint + 2 * model.adapter_values() * model.value_bytes,
+        least_cache_bytes=cache_bytes if rollout.kv_cache_gb else _sequence_bytes(model),
     )

@@ -1,7 +1,25 @@
-"""Which of the trainer's faster paths a model can take."""
+"""Which kernels a model can run on."""
 
 from postrain.config import Config
+from postrain.errors import PostrainError
 from postrain.models.architecture import Architecture, GroupedQueryAttention, SparseLatentAttention
+
+_TOPK_MULTIPLE = 128
+
+
+def require_gpu_kernels(config: Config, architecture: Architecture) -> None:
+    """vLLM would refuse these only after it has started, and in its own terms."""
+    if config.model.dtype != "bfloat16":
+        raise PostrainError(
+            f"vLLM has no NVFP4 or LoRA kernels for model.dtype={config.model.dtype} on a GPU. "
+            "Set model.dtype=bfloat16, or cluster.device=cpu."
+        )
+    attention = architecture.attention
+    if isinstance(attention, SparseLatentAttention) and attention.index_topk % _TOPK_MULTIPLE:
+        raise PostrainError(
+            f"This model's index_topk is {attention.index_topk}, and on a GPU vLLM's sparse attention needs "
+            f"a multiple of {_TOPK_MULTIPLE}. Set cluster.device=cpu."
+        )
 
 
 def uses_fused_kernels(config: Config, gpu: bool) -> bool:

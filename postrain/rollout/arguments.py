@@ -4,16 +4,20 @@ from typing import Any
 
 from postrain.adapter.spec import AdapterSpec
 from postrain.config import Config
+from postrain.memory.plan import CacheLimits
 from postrain.models.weights import BaseWeights
 from postrain.nvfp4.modelopt import quantization_config
 from postrain.rollout.loader import LOAD_FORMAT
 
+CACHE_LIMITS = "postrain_cache_limits"
 _CPU_BLOCK_TOKENS = 4  # a group shares its prompt in whole blocks, and the CPU's attention takes any size
 _PREFILL_GRAPH_TOKENS = 512  # a longer batch keeps the GPU busy without a graph, and each graph takes memory
 _PER_LAYER_KEYS = ("layer_types", "mlp_layer_types", "indexer_types", "index_topk_pattern")
 
 
-def engine_arguments(config: Config, base: BaseWeights, kv_cache_bytes: int, gpu: bool) -> dict[str, Any]:
+def engine_arguments(
+    config: Config, base: BaseWeights, kv_cache_bytes: int, gpu: bool, limits: CacheLimits | None = None
+) -> dict[str, Any]:
     rollout, architecture = config.rollout, base.architecture
     spec = AdapterSpec(architecture, config.lora)
     overrides = {**architecture.vllm_overrides, "head_dtype": "float32", "num_hidden_layers": architecture.layers}
@@ -53,6 +57,8 @@ def engine_arguments(config: Config, base: BaseWeights, kv_cache_bytes: int, gpu
             "enable_sleep_mode": config.cluster.colocate,
             # The cache's size is given, so the share only sets how much of the GPU vLLM wants to find free.
             "gpu_memory_utilization": 0.1,
+            "worker_cls": "postrain.rollout.worker.Worker",
+            "additional_config": {CACHE_LIMITS: limits or CacheLimits(kv_cache_bytes, 0)},
             "linear_backend": "marlin",  # which is precompiled, unlike vLLM's own choice on an H100
             "compilation_config": {"max_prefill_cudagraph_capture_tokens": _PREFILL_GRAPH_TOKENS},
         }

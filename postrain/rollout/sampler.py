@@ -18,7 +18,9 @@ from postrain.errors import PostrainError
 from postrain.heap import keep_free_memory, return_free_memory
 from postrain.memory.audit import Audit, audit
 from postrain.memory.footprint import ADAPTER, KV_CACHE
+from postrain.memory.plan import CacheLimits
 from postrain.models.weights import BaseWeights
+from postrain.rollout.downloads import check_kernel_downloads
 from postrain.samples import Completion, Decoding, Request
 
 
@@ -42,7 +44,14 @@ def _parameters(settings: dict[str, Any]) -> Any:
 
 class Sampler:
     def __init__(
-        self, config: Config, model_folder: Path, device: str, rank: int, rendezvous: str, kv_cache_bytes: int
+        self,
+        config: Config,
+        model_folder: Path,
+        device: str,
+        rank: int,
+        rendezvous: str,
+        kv_cache_bytes: int,
+        limits: CacheLimits | None = None,
     ) -> None:
         self.device, self.offload = torch.device(device), config.cluster.offload
         gpu = self.device.type == "cuda"
@@ -62,9 +71,11 @@ class Sampler:
         from postrain.rollout.routes import record_routes_on_every_rank
 
         base = BaseWeights(model_folder, config.model.layers)
+        if gpu and (warning := check_kernel_downloads(base.architecture, torch.cuda.get_device_capability())):
+            print(warning)
         dist.init_process_group("nccl" if gpu else "gloo", rendezvous, world_size=config.rollout.tp, rank=rank)
         record_routes_on_every_rank()
-        self.llm = LLM(**engine_arguments(config, base, kv_cache_bytes, gpu))
+        self.llm = LLM(**engine_arguments(config, base, kv_cache_bytes, gpu, limits))
         self.runner = self.llm.llm_engine.model_executor.driver_worker.worker.model_runner
         experts = local_experts(self.runner.vllm_config, base.architecture)
         spec = AdapterSpec(base.architecture, config.lora)
