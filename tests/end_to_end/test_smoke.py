@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from postrain.models import store
-from tests.support.commands import NO_CHECKS, checkpoint_tensors, command, lines, smoke, untimed_metrics
+from tests.support.commands import NO_CHECKS, checkpoint_tensors, command, lines, passing_doctor, smoke, untimed_metrics
 from tests.support.reference import reference_for
 
 
@@ -84,3 +84,12 @@ def test_the_doctor_catches_a_target_that_vllm_ignores(tmp_path):
     overrides = ("+experiment=smoke", "cluster.device=cpu", "lora.targets=[o_proj,wk]", "lora.refuse_unserved=false")
     output = command("postrain", "doctor", *overrides, cwd=tmp_path, fails=True)
     assert "does not serve the adapter on wk" in output
+    (page,) = tmp_path.glob("runs/smoke/*/doctor/page.txt")
+    assert "passed     longest step" in page.read_text()
+    assert "FAILED     serving          The sampler does not serve the adapter on wk" in page.read_text()
+
+
+def test_the_doctor_passes_without_arguments_on_a_machine_without_gpus(tmp_path):
+    page = passing_doctor(tmp_path, CUDA_VISIBLE_DEVICES="-1")
+    assert "1 trainer and 1 sampler ranks on the CPU" in page
+    assert "experts: 100% of " in page

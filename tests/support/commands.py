@@ -7,6 +7,8 @@ import sys
 
 from safetensors.torch import load_file
 
+from postrain.checks.stages import Stage
+
 TIMED = ("time/", "tokens_per_s/")
 NO_CHECKS = ("checks.serving=false", "checks.longest_step=false", "checks.audit=false")
 
@@ -30,6 +32,17 @@ def command(module, *arguments, cwd, prefix=(), fails=False, timeout=600, **envi
 def smoke(run, *overrides, options=(), **how):
     arguments = (*options, "+experiment=smoke", "cluster.device=cpu", f"run.dir={run}", *overrides)
     return command("postrain.run", *arguments, cwd=run.parent, **how)
+
+
+def passing_doctor(folder, *arguments, **how):
+    """Runs the doctor in `folder`, and gives the page that it has saved, on which every check must have passed."""
+    output = command("postrain", "doctor", *arguments, cwd=folder, timeout=1800, **how)
+    (path,) = folder.glob("runs/doctor/*/doctor/page.txt")
+    page = path.read_text()
+    assert set(page.splitlines()) <= set(output.splitlines())
+    assert all(f"\npassed     {stage.value} " in page for stage in Stage), page
+    assert page.endswith(f"All checks passed. This page is saved as {path}\n")
+    return page
 
 
 def lines(path):

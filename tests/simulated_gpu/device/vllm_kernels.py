@@ -52,6 +52,11 @@ def _index_schedule(lengths, _block_tokens, multiprocessors, **_):
     return lengths.new_zeros(multiprocessors + 1, 2, dtype=torch.int32)
 
 
+def use_this_runtime(wrapper):
+    """Sleep copies the weights through the first libcudart that the process has mapped, which may be NVIDIA's."""
+    wrapper.find_loaded_library = lambda _name: "libcudart.so.13"
+
+
 def install(_worker):
     from cutlass import cute
     from flashinfer import decode, prefill
