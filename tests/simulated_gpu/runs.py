@@ -10,6 +10,9 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+from safetensors.torch import load_file
+
 from postrain.cluster.start import LOOPBACK
 from tests.support.commands import command, lines
 
@@ -29,6 +32,10 @@ class Run:
     steps: list[dict]
     memory: dict
 
+    @property
+    def cache_bytes(self):
+        return self.memory["after_first_step"]["rollout-0-0"]["bytes"]["KV cache"]
+
 
 def train(folder, environment, recipe, model, *overrides, **how):
     """The simulated sampler writes "0" and "1" at random, so some of its answers are right."""
@@ -39,6 +46,22 @@ def train(folder, environment, recipe, model, *overrides, **how):
     output = command("postrain.run", *arguments, cwd=folder, **{"timeout": 3000} | how, **environment)
     run = Path(output.rsplit("The run is in ", 1)[1].strip())
     return Run(run, output, lines(run / "metrics.jsonl"), json.loads((run / "memory.json").read_text()))
+
+
+def require_learning(run, steps):
+    """The engines' logprobs are equal only if both applied the whole adapter, which the first update made non-zero."""
+    assert [line["step"] for line in run.steps] == list(range(steps + 1))
+    assert all(line["mismatch/abs"] == 0 for line in run.steps[1:])
+    assert all(line["grad_norm"] > 0 for line in run.steps[1:])
+    assert run.steps[-1]["updates"] == steps
+    assert "eval/reward" in run.steps[-1]
+    adapter = load_file(run.folder / "adapter/adapter_model.safetensors")
+    assert all(value.any() for name, value in adapter.items() if "self_attn" in name)
+    for process in ("trainer-0", "rollout-0-0"):
+        audit = run.memory["after_first_step"][process]
+        assert audit["base_bytes"] == pytest.approx(audit["planned_base_bytes"], rel=0.02)
+    faults = run.memory["plan"]["faults"]
+    assert all("host memory" in fault for fault in faults)
 
 
 @contextmanager

@@ -100,6 +100,12 @@ class Node:
         }
         return {name: str(value) for name, value in settings.items()}
 
+    def occupy(self, size, card=0):
+        """Takes memory on a card, as another program would."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with (self.folder / f"held-{card}-{os.getpid()}").open("w") as entry:
+            entry.truncate(size)
+
     def peak_bytes(self, card=0):
         """The most that all processes together have held on a card."""
         return (self.folder / f"peak-{card}").stat().st_size

@@ -6,8 +6,13 @@ from unittest.mock import patch
 
 
 def imagine_host_groups(c10d):
-    """A gloo group would wait for its other members."""
-    new_group = c10d._new_group_with_tag
+    """A gloo group would wait for its other members. And of tensor-parallel ranks, only the first lists results."""
+    new_group, gather = c10d._new_group_with_tag, c10d.all_gather_object
+
+    def gather_from_first(gathered, mine, *args, **kwargs):
+        gather(gathered, mine, *args, **kwargs)
+        if isinstance(mine, list) and c10d.get_backend() == "nccl":
+            gathered[1:] = [[] for _ in gathered[1:]]
 
     def imagined(ranks=None, timeout=None, backend=None, *args, **kwargs):
         import torch.testing._internal.distributed.fake_pg  # noqa: F401
@@ -15,7 +20,7 @@ def imagine_host_groups(c10d):
         alone = c10d.get_world_size() == 1 or c10d.get_backend() != "nccl"
         return new_group(ranks, timeout, "fake" if backend == "gloo" and not alone else backend, *args, **kwargs)
 
-    c10d._new_group_with_tag = imagined
+    c10d._new_group_with_tag, c10d.all_gather_object = imagined, gather_from_first
 
 
 class _SymmetricMemory:

@@ -5,6 +5,8 @@ import importlib.abc
 import importlib.util
 import sys
 
+import tests.support.tracing.sitecustomize  # noqa: F401  # which this file hides from Python
+
 # After the module on the left is imported, this function of the package `device` is called with it.
 PARTS = {
     "torch": "operators:install",
@@ -14,6 +16,7 @@ PARTS = {
     "triton.runtime.jit": "triton_kernels:install",
     "tilelang.jit": "tilelang_kernels:install",
     "vllm.distributed.parallel_state": "peers:imagine_vllms_peers",
+    "vllm.distributed.device_communicators.cuda_wrapper": "vllm_kernels:use_this_runtime",
     "vllm.v1.worker.gpu_worker": "vllm_kernels:install",
     "postrain.cluster.host": "peers:imagine_actors",
     "postrain.trainer.checkpoint": "peers:imagine_shards",
