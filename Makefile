@@ -4,7 +4,7 @@ UV := .tools/bin/uv
 READY := .venv/.installed
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install install-gpu quickstart smoke test lint lock check-image check-kernels check-slurm check-full-size
+.PHONY: install install-gpu quickstart smoke test lint lock check-image check-kernels check-slurm check-full-size check-coverage
 
 install: $(READY)
 
@@ -40,6 +40,11 @@ check-slurm: $(READY)
 
 check-full-size: $(READY)
 	$(SLOW) tests/slow/test_full_size.py $(ARGS)
+
+check-coverage: $(READY)
+	rm -f .venv/lines
+	POSTRAIN_TEST_LINES=$(CURDIR)/.venv/lines PYTHONPATH=$(CURDIR)/tests/support/tracing $(MAKE) test
+	$(BIN)/python -m tests.support.tracing.unexecuted .venv/lines
 
 COMPILE := $(UV) pip compile pyproject.toml --python-version 3.12 --python-platform x86_64-manylinux_2_35 \
 	--no-header --no-annotate --quiet

@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 
 from postrain.blueprint import Blueprint
+from postrain.errors import PostrainError
 from postrain.hydra_config import load_config
 from postrain.memory.hardware import described
 from tests.support import glm_5_2
@@ -89,3 +90,20 @@ def test_a_run_that_cannot_fit_stops_before_loading(tmp_path):
     assert "does not fit" in output
     assert "rollout.kv_cache_gb=null" in output
     assert "Loading" not in output
+
+
+@pytest.mark.parametrize(
+    ("dtype", "cause"), [("float32", "model.dtype=float32 on a GPU"), ("bfloat16", "index_topk is 16")]
+)
+def test_what_a_gpu_has_no_kernels_for_is_refused_in_plain_words(dtype, cause):
+    config = load_config(["+experiment=smoke", "cluster.device=cuda", "memory.gpu=H100", f"model.dtype={dtype}"])
+    with pytest.raises(PostrainError, match=f"{cause}.*cluster.device=cpu"):
+        Blueprint(config).plan(described(config))
+
+
+def test_the_cache_leaves_room_for_a_trainer_that_has_yet_to_load_and_keeps_a_size_that_is_set(config_only):
+    planned, _ = plan(config_only)
+    before, after = (planned.cache_limits(before_trainer) for before_trainer in (True, False))
+    assert before.spare_bytes - after.spare_bytes > 58e9
+    assert before.least_bytes < planned.kv_cache_bytes / 10
+    assert plan(config_only, "rollout.kv_cache_gb=20")[0].cache_limits(True).least_bytes == 20e9
