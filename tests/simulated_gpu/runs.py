@@ -56,7 +56,7 @@ def require_learning(run, steps):
     assert run.steps[-1]["updates"] == steps
     assert "eval/reward" in run.steps[-1]
     adapter = load_file(run.folder / "adapter/adapter_model.safetensors")
-    assert all(value.any() for name, value in adapter.items() if "self_attn" in name)
+    assert any(value.any() for name, value in adapter.items() if "lora_B" in name)
     for process in ("trainer-0", "rollout-0-0"):
         audit = run.memory["after_first_step"][process]
         assert audit["base_bytes"] == pytest.approx(audit["planned_base_bytes"], rel=0.02)

@@ -1,26 +1,35 @@
 """The other ranks. Only the first rank of each engine is real; driver/nccl.c has their part in NCCL's calls."""
 
 import functools
+import os
 from pathlib import Path
 from unittest.mock import patch
 
 
 def imagine_host_groups(c10d):
-    """A gloo group would wait for its other members. And of tensor-parallel ranks, only the first lists results."""
-    new_group, gather = c10d._new_group_with_tag, c10d.all_gather_object
+    """Python objects travel on the host, where a real group would wait for its other members."""
+    new_group = c10d._new_group_with_tag
 
-    def gather_from_first(gathered, mine, *args, **kwargs):
-        gather(gathered, mine, *args, **kwargs)
-        if isinstance(mine, list) and c10d.get_backend() == "nccl":
-            gathered[1:] = [[] for _ in gathered[1:]]
-
-    def imagined(ranks=None, timeout=None, backend=None, *args, **kwargs):
+    def imagined_group(ranks=None, timeout=None, backend=None, *args, **kwargs):
         import torch.testing._internal.distributed.fake_pg  # noqa: F401
 
         alone = c10d.get_world_size() == 1 or c10d.get_backend() != "nccl"
         return new_group(ranks, timeout, "fake" if backend == "gloo" and not alone else backend, *args, **kwargs)
 
-    c10d._new_group_with_tag, c10d.all_gather_object = imagined, gather_from_first
+    def all_gather_object(object_list, obj, *_, **__):
+        """Of tensor-parallel ranks, only the first lists results."""
+        object_list[:] = [obj] + [[] if isinstance(obj, list) else obj] * (len(object_list) - 1)
+
+    def gather_object(obj, object_gather_list, *_, **__):
+        object_gather_list[:] = [obj] * len(object_gather_list)
+
+    def scatter_object_list(scatter_object_output_list, scatter_object_input_list, *_, **__):
+        scatter_object_output_list[0] = scatter_object_input_list[0]
+
+    c10d._new_group_with_tag = imagined_group
+    if int(os.environ["SIMULATED_GPU_ENGINE_RANKS"]) > 1:
+        for collective in (all_gather_object, gather_object, scatter_object_list):
+            setattr(c10d, collective.__name__, collective)
 
 
 class _SymmetricMemory:
