@@ -14,14 +14,16 @@
 #include <unistd.h>
 
 #define PAGE 4096
+#define CHUNK (64 * PAGE)
 #define HOST -1
+#define FOREIGN -1
 #define UNTOUCHED (MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE)
 
 typedef struct {
     char *start;
     size_t size;
     int device;
-    int file; /* once it is shared with another process */
+    int file; /* once it is shared with another process; FOREIGN if its pages belong to someone else */
 } Block;
 
 static Block blocks[1 << 16];
@@ -84,9 +86,9 @@ cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total) {
 
 /* The blocks that are mapped */
 
-static void *remember(void *start, size_t size, int device) {
+static void *remember(void *start, size_t size, int device, int file) {
     pthread_mutex_lock(&lock);
-    blocks[block_count++] = (Block){start, size, device, 0};
+    blocks[block_count++] = (Block){start, size, device, file};
     pthread_mutex_unlock(&lock);
     return start;
 }
@@ -110,13 +112,13 @@ static Block find(const void *pointer, int forget) {
 int simulated_is_mapped(const void *pointer) { return find(pointer, 0).size > 0; }
 
 static void *allocate(size_t size, int device) {
-    return size ? remember(mmap(NULL, size, PROT_READ | PROT_WRITE, UNTOUCHED, -1, 0), size, device) : NULL;
+    return size ? remember(mmap(NULL, size, PROT_READ | PROT_WRITE, UNTOUCHED, -1, 0), size, device, 0) : NULL;
 }
 
 static Block release(void *pointer) {
     Block block = find(pointer, 1);
     if (block.size) munmap(block.start, block.size);
-    if (block.file) close(block.file);
+    if (block.file > 0) close(block.file);
     return block;
 }
 
@@ -143,7 +145,7 @@ cudaError_t cudaFreeHost(void *pointer) {
 }
 
 cudaError_t cudaHostRegister(void *pointer, size_t size, unsigned flags) {
-    remember(pointer, size, HOST);
+    remember(pointer, size, HOST, FOREIGN);
     return cudaSuccess;
 }
 
@@ -201,7 +203,7 @@ CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
 CUresult cuMemMap(CUdeviceptr pointer, size_t size, size_t offset, CUmemGenericAllocationHandle handle,
                   unsigned long long flags) {
     void *start = mmap((void *)pointer, size, PROT_READ | PROT_WRITE, UNTOUCHED | MAP_FIXED, -1, 0);
-    remember(start, size, ((Block *)handle)->device);
+    remember(start, size, ((Block *)handle)->device, 0);
     return CUDA_SUCCESS;
 }
 
@@ -244,7 +246,7 @@ cudaError_t cudaIpcOpenMemHandle(void **pointer, cudaIpcMemHandle_t given, unsig
     int file = handle.pid == getpid() ? -1 : open(path, O_RDWR);
     if (file < 0) return fail(cudaErrorInvalidResourceHandle);
     void *start = mmap(NULL, handle.size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-    *pointer = remember(start, handle.size, current_device);
+    *pointer = remember(start, handle.size, current_device, FOREIGN);
     close(file);
     return cudaSuccess;
 }
@@ -256,18 +258,53 @@ cudaError_t cudaIpcCloseMemHandle(void *pointer) {
 
 /* Copying and filling, which leave zeros untouched. Inside a graph they are launches, for Python to replay. */
 
-void simulated_copy(void *to, const void *from, size_t size) {
-    for (size_t done = 0; done < size; done += PAGE) {
-        size_t step = size - done < PAGE ? size - done : PAGE;
-        if (memcmp(to + done, from + done, step)) memmove(to + done, from + done, step);
-    }
+static size_t at_most(size_t size, size_t limit) { return size < limit ? size : limit; }
+
+/* Whether up to a CHUNK of private memory has no page, in RAM or in swap. To read it would cost a fault for each. */
+static int is_untouched(int page_map, const void *start, size_t size) {
+    uint64_t entries[CHUNK / PAGE + 1];
+    uintptr_t first = (uintptr_t)start / PAGE, count = ((uintptr_t)start + size - 1) / PAGE - first + 1;
+    if (page_map < 0 || pread(page_map, entries, 8 * count, 8 * first) != 8 * count) return 0;
+    while (count--)
+        if (entries[count] >> 62) return 0;
+    return 1;
 }
 
-int simulated_is_clear(const char *start, size_t size) { return !*start && !memcmp(start, start + 1, size - 1); }
+static int open_page_map(const void *start, size_t size) {
+    Block block = size >= CHUNK ? find(start, 0) : (Block){0};
+    return block.size && !block.file ? open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC) : -1;
+}
+
+void simulated_copy(void *to, const void *from, size_t size) {
+    static const char zeros[PAGE];
+    int to_map = open_page_map(to, size), from_map = open_page_map(from, size);
+    for (size_t chunk = 0; chunk < size; chunk += CHUNK) {
+        size_t end = at_most(size, chunk + CHUNK);
+        int to_zeros = is_untouched(to_map, to + chunk, end - chunk);
+        int from_zeros = is_untouched(from_map, from + chunk, end - chunk);
+        for (size_t done = chunk; done < end && !(to_zeros && from_zeros); done += PAGE) {
+            size_t step = at_most(end - done, PAGE);
+            const void *source = from_zeros ? zeros : from + done;
+            if (memcmp(to_zeros ? zeros : to + done, source, step)) memmove(to + done, source, step);
+        }
+    }
+    close(to_map);
+    close(from_map);
+}
+
+int simulated_is_clear(const char *start, size_t size) {
+    int page_map = open_page_map(start, size), clear = 1;
+    for (const char *chunk = start; clear && chunk < start + size; chunk += CHUNK) {
+        size_t step = at_most(start + size - chunk, CHUNK);
+        clear = is_untouched(page_map, chunk, step) || (!*chunk && !memcmp(chunk, chunk + 1, step - 1));
+    }
+    close(page_map);
+    return clear;
+}
 
 void simulated_clear(char *start, size_t size) {
     size_t head = -(uintptr_t)start % PAGE;
-    if (size < 64 * PAGE) {
+    if (size < CHUNK) {
         memset(start, 0, size);
         return;
     }
