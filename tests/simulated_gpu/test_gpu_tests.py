@@ -14,6 +14,7 @@ from tests.support.commands import command
 pytestmark = pytest.mark.simulated_gpu
 ROOT = Path(__file__).parents[2]
 WITHOUT_VLLM_OR_RAY = ("tests.support.without", "vllm,ray")
+ALL_VALUES = {"SIMULATED_GPU_ALL_VALUES": "1"}
 # What a test says that has run to its comparison, on a kernel whose values the simulation lacks.
 NO_VALUES = "AssertionError: the values differ from transformers'"
 
@@ -45,7 +46,7 @@ def run_tests(launcher, arguments, environment, folder):
 def test_the_tests_of_the_kernels_and_the_trainer_pass_without_vllm_or_ray(card, tmp_path):
     """Triton's interpreter would take hours for the largest weights."""
     arguments = ["tests/gpu/test_kernels.py", "tests/gpu/test_trainer.py", "-k", "not (1536 or 4096 or fused-296)"]
-    passed, others = run_tests(WITHOUT_VLLM_OR_RAY, arguments, card | {"SIMULATED_GPU_ALL_VALUES": "1"}, tmp_path)
+    passed, others = run_tests(WITHOUT_VLLM_OR_RAY, arguments, card | ALL_VALUES, tmp_path)
     assert others == {"test_the_sparse_attention_kernels_are_close_to_transformers": NO_VALUES}
     assert len(passed) >= 23
 
@@ -60,6 +61,6 @@ def test_the_tests_of_the_sampler_pass_up_to_the_values_of_vllms_kernels(card, t
 def test_the_expert_layer_benchmark_runs_without_vllm_or_ray(card):
     """At 8 tokens it multiplies from the packed bytes, and at 80 it decodes. It checks its own gradients."""
     arguments = ("benchmarks.expert_layer", "--models", "64x32", "--tokens", 8, 80, "--experts", 4)
-    output = command(*WITHOUT_VLLM_OR_RAY, *arguments, cwd=ROOT, **card)
+    output = command(*WITHOUT_VLLM_OR_RAY, *arguments, cwd=ROOT, **card, **ALL_VALUES)
     assert H100.name in output
     assert output.count("weights 0.282 of bfloat16") == 4
