@@ -20,7 +20,6 @@ from postrain.memory.audit import Audit, audit
 from postrain.memory.footprint import ADAPTER, KV_CACHE
 from postrain.memory.plan import CacheLimits
 from postrain.models.weights import BaseWeights
-from postrain.rollout.downloads import check_kernel_downloads
 from postrain.samples import Completion, Decoding, Request
 
 
@@ -71,8 +70,6 @@ class Sampler:
         from postrain.rollout.routes import record_routes_on_every_rank
 
         base = BaseWeights(model_folder, config.model.layers)
-        if gpu and (warning := check_kernel_downloads(base.architecture, torch.cuda.get_device_capability())):
-            print(warning)
         dist.init_process_group("nccl" if gpu else "gloo", rendezvous, world_size=config.rollout.tp, rank=rank)
         record_routes_on_every_rank()
         self.llm = LLM(**engine_arguments(config, base, kv_cache_bytes, gpu, limits))
