@@ -50,7 +50,8 @@ def _sampler_step(blueprint, plan, place):
 
     config, spec = blueprint.config, blueprint.spec
     sampler = Sampler(config, blueprint.folder, *place, plan.kv_cache_bytes, plan.cache_limits(before_trainer=True))
-    prompt, decoding = _text(config.rollout.max_prompt_tokens), Decoding(1.0, 1.0, 4, (END_OF_TEXT,))
+    prompt = _text(config.rollout.max_prompt_tokens)
+    decoding = Decoding(1.0, 1.0, 100, (END_OF_TEXT,))  # when a stop token ends the last one, a batch is still queued
     logprobs, freed = [], []
     for version, value in enumerate((0.0, 0.5)):
         for layers in spec.buckets():
@@ -62,7 +63,7 @@ def _sampler_step(blueprint, plan, place):
         if version:
             sampler.score([_text(config.rollout.max_length - 1)])
             # A request stays under way, as when a run is stopped while it samples.
-            sampler.advance({0: (Request(prompt, 0), replace(decoding, stop_ids=(), max_tokens=100))}, steps=2)
+            sampler.advance({0: (Request(prompt, 0), replace(decoding, stop_ids=()))}, steps=2)
         free_before, _ = torch.cuda.mem_get_info()
         sampler.release()
         freed.append(torch.cuda.mem_get_info()[0] - free_before)
