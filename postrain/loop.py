@@ -43,7 +43,7 @@ class Loop:
                         return
                     say(f"Rolling back to step {rollback.rolled_back_to} with {as_overrides(rollback.overrides)}")
                     self.rolled_back = True
-                    signals.note_progress()  # the run folder has the guard's change
+                    self.note_progress()  # the run folder has the guard's change
                 except ActorLost as lost:
                     self.recovery.note(lost, with_trainer=True)
                 except Exception:
@@ -144,7 +144,7 @@ class Loop:
             metrics = self.evaluate_in_time()
             self.folder.log_evaluation(self.progress.step, metrics)
             if self.progress.step:  # without a checkpoint, the next job would evaluate again
-                signals.note_progress()
+                self.note_progress()
             if metrics:
                 self.show(metrics)
 
@@ -167,4 +167,8 @@ class Loop:
     def finish_save(self, wait: bool) -> None:
         if self.saving and all(self.engines.on_trainers("finish_save", wait)):
             self.saving = False
+            self.note_progress()
+
+    def note_progress(self) -> None:
+        if not self.config.run.rehearsal:  # which starts afresh in every job
             signals.note_progress()

@@ -46,6 +46,18 @@ def test_with_gpus_it_takes_a_bfloat16_model_that_divides_among_them(monkeypatch
     assert config.trainer.ep == config.rollout.tp == ranks
 
 
+def test_engines_on_gpus_of_their_own_get_half_each(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
+    assert load_config(with_a_model(["cluster.colocate=false"])).devices == 8
+
+
+def test_from_a_login_node_it_asks_which_of_the_clusters_devices_to_test(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    with pytest.raises(PostrainError, match=r"cluster\.device=cuda"):
+        with_a_model(["cluster.address=auto"])
+    assert load_config(with_a_model(["cluster.address=auto", "cluster.device=cuda"])).model.path == "tiny-qwen"
+
+
 def test_the_users_device_and_model_come_first(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
     assert load_config(with_a_model(["cluster.device=cpu"])).model.path == "tiny-glm"

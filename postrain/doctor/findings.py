@@ -54,7 +54,7 @@ def finding(job: Job, stage: Stage, found: Any) -> str:
         case Stage.VERSIONS:
             return "the same in every process"
         case Stage.KERNELS:
-            return "\n".join(found) or "nothing to download"
+            return "\n".join(found) or "none that this model needs is missing"
         case Stage.PLAN | Stage.WEIGHTS:
             return str(found)
         case Stage.ENGINES:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from postrain.doctor.machine import gpu_count
+from postrain.errors import PostrainError
 
 _COMMON = ("+experiment=smoke", "run.name=doctor", "cluster.timeout_s=900")
 _GPU_COUNTS = (1, 2, 4, 8)  # that divide the model's heads and experts
@@ -34,4 +35,9 @@ def with_a_model(overrides: Sequence[str]) -> list[str]:
         return list(overrides)
     device = given.get("cluster.device", "auto")
     gpus = 0 if device == "cpu" else gpu_count()
-    return [*_COMMON, *(_on_gpus(gpus) if gpus or device == "cuda" else ()), *overrides]
+    if device == "auto" and not gpus and given.get("cluster.address", "null") != "null":
+        raise PostrainError("This machine has no GPU, but the cluster may. Add cluster.device=cuda, or cpu.")
+    if not gpus and device != "cuda":
+        return [*_COMMON, *overrides]
+    separate = given.get("cluster.colocate", "").lower() == "false"
+    return [*_COMMON, *_on_gpus(gpus // 2 if separate else gpus), *overrides]

@@ -98,6 +98,11 @@ def test_a_job_that_only_makes_up_an_evaluation_is_requeued(job):
     assert list(job.folder.checkpoints()) == [2]
 
 
+def test_a_rehearsal_is_not_requeued_since_it_would_start_afresh(job, monkeypatch):
+    monkeypatch.setattr("postrain.blueprint.rehearsal_layers", lambda *_: None)  # so that the engines stay
+    assert job("run.rehearsal=true", over=lambda folder: logged(1)(RunFolder(folder.path / "rehearsal"))) == 1
+
+
 def test_a_job_in_which_no_step_fits_is_not_requeued_and_other_settings_get_their_try(job):
     assert job(over=logged(1)) == 75
     job.folder.log_evaluation(1, {"time/step": 7200})

@@ -9,7 +9,7 @@ from tests.simulated_gpu.runs import require_learning, train
 
 pytestmark = pytest.mark.simulated_gpu
 RECIPE = "qwen3_30b_nvfp4"
-RESUMING = ("model.layers=2", "run.steps=3", "checks.serving=false", "checks.longest_step=false")
+RESUMING = ("model.layers=2", "run.steps=3")
 
 
 @pytest.fixture(scope="module")
