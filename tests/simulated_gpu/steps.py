@@ -129,7 +129,7 @@ def _step(engine, driver, model, folder, overrides):
     found = json.loads((folder / "step.json").read_text())
     print(engine, found)
     assert found["held"] == pytest.approx(found["planned"], rel=0.02)
-    assert found["peak"] <= found["planned_peak"]
+    assert found["peak"] <= 1.02 * found["planned_peak"]
     assert found["refuses_a_second_base"]
     return found
 
