@@ -18,6 +18,8 @@ from postrain.errors import PostrainError, first_line
 
 # Ranks address their GPU by number, because NCCL and vLLM's all-reduce must see their peers' GPUs as well.
 _KEEP_GPUS_VISIBLE = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
+# Megatron would use a GPU that it can see, even beside a model on the CPU.
+_HIDE_GPUS = {"CUDA_VISIBLE_DEVICES": "-1"}
 _START_S = 300
 
 
@@ -79,7 +81,8 @@ class Placement:
         gpu = self._resource == "GPU"
         share = {"num_cpus": 0, "num_gpus": 0.5, "runtime_env": _KEEP_GPUS_VISIBLE} if gpu else {"num_cpus": 0.5}
         strategy = PlacementGroupSchedulingStrategy(self._group, slot)
-        return ray.remote(Host).options(**share, scheduling_strategy=strategy).remote(self._environment)
+        environment = self._environment if gpu else self._environment | _HIDE_GPUS
+        return ray.remote(Host).options(**share, scheduling_strategy=strategy).remote(environment)
 
     def _places(self, asked: list[Any], names: list[str]) -> list[Place]:
         try:

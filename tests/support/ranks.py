@@ -54,7 +54,7 @@ def _prepared(module):
 
 
 def _fork_ranks(module, count, job, config, folder, device, pickled_args):
-    os.environ.update(ENVIRONMENT)
+    os.environ.update(ENVIRONMENT, CUDA_VISIBLE_DEVICES="-1")
     jobs, context = _prepared(module), multiprocessing.get_context("fork")
     with tempfile.TemporaryDirectory() as scratch:
         pipes, processes, results = [], [], {}

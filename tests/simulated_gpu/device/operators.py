@@ -4,7 +4,9 @@ Each operator first runs for real, with its checks of devices, types and strides
 launched anything, small tensors then get the CPU's result. Large ones get zeros, or what `values` supplies.
 """
 
+import atexit
 import functools
+import time
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -142,3 +144,4 @@ class Device(TorchDispatchMode):
 def install(_torch):
     launches.record_graphs()
     Device().__enter__()
+    atexit.register(time.sleep, 1)  # autograd's thread aborts the process if it lets go of the mode as Python ends

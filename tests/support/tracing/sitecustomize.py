@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 monitoring = sys.monitoring
@@ -16,7 +17,7 @@ def _on_start(code, _offset):
 
 
 def _on_line(code, line):
-    with Path(LINES).open("a") as file:
+    with suppress(OSError), Path(LINES).open("a") as file:  # a test may have filled the disk
         file.write(f"{line} {code.co_filename}\n")
     return monitoring.DISABLE
 
