@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import socket
 import subprocess
@@ -44,7 +45,7 @@ def train(folder, environment, recipe, model, *overrides, **how):
     (folder / "sums.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     arguments = (f"+experiment={recipe}", f"model.path={model}", "run.dir=run", *SMALL, *overrides)
     output = command("postrain.run", *arguments, cwd=folder, **{"timeout": 3000} | how, **environment)
-    run = Path(output.rsplit("The run is in ", 1)[1].strip())
+    run = Path(re.search("The run is in (.*)", output)[1])
     return Run(run, output, lines(run / "metrics.jsonl"), json.loads((run / "memory.json").read_text()))
 
 
