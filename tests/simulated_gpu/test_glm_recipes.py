@@ -26,7 +26,7 @@ def test_the_rehearsal_passes_its_checks_and_trains_on_one_node(rehearsal):
 def test_it_resumes_on_two_nodes(rehearsal, driver, glm, tmp_path):
     shutil.copytree(rehearsal[0].folder, tmp_path / "job/run")
     nodes = [Node(driver, tmp_path / "network" / name, B200, 8, engine_ranks=8) for name in ("head", "worker")]
-    settings = ("model.layers=5", "run.steps=3", "checks.serving=false", "checks.longest_step=false")
+    settings = ("model.layers=5", "run.steps=3")
     with ray_cluster(nodes) as (address, environment):
         run = train(tmp_path / "job", environment, "glm_nvfp4_2node", glm, f"cluster.address={address}", *settings)
     assert "Resuming from" in run.output
