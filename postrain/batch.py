@@ -1,20 +1,18 @@
-"""Samples a step's groups of episodes, and works out their advantages."""
+"""Samples and scores a step's groups of episodes."""
 
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import batched, islice
+from itertools import batched
 from typing import Any
 
-from postrain.algo.advantages import group_advantages, overlong_share
-from postrain.algo.recipe import Recipe
 from postrain.cluster.engines import Engines
 from postrain.config import Config
 from postrain.samples import Decoding, Request, Sample, derive_seed
 from postrain.tasks.episode import Episode
-from postrain.tasks.prompts import Prompt
-from postrain.tasks.summary import Group, agrees, rewards_of, summarize
+from postrain.tasks.rows import Prompt
+from postrain.tasks.summary import Group, agrees, summarize
 from postrain.tasks.task import Task
 from postrain.tracking.console import say
 from postrain.turns import converse
@@ -94,29 +92,6 @@ class Collector:
             summary = summarize(self.play(self.task.prompts.held_out, 1, self.config.eval.temperature, "eval", {}))
         names = {"reward": "reward/mean", "length": "length/mean", "failed": "reward/failed"}
         return times | {f"eval/{name}": summary[key] for name, key in names.items()}
-
-    def weigh(self, groups: Sequence[Group], recipe: Recipe) -> tuple[list[list[Sample]], Metrics]:
-        """The episodes that have a reward, by group. With a KL penalty in the reward this calls the trainer."""
-        rollout, objective, metrics = self.config.rollout, recipe.objective, Metrics()
-        scored = [[episode for episode in group if not episode.failure] for group in groups]
-        samples = [Sample(episode.prompt.ids, episode.completion, 0.0) for group in scored for episode in group]
-        distances = [0.0] * len(samples)
-        if recipe.kl_in_reward:
-            distances = self.engines.on_batch("kl_to_base", samples)
-            metrics["kl"] = sum(distances) / sum(len(sample.completion.sampled) for sample in samples)
-        weighed, penalties = [], (recipe.kl_in_reward * distance for distance in distances)
-        for group in filter(None, scored):
-            overlong = [
-                overlong_share(len(e.completion.ids), rollout.max_tokens, objective.overlong_tokens) for e in group
-            ]
-            rewards = [
-                r - self.config.algo.overlong_penalty * o for r, o in zip(rewards_of(group), overlong, strict=True)
-            ]
-            advantages = group_advantages(rewards, list(islice(penalties, len(group))), objective.scale_advantages)
-            weighed.append(
-                [Sample(e.prompt.ids, e.completion, *pair) for e, pair in zip(group, advantages, strict=True)]
-            )
-        return weighed, metrics
 
 
 def records(groups: Sequence[Group], weighed: Sequence[Sequence[Sample]]) -> list[dict[str, Any]]:

@@ -1,19 +1,16 @@
 """Everything about a run that can be checked before a weight is loaded."""
 
-from pathlib import Path
-
-from postrain.adapter.peft import WEIGHTS_FILE, AdapterFile
 from postrain.blueprint import Blueprint
 from postrain.config import Config, as_overrides, changed
 from postrain.errors import PostrainError
 from postrain.models import store
-from postrain.resume import Origin, changes_since, newest_whole, require_same_data, show_changes
+from postrain.resume import changes_since, newest_whole, require_same_data, show_changes
 from postrain.tasks.task import Task
-from postrain.tensor_files import verify_tensors
-from postrain.tracking.checkpoints import Manifest, Progress, is_checkpoint, read_manifest
+from postrain.tracking.checkpoints import Manifest, Progress
 from postrain.tracking.console import say
 from postrain.tracking.events import kept_overrides, read_events
 from postrain.tracking.run_folder import RunFolder
+from postrain.warm_start import find_warm_start
 
 _CHECKED_PROMPTS = 10_000
 
@@ -54,7 +51,7 @@ class Job:
             say(f"The guard has set {as_overrides(kept)} for this run. {self.folder.events} says why.")
             self.config = changed(self.config, kept)
         self.resume = newest_whole(self.folder)
-        self.warm_start = self._find_warm_start() if self.resume is None else None
+        self.warm_start = find_warm_start(self.config, self.model.spec) if self.resume is None else None
         manifest = self.resume.manifest if self.resume else None
         self.progress = manifest.progress if manifest else Progress(self.config.run.seed)
 
@@ -70,19 +67,6 @@ class Job:
                 raise PostrainError(
                     f"{origin.folder} was made with run.seed={seed}. Set that, or choose another run.dir."
                 )
-
-    def _find_warm_start(self) -> Origin | None:
-        if self.config.lora.init_from is None:
-            return None
-        folder = Path(self.config.lora.init_from).expanduser().absolute()
-        if is_checkpoint(folder):
-            return Origin(folder, read_manifest(folder))
-        if checkpoints := RunFolder(folder).checkpoints():
-            raise PostrainError(f"lora.init_from names a whole run. Name a checkpoint: {checkpoints[max(checkpoints)]}")
-        AdapterFile(folder, self.model.spec)
-        if self.config.checks.weights:
-            verify_tensors(folder / WEIGHTS_FILE)
-        return Origin(folder, None)
 
     def manifest(self, progress: Progress, fingerprint: str) -> Manifest:
         model = self.model

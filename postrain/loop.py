@@ -11,6 +11,7 @@ from postrain.algo.recipe import Recipe
 from postrain.batch import Collector, Metrics, records, timed
 from postrain.cluster.faults import ActorLost
 from postrain.config import as_overrides
+from postrain.credit import compute_advantages
 from postrain.deadline import Deadline
 from postrain.guarding import Guard
 from postrain.job import Job
@@ -111,7 +112,7 @@ class Loop:
                 batch = self.rollouts.take()
             self.deadline.require_time("train")  # sampling may have taken longer than it used to
             with timed(times, "train"):
-                groups, trained = self.collector.weigh(batch.groups, recipe)
+                groups, trained = compute_advantages(batch.groups, recipe, self.config, self.engines)
                 self.folder.log_samples(step, lines := records(batch.groups, groups))
                 trained |= self.engines.on_batch("train_step", groups, step)
             updates = int(trained["updates"])

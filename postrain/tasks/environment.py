@@ -17,8 +17,8 @@ from postrain.samples import Completion, Request, derive_seed
 from postrain.tasks import user_code
 from postrain.tasks.columns import checked_messages
 from postrain.tasks.episode import Episode
-from postrain.tasks.prompts import Prompt
 from postrain.tasks.reward_worker import is_number
+from postrain.tasks.rows import Prompt
 from postrain.tasks.text import Messages, Tokenizer
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from postrain.samples import Completion
-from postrain.tasks.prompts import Prompt
+from postrain.tasks.rows import Prompt
 from postrain.tasks.text import Messages
 
 
@@ -15,6 +15,7 @@ class Episode:
     reward: float | None = None  # None until it is scored, and after a failure
     parts: dict[str, float] = field(default_factory=dict)  # each function's reward, before its weight
     failure: str | None = None
+    starts_in_reasoning: bool = False  # the chat template opened a reasoning block for the last turn
 
     @property
     def text(self) -> str:

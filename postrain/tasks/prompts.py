@@ -5,31 +5,16 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice, zip_longest
-from typing import Any
 
 from postrain.config import Config, listed
 from postrain.errors import PostrainError
 from postrain.tasks import columns
 from postrain.tasks.mixture import Mixture
+from postrain.tasks.rows import Prompt, read_prompt
 from postrain.tasks.sources import GENERATOR, Source, open_source
-from postrain.tasks.text import Messages, Tokenizer
+from postrain.tasks.text import Tokenizer
 
 _FINGERPRINT_ROWS = 32
-
-
-@dataclass(frozen=True)
-class Prompt:
-    content: str | Messages
-    ids: list[int]
-    columns: dict[str, Any]  # the rest of its row
-    where: str
-    answer: Any = None
-    source: str = ""
-
-    def row(self, own_answer: bool) -> dict[str, Any]:
-        """The columns with `answer`. One that has this name already stays as it is, unless `own_answer`."""
-        answer = {} if self.answer is None and not own_answer else {"answer": self.answer}
-        return self.columns | answer if own_answer else answer | self.columns
 
 
 @dataclass(frozen=True)
@@ -77,16 +62,7 @@ class Prompts:
                 self.held_out_too_long += 1
 
     def _read(self, source: Source, index: int) -> Prompt:
-        row, where, data = source[index], source.where(index), self._config.data
-        column = columns.prompt_column(source.columns, data) or ""
-        columns.check_nesting(row, where)
-        if row.get(column) is None:
-            raise PostrainError(f"{where} has no {column}.")
-        is_question = column.strip().casefold() in ("question", "problem") and self._tokenizer.has_template
-        content = columns.as_content(row[column], where, data, chat=is_question)
-        others = {name: row.get(name) for name in source.columns if name != column}
-        answer = columns.answer_of(row, source.columns, self._config.reward.answer_column)
-        return Prompt(content, self._tokenizer.encode(content, where), others, where, answer, source.name)
+        return read_prompt(source, index, self._config, self._tokenizer)
 
     def _fits(self, prompt: Prompt) -> bool:
         limit = self._config.rollout.max_prompt_tokens

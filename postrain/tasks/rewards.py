@@ -12,9 +12,9 @@ from postrain.config import Config, listed
 from postrain.errors import PostrainError
 from postrain.tasks.builtin_rewards import BUILT_IN, gym_scorer
 from postrain.tasks.episode import Episode
-from postrain.tasks.prompts import Prompt
 from postrain.tasks.reward_pool import Pool
 from postrain.tasks.reward_worker import Outcome
+from postrain.tasks.rows import Prompt
 
 _TRL_ARGUMENTS = {"prompts", "completions", "completion_ids"}
 _PATIENCE = 3  # batches in a row with too many failures

@@ -9,8 +9,9 @@ from postrain.samples import Completion
 from postrain.tasks import user_code
 from postrain.tasks.environment import Conversation
 from postrain.tasks.episode import Episode
-from postrain.tasks.prompts import Prompt, Prompts
+from postrain.tasks.prompts import Prompts
 from postrain.tasks.rewards import Reward
+from postrain.tasks.rows import Prompt
 from postrain.tasks.text import Tokenizer
 
 
