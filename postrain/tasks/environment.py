@@ -60,6 +60,7 @@ class Conversation:
         self._make, self._config, self._tokenizer, self._prompt, self._seed = make, config, tokenizer, prompt, seed
         self._completion, self._messages = Completion([], [], "stop", -1, mask=[]), Messages()
         self._reward, self._turns, self._failure = 0.0, 0, ""
+        self._starts_in_reasoning = False
 
     def reset(self) -> Any:
         self._environment, prompt = self._make(), self._prompt
@@ -90,6 +91,7 @@ class Conversation:
     def add_turn(self, turn: Completion) -> bool:
         """Whether the turn is whole, so that the environment gets it."""
         before, routes = self._completion, turn.routes
+        self._starts_in_reasoning = self._tokenizer.opens_reasoning(self._prompt.ids + before.ids)
         if routes is not None and before.routes is not None:  # earlier tokens keep the experts that sampled them
             routes = np.concatenate([before.routes, routes[len(before.routes) :]])
         mask = [*(before.mask or ()), *[True] * len(turn.ids)]
@@ -132,4 +134,7 @@ class Conversation:
 
     def episode(self) -> Episode:
         parts = {"environment": self._reward}
-        return Episode(self._prompt, self._completion, self._messages, self._reward, parts, self._failure or None)
+        failure = self._failure or None
+        return Episode(
+            self._prompt, self._completion, self._messages, self._reward, parts, failure, self._starts_in_reasoning
+        )

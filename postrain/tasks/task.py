@@ -53,6 +53,11 @@ class Task:
 
     def single_turns(self, prompts: Sequence[Prompt], completions: Sequence[Completion]) -> list[Episode]:
         return [
-            Episode(prompt, completion, [{"role": "assistant", "content": self.tokenizer.decode(completion)}])
+            Episode(
+                prompt,
+                completion,
+                [{"role": "assistant", "content": self.tokenizer.decode(completion)}],
+                starts_in_reasoning=self.tokenizer.opens_reasoning(prompt.ids),
+            )
             for prompt, completion in zip(prompts, completions, strict=True)
         ]

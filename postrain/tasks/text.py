@@ -11,6 +11,8 @@ from postrain.samples import Completion
 
 Messages = list[dict[str, Any]]
 _GAP = "POSTRAIN_GAP_7d1c"  # stands in for a message's content, to find what a chat template puts around it
+_REASONING_MARKS = ("<think>", "</think>")
+_TAIL_TOKENS = 16  # enough for a mark that is spelled out byte by byte, and the spaces after it
 
 
 class Tokenizer:
@@ -30,6 +32,8 @@ class Tokenizer:
         self.stop_ids = tuple(sorted(token for token in ids if token is not None))
         template, self._template_args = self._tokenizer.chat_template, template_args
         self.has_template, self._lock = bool(template), threading.Lock()
+        added = self._tokenizer.added_tokens_decoder.items()
+        self._hidden = {token for token, entry in added if entry.special and entry.content not in _REASONING_MARKS}
         if unused := [name for name in template_args if name not in str(template)]:
             raise PostrainError(f"data.template_args has {unused[0]}, which the model's chat template does not use.")
 
@@ -66,5 +70,12 @@ class Tokenizer:
 
     def decode(self, completion: Completion) -> str:
         ids = completion.ids[:-1] if completion.finish_reason == "stop" else completion.ids
+        return self._text([token for token in ids if token not in self._hidden])
+
+    def opens_reasoning(self, context: list[int]) -> bool:
+        """Whether the model's next token is inside a reasoning block that the context has just opened."""
+        return self._text(context[-_TAIL_TOKENS:]).rstrip().endswith(_REASONING_MARKS[0])
+
+    def _text(self, ids: list[int]) -> str:
         with self._lock:
-            return self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+            return self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
