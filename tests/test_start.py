@@ -1,6 +1,7 @@
 """Starting Ray, without the engines."""
 
 import os
+import socket
 import subprocess
 import sys
 import tempfile
@@ -8,8 +9,10 @@ import time
 from pathlib import Path
 
 import pytest
+import torch.distributed as dist
 
 from postrain.cluster import start
+from postrain.cluster.host import Host
 from postrain.errors import PostrainError
 
 # The actor makes a socket where vLLM does for its ranks, and says what its TMPDIR is.
@@ -61,3 +64,12 @@ def test_a_node_binds_gloo_and_vllm_to_its_address_unless_the_user_has_chosen(mo
     assert start.node_environment("127.0.0.1") == {"GLOO_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": "127.0.0.1"}
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "ib0")
     assert start.node_environment("127.0.0.1")["GLOO_SOCKET_IFNAME"] == "ib0"
+
+
+def test_nothing_can_take_the_port_of_a_rendezvous_before_its_first_rank_arrives(monkeypatch):
+    monkeypatch.setenv("RES_OPTIONS", "attempts:0")  # PyTorch would ask DNS for the name of 127.0.0.1
+    url = Host.__new__(Host).serve_rendezvous(start.LOOPBACK)
+    with pytest.raises(OSError, match="in use"):
+        socket.create_server((start.LOOPBACK, int(url.rpartition(":")[2])))
+    store, _, _ = next(dist.rendezvous(url, 0, 1))
+    assert store.add("ranks", 1) == 1

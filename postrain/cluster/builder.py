@@ -69,7 +69,7 @@ class Builder:
 
     def _rendezvous(self, leader: Actor) -> str:
         if self.engines.config.cluster.address:
-            return f"tcp://{leader.place.address}:{self.engines.finish(ask([leader], 'free_port'))[0]}"
+            return self.engines.finish_loading(ask([leader], "serve_rendezvous", leader.place.address))[0]
         return f"file://{tempfile.mkdtemp(dir=self.scratch)}/store"
 
     def _open_channel(self) -> None:

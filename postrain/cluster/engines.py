@@ -66,9 +66,9 @@ class Engines:
     def finish_sampling(self, calls: Sequence[Call]) -> list[Any]:
         return replace(self._wait, cancelled=self.cancelled).finish(calls)
 
-    def finish_loading(self, calls: Sequence[Call]) -> None:
+    def finish_loading(self, calls: Sequence[Call]) -> list[Any]:
         """An import from a slow file system can hold the GIL, and so stop an actor's pulse, for minutes."""
-        replace(self._wait, cancelled=self.cancelled, silence_s=math.inf).finish(calls)
+        return replace(self._wait, cancelled=self.cancelled, silence_s=math.inf).finish(calls)
 
     def finish_together(self, calls: Sequence[Call]) -> None:
         """Of a collective across both sides. If one actor is lost, any of the others may be stuck in it."""

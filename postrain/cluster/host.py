@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import socket
 import sys
 import time
 import traceback
@@ -25,6 +24,7 @@ from postrain.models.architecture import Architecture
 from postrain.redaction import redacted
 
 PINNED = ("postrain", "torch", "ray", "vllm", "megatron-core", "transformers")
+_STORES: list[object] = []  # each serves for as long as it is referenced
 
 
 @dataclass(frozen=True)
@@ -68,9 +68,16 @@ class Host:
     def roll_call(self) -> None:
         """Returns once the calls before it have."""
 
-    def free_port(self) -> int:
-        with socket.create_server((self.place().address, 0)) as server:
-            return server.getsockname()[1]
+    def serve_rendezvous(self, address: str) -> str:
+        """Starts the store at which a process group meets, and returns its URL. This process must be its rank 0.
+
+        Any connection could take a port that was only found free. PyTorch gives rank 0 the store that runs already.
+        """
+        from torch.distributed import TCPStore
+
+        store = TCPStore(address, 0, is_master=True, wait_for_workers=False, multi_tenant=True)
+        _STORES.append(store)
+        return f"tcp://{address}:{store.port}"
 
     def missing(self, *paths: Path) -> list[Path]:
         return [path for path in paths if not path.exists()]

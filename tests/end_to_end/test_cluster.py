@@ -2,42 +2,25 @@
 
 import json
 import os
-import secrets
-import socket
-import subprocess
-import sys
-from contextlib import ExitStack
 
 import pytest
 from safetensors.torch import load_file, save_file
 
-from postrain.cluster.start import LOOPBACK
 from postrain.models.quantize import quantize_model
 from postrain.models.tiny import TINY_GLM, write_random_model
+from tests.support.cluster import ray_cluster, write_parities
 from tests.support.commands import command, lines
 from tests.support.models import add_own_code
-
-
-def free_port():
-    with socket.create_server((LOOPBACK, 0)) as server:
-        return server.getsockname()[1]
 
 
 @pytest.fixture
 def cluster(tmp_path_factory, monkeypatch):
     """The nodes that launch/slurm.sh starts, under a long TMPDIR. Each has one slot, so a job of two must use both."""
-    scratch, address = tmp_path_factory.mktemp("long" * 7), f"{LOOPBACK}:{free_port()}"
-    monkeypatch.setenv("RAY_AUTH_MODE", "token")
-    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
-    environment = os.environ | {"TMPDIR": str(scratch), "RAY_OVERRIDE_RESOURCES": '{"CPU": 1, "GPU": 0}'}
-    environment["RES_OPTIONS"] = "attempts:0"  # PyTorch's TCP rendezvous would ask DNS for the name of 127.0.0.1
-    with ExitStack() as nodes:
-        for role in ("head", "worker"):
-            start = [sys.executable, "-m", "postrain.cluster.start", role, address]
-            node = subprocess.Popen(start, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-            nodes.enter_context(node)
-            assert node.stdout.readline().startswith(f"Ray's {role} runs")
-            node.terminate()  # as a scheduler does, while the trainer has still to save
+    scratch = tmp_path_factory.mktemp("long" * 7)
+    environment = {"TMPDIR": str(scratch), "RAY_OVERRIDE_RESOURCES": '{"CPU": 1, "GPU": 0}'}
+    with ray_cluster([environment] * 2) as (address, shared):
+        for name, value in shared.items():
+            monkeypatch.setenv(name, value)
         yield address
     assert not list(scratch.glob("ray*"))
 
@@ -55,8 +38,7 @@ def write_guessing_model(folder):
 def test_the_glm_recipe_trains_on_two_nodes_with_two_replicas(cluster, tmp_path):
     write_guessing_model(tmp_path / "model")
     ran = add_own_code(tmp_path / "model")
-    rows = [{"prompt": f"What is {number} mod 2?", "solution": str(number % 2)} for number in range(10)]
-    (tmp_path / "sums.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    write_parities(tmp_path / "sums.jsonl")
     overrides = f"""
         model.path=./model model.dtype=float32 data.train=sums.jsonl cluster.device=cpu cluster.address={cluster}
         trainer.workers=2 trainer.tp=2 trainer.ep=2 trainer.micro_batch_tokens=256 rollout.workers=2 rollout.tp=1

@@ -1,20 +1,14 @@
 """Runs a recipe from the command line on simulated nodes, with few and short samples."""
 
 import json
-import os
 import re
-import secrets
-import socket
-import subprocess
-import sys
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file
 
-from postrain.cluster.start import LOOPBACK
+from tests.support.cluster import write_parities
 from tests.support.commands import command, lines
 
 SMALL = (
@@ -38,13 +32,12 @@ class Run:
         return self.memory["after_first_step"]["rollout-0-0"]["bytes"]["KV cache"]
 
 
-def train(folder, environment, recipe, model, *overrides, **how):
+def train(folder, environment, recipe, model, *overrides):
     """The simulated sampler writes "0" and "1" at random, so some of its answers are right."""
     folder.mkdir(exist_ok=True)
-    rows = [{"prompt": f"What is {number} mod 2?", "solution": str(number % 2)} for number in range(10)]
-    (folder / "sums.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    write_parities(folder / "sums.jsonl")
     arguments = (f"+experiment={recipe}", f"model.path={model}", "run.dir=run", *SMALL, *overrides)
-    output = command("postrain.run", *arguments, cwd=folder, **{"timeout": 3000} | how, **environment)
+    output = command("postrain.run", *arguments, cwd=folder, timeout=3000, **environment)
     run = Path(re.search("The run is in (.*)", output)[1])
     return Run(run, output, lines(run / "metrics.jsonl"), json.loads((run / "memory.json").read_text()))
 
@@ -63,21 +56,3 @@ def require_learning(run, steps):
         assert audit["base_bytes"] == pytest.approx(audit["planned_base_bytes"], rel=0.02)
     faults = run.memory["plan"]["faults"]
     assert all("host memory" in fault for fault in faults)
-
-
-@contextmanager
-def ray_cluster(nodes):
-    """Yields the head's address, and the environment of a driver beside it."""
-    with socket.create_server((LOOPBACK, 0)) as server:
-        address = f"{LOOPBACK}:{server.getsockname()[1]}"
-    shared = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-    shared["RES_OPTIONS"] = "attempts:0"  # PyTorch's TCP rendezvous would ask DNS for the name of 127.0.0.1
-    with ExitStack() as running:
-        for number, node in enumerate(nodes):
-            role = "worker" if number else "head"
-            start = [sys.executable, "-m", "postrain.cluster.start", role, address]
-            environment = os.environ | node.environment() | shared
-            process = subprocess.Popen(start, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-            running.enter_context(process)
-            assert process.stdout.readline().startswith(f"Ray's {role} runs")
-        yield address, nodes[0].environment() | shared

@@ -5,7 +5,8 @@ import shutil
 import pytest
 
 from tests.simulated_gpu.device.environment import B200, Node
-from tests.simulated_gpu.runs import ray_cluster, require_learning, train
+from tests.simulated_gpu.runs import require_learning, train
+from tests.support.cluster import ray_cluster
 
 pytestmark = pytest.mark.simulated_gpu
 
@@ -27,7 +28,8 @@ def test_it_resumes_on_two_nodes(rehearsal, driver, glm, tmp_path):
     shutil.copytree(rehearsal[0].folder, tmp_path / "job/run")
     nodes = [Node(driver, tmp_path / "network" / name, B200, 8, engine_ranks=8) for name in ("head", "worker")]
     settings = ("model.layers=5", "run.steps=3")
-    with ray_cluster(nodes) as (address, environment):
+    with ray_cluster([node.environment() for node in nodes]) as (address, shared):
+        environment = nodes[0].environment() | shared
         run = train(tmp_path / "job", environment, "glm_nvfp4_2node", glm, f"cluster.address={address}", *settings)
     assert "Resuming from" in run.output
     require_learning(run, steps=3)
