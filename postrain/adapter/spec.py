@@ -22,6 +22,7 @@ ATTENTION = "attention"
 Probe = tuple[str, float]  # an adapter that is random, of this size, on this target, and zero elsewhere
 BUCKET_VALUES = 1 << 25
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+MOST_RANK = max(_VLLM_RANKS)
 
 
 @dataclass(frozen=True)
@@ -159,12 +160,21 @@ class AdapterSpec:
         layout = "shared_outer" if self.shared_outer else "per_expert"
         return {"rank": self.rank, "alpha": self.alpha, "targets": self.targets, "expert_layout": layout}
 
-    def require_settings(self, stored: Mapping[str, Any], origin: object) -> None:
+    def require_settings(self, stored: Mapping[str, Any], origin: object, reason: str = "") -> None:
         ours = self.settings()
         if different := [key for key in stored if stored[key] != ours[key]]:
             fix = " ".join(f"lora.{key}={stored[key]}".replace(" ", "").replace("'", "") for key in different)
             has = ", ".join(f"{key} {ours[key]}" for key in different)
-            raise PostrainError(f"{origin} holds an adapter with other settings than this run ({has}). Set {fix}.")
+            raise PostrainError(
+                f"{origin} holds an adapter with other settings than this run ({has}).{reason} Set {fix}."
+            )
+
+    def require_start(self, stored: Mapping[str, Any], origin: object, reason: str = "") -> None:
+        """Like `require_settings`, for a new run, which may train more targets than the stored adapter has."""
+        needed = {**stored, "targets": sorted({*self.targets, *stored["targets"]})}
+        if "experts" not in stored["targets"]:
+            needed.pop("expert_layout", None)
+        self.require_settings(needed, origin, reason)
 
     def assemble(
         self, shards: Iterable[Shard], experts: range | None = None, layers: range | None = None

@@ -68,10 +68,14 @@ def write(folder: Path, state: State) -> SavedPart:
 
 
 def load(folder: Path, lora: Lora, optimizer: Optimizer | None) -> None:
-    """Without an optimizer, loads the adapter alone."""
+    """Without an optimizer, loads the adapter alone, and leaves the targets that the checkpoint lacks as they are."""
     state = local_state(lora, optimizer)
-    dcp.load(_distributed(state, lora.ranks.device.type), storage_reader=dcp.HuggingFaceStorageReader(str(folder)))
     recorded = read_digests(folder)
+    if optimizer is None:
+        targets = {f"adapter/{name}": factor.projection.target for name, factor in lora.spec.factors.items()}
+        saved = {targets[key] for key in targets.keys() & recorded.keys()}
+        state = {key: value for key, value in state.items() if targets[key] in saved}
+    dcp.load(_distributed(state, lora.ranks.device.type), storage_reader=dcp.HuggingFaceStorageReader(str(folder)))
     for key, (tensor, offset) in state.items():
         for expert, digest in enumerate(_digests(tensor), offset or 0):
             if digest != recorded[key][expert]:

@@ -70,7 +70,7 @@ def test_pefts_own_fused_expert_file_gives_pefts_logits(models, tmp_path):
         (lambda tensors, config, key: tensors[key].fill_(torch.nan), "holds NaN"),
         (lambda tensors, config, key: config.update(lora_alpha=12), "Set lora.alpha=12"),
         (lambda tensors, config, key: config.update(use_rslora=True), "use_rslora"),
-        (lambda tensors, config, key: config.update(alpha_pattern={"o_proj": 1}), "its own rank or alpha"),
+        (lambda tensors, config, key: config.update(rank_pattern={"o_proj": 1}), "o_proj.* at rank 1.*rank_pattern"),
     ],
 )
 def test_a_file_that_does_not_fit_is_refused(spec, tmp_path, change, message):

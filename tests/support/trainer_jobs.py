@@ -1,5 +1,7 @@
 """What tests do inside a trainer rank. See `on_trainers`."""
 
+import logging
+import os
 from itertools import batched
 
 import megatron.core.models.gpt.experimental_attention_variant_module_specs  # noqa: F401
@@ -246,7 +248,32 @@ def save_and_score(trainer, adapter, folder, fingerprint, samples):
 
 
 def export_measured(run, destination):
-    return export(run, destination, "nvfp4")
+    """The names of what the export has changed in this process, which has a process group of its own."""
+
+    def process_state():
+        return {
+            **{f"torch.cuda.{name}": value for name, value in vars(torch.cuda).items() if callable(value)},
+            "dynamo": torch._dynamo.config.disable,
+            "process group": dist.group.WORLD,
+            "logging": logging.getLogger("megatron").level,
+            "interface": os.environ.get("GLOO_SOCKET_IFNAME"),
+            "random state": torch.get_rng_state().tolist(),
+        }
+
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    before = process_state()
+    export(run, destination, "nvfp4")
+    return [name for name, value in process_state().items() if value != before[name]]
+
+
+def warm_start_after_another_job(trainer, earlier, starts, samples):
+    """For each start, the state before and after a step, on a trainer that has trained the adapter `earlier`."""
+    results = []
+    for folder in starts:
+        train_once(trainer, earlier, samples)
+        trainer.reset(trainer.config)
+        results.append(_train(trainer, [samples], warm_start=folder))
+    return results
 
 
 def save_onto_a_file(trainer, folder):

@@ -1,5 +1,6 @@
 """No result and no file depends on the parallel layout."""
 
+import re
 import shutil
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 from postrain.adapter.peft import save_adapter
 from postrain.errors import PostrainError
+from postrain.warm_start import find_warm_start
 from tests.support.models import make_config, random_adapter, random_samples, spec_for
 from tests.support.ranks import on_trainers
 
@@ -125,6 +127,40 @@ def test_a_warm_start_gives_every_rank_its_own_experts(folder, numbered, source,
         for name, value in rank["local"].items():
             want = [expert + 1 for expert in rank["experts"]] if ".experts." in name else [1]
             assert [matrix.unique().item() for matrix in value] == want, name
+
+
+@pytest.fixture(scope="module")
+def attention_only(folder, tmp_path_factory):
+    """An adapter, as a checkpoint and as a PEFT folder."""
+    config = config_at("one", lora__targets=["attention"])
+    values = random_adapter(spec_for(folder, config), seed=1)
+    checkpoint, peft = tmp_path_factory.mktemp("attention"), tmp_path_factory.mktemp("peft")
+    on_trainers("train", config, folder, [], {"adapter": values, "save": checkpoint})
+    save_adapter(peft, spec_for(folder, config), values, "tiny")
+    return values, checkpoint, peft
+
+
+def test_absent_targets_start_as_in_a_new_run_and_learn_whatever_ran_before(folder, adapter, attention_only):
+    values, *starts = attention_only
+    config = config_at("ep2", run__seed=5)
+    fresh = on_trainers("train", config_at("one", run__seed=5), folder, [], {})[0]["adapter"]
+    for results in on_trainers("warm_start_after_another_job", config, folder, adapter, starts, BATCHES[0]):
+        for got in results:
+            assert_close(got["start"]["adapter"], fresh | values, 0)
+            assert all(value.any() for value in got["adapter"].values())
+
+
+def test_a_checkpoint_starts_a_run_with_more_targets_but_not_with_fewer(folder, attention_only, capsys):
+    def start(**overrides):
+        config = make_config(lora__init_from=str(attention_only[1]), **overrides)
+        spec = spec_for(folder, config)
+        origin = find_warm_start(config, spec)
+        spec.require_settings(origin.manifest.lora, origin.folder)  # as a job does
+
+    start(lora__targets=["attention", "experts"], lora__expert_layout="shared_outer")
+    assert re.search("experts.*fresh", capsys.readouterr().out)
+    with pytest.raises(PostrainError, match=r"Set lora.rank=4 lora.targets=\[experts,kv_a_proj_with_mqa,o_proj,q_a"):
+        start(lora__targets=["o_proj", "experts"], lora__rank=8)
 
 
 def test_one_expert_block_on_every_rank_is_caught_by_name(folder, numbered):
