@@ -93,9 +93,20 @@ def test_transformers_loads_the_merged_model(runs, models, tmp_path, family):
     assert (in_transformers(loaded(out)) - want).abs().median() < 0.03 * effect
 
 
-def test_merged_nvfp4_is_as_close_in_vllm_as_it_reports(runs, models, tmp_path):
-    run, want = runs("glm")
-    in_process_of("trainer", "export_measured", run, out := tmp_path / "out")
+@pytest.fixture(scope="module")
+def measured(runs, tmp_path_factory):
+    """A merged model, and what its export changed in the calling process."""
+    out = tmp_path_factory.mktemp("measured") / "out"
+    return out, in_process_of("trainer", "export_measured", runs("glm")[0], out)
+
+
+def test_a_measured_merge_leaves_the_calling_process_as_it_was(measured):
+    assert measured[1] == []
+
+
+def test_merged_nvfp4_is_as_close_in_vllm_as_it_reports(runs, models, measured):
+    _, want = runs("glm")
+    out, _ = measured
     figures, got = json.loads((out / "merge.json").read_text()), in_vllm(out)
     pairs = [(sample.prompt_ids, sample.completion.ids) for sample in SAMPLES]
     before = torch.cat(reference_for(models("glm", "experts")).logprobs(pairs))
