@@ -10,83 +10,99 @@ from typing import Any
 from postrain.cluster.engines import Engines
 from postrain.errors import PostrainError
 from postrain.samples import Decoding, Request
+from postrain.tasks.env_calls import in_a_thread
 from postrain.tasks.environment import Conversation
+from postrain.tracking.console import say
 
-_TOKENS_BETWEEN_LOOKS, _TOKENS_PER_CALL, _POLL_S = 4, 64, 0.2
-
-
-def _in_a_thread(call: Callable[[], Any]) -> Future[Any]:
-    """One that cannot keep the program alive if it hangs."""
-    future = Future[Any]()
-
-    def run() -> None:
-        try:
-            future.set_result(call())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
+_TOKENS_BETWEEN_LOOKS = 4
+_TOKENS_PER_CALL = 64
+_POLL_S = 0.2
 
 
-class _Table:
-    """The conversations of one replica."""
+class _Failures:
+    """Reports a batch's first failure at once, and ends a run whose `step` has only ever failed."""
 
-    def __init__(
-        self, engines: Engines, replica: int, conversations: Sequence[Conversation], decoding: Decoding, timeout: float
-    ) -> None:
-        self._engines, self._replica, self._conversations = engines, replica, conversations
-        self._decoding, self._timeout = decoding, timeout
-        self._waiting: dict[int, tuple[Future[Any], Callable[[Any], bool], float]] = {}
+    def __init__(self, episodes: int) -> None:
+        self._episodes = episodes
+        self._count = 0
+        self._in_step = 0
+        self._lock = threading.Lock()
 
-    def _ask(self, number: int, call: Callable[[], Any], take: Callable[[Any], bool]) -> None:
-        self._waiting[number] = _in_a_thread(call), take, time.monotonic() + self._timeout
+    def record(self, conversation: Conversation) -> None:
+        with self._lock:
+            self._count += 1
+            self._in_step += conversation.has_turns
+            if self._count == 1:
+                say(f"An episode has failed, and is left out. {conversation.failure}")
+            # The shortest turns end first, and may be the only ones that `step` fails on. So a few prove nothing.
+            if conversation.is_hopeless(self._in_step / self._episodes):
+                raise PostrainError(
+                    f"env.cls has failed in {self._in_step} of {self._episodes} episodes, and its step has not "
+                    f"worked once. {conversation.failure}"
+                )
 
-    def _next_turns(self) -> dict[int, tuple[Request, Decoding]]:
+
+class _ReplicaScheduler:
+    """Moves the conversations of one replica between the sampler and their environments."""
+
+    def __init__(self, engines: Engines, replica: int, decoding: Decoding, timeout: float, failures: _Failures) -> None:
+        self._engines = engines
+        self._replica = replica
+        self._decoding = decoding
+        self._timeout = timeout
+        self._failures = failures
+        self._waiting: dict[int, tuple[Future[Any], float]] = {}
+
+    def _ask(self, number: int, call: Callable[[], Any]) -> None:
+        self._waiting[number] = in_a_thread(call), time.monotonic() + self._timeout
+
+    def _next_turns(self, conversations: Sequence[Conversation]) -> dict[int, tuple[Request, Decoding]]:
         turns = {}
-        for number, (future, take, deadline) in list(self._waiting.items()):
-            conversation = self._conversations[number]
-            if future.done():
+        for number, (call, deadline) in list(self._waiting.items()):
+            if call.done() or time.monotonic() > deadline:
                 del self._waiting[number]
-                try:
-                    if take(future.result()):
-                        turns[number] = conversation.request(), replace(self._decoding, max_tokens=conversation.room)
-                except (Exception, SystemExit) as error:
-                    conversation.fail(error)
-            elif time.monotonic() > deadline:
-                del self._waiting[number]
-                conversation.fail(PostrainError(f"env.cls took more than env.timeout_s={self._timeout:g}."))
+                conversation = conversations[number]
+                if conversation.take(call):
+                    turns[number] = conversation.request(), replace(self._decoding, max_tokens=conversation.room)
+                elif conversation.failure:
+                    self._failures.record(conversation)
         return turns
 
-    def play(self, ended: threading.Event) -> None:
-        for number, conversation in enumerate(self._conversations):
-            self._ask(number, conversation.reset, conversation.begin)
+    def run(self, conversations: Sequence[Conversation], ended: threading.Event) -> None:
+        for number, conversation in enumerate(conversations):
+            self._ask(number, conversation.reset)
         sampling = 0
         self._engines.on_replica(self._replica, "clear")
         while sampling or self._waiting:
             if ended.is_set() or self._engines.cancelled():
                 raise CancelledError
             if not sampling:
-                wait([future for future, *_ in self._waiting.values()], _POLL_S, FIRST_COMPLETED)
-            turns = self._next_turns()
+                wait([call for call, _ in self._waiting.values()], _POLL_S, FIRST_COMPLETED)
+            turns = self._next_turns(conversations)
             if sampling := sampling + len(turns):
                 most = _TOKENS_BETWEEN_LOOKS if self._waiting else _TOKENS_PER_CALL
                 for number, turn in self._engines.on_replica(self._replica, "advance", turns, most).items():
-                    sampling, conversation = sampling - 1, self._conversations[number]
+                    sampling -= 1
+                    conversation = conversations[number]
                     if conversation.add_turn(turn):
-                        self._ask(number, conversation.step, conversation.add_reply)
+                        if notice := conversation.notice_of_marks():
+                            say(notice)
+                        self._ask(number, conversation.step)
 
 
 def converse(engines: Engines, groups: Sequence[Sequence[Conversation]], decoding: Decoding, timeout: float) -> None:
-    """A conversation stays on one replica, which has its earlier turns cached."""
-    count, ended = len(engines.replicas), threading.Event()
+    """Plays the conversations to their ends. Each stays on one replica, which has its earlier turns cached."""
+    count = len(engines.replicas)
+    ended = threading.Event()
+    failures = _Failures(sum(map(len, groups)))
     shares = [[conversation for group in groups[i::count] for conversation in group] for i in range(count)]
     with ThreadPoolExecutor(count) as threads:
-        tables = [
-            threads.submit(_Table(engines, i, share, decoding, timeout).play, ended) for i, share in enumerate(shares)
+        replicas = [
+            threads.submit(_ReplicaScheduler(engines, i, decoding, timeout, failures).run, share, ended)
+            for i, share in enumerate(shares)
         ]
         try:
-            for table in as_completed(tables):
-                table.result()
+            for replica in as_completed(replicas):
+                replica.result()
         finally:
             ended.set()

@@ -1,12 +1,9 @@
 """Multi-turn episodes: the model's tokens and an environment's replies, appended and never tokenized again."""
 
-import asyncio
 import copy
 import inspect
-import threading
-from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import replace
-from functools import cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,11 +12,12 @@ from postrain.config import Config
 from postrain.errors import PostrainError
 from postrain.samples import Completion, Request, derive_seed
 from postrain.tasks import user_code
-from postrain.tasks.columns import checked_messages
+from postrain.tasks.env_calls import awaited, too_slow
 from postrain.tasks.episode import Episode
+from postrain.tasks.messages import Messages, checked_messages
 from postrain.tasks.reward_worker import is_number
 from postrain.tasks.rows import Prompt
-from postrain.tasks.text import Messages, Tokenizer
+from postrain.tasks.text import Tokenizer
 
 
 class Environment(Protocol):
@@ -29,56 +27,56 @@ class Environment(Protocol):
         """The prompt that the model sees."""
 
     def step(self, text: str) -> tuple[str | Messages | None, float]:
-        """The reply to the model's turn, or None to end the episode; and a reward."""
+        """The reply to the model's turn, or None to end the episode; and a reward.
+
+        With a parameter `marked_text`, it also gets the turn with its special tokens, such as `<|tool_call|>`.
+        """
 
 
-_LOOP_LOCK = threading.Lock()
+class EnvironmentClass:
+    """The user's class, and what a run has seen of it so far."""
 
-
-@cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One for all calls, so that a connection that one opens serves the next."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return loop
-
-
-def _awaited(value: Any) -> Any:
-    if not inspect.iscoroutine(value):
-        return value
-    with _LOOP_LOCK:
-        loop = _event_loop()
-    return asyncio.run_coroutine_threadsafe(value, loop).result()
+    def __init__(self, name: str) -> None:
+        self.make = user_code.load(name, "env.cls")
+        if not all(callable(getattr(self.make, method, None)) for method in ("reset", "step")):
+            raise PostrainError(f"env.cls={name} must be a class with the methods reset and step.")
+        self.takes_marks = "marked_text" in inspect.signature(getattr(self.make, "step")).parameters  # noqa: B009
+        self.has_worked = False  # whether any result of `step` has been accepted
+        self.has_missed_marks = False
 
 
 class Conversation:
     """`reset` and `step` call the user's code, and may run in any thread. The other methods take what they return."""
 
-    def __init__(
-        self, make: Callable[[], Environment], config: Config, tokenizer: Tokenizer, prompt: Prompt, seed: int
-    ) -> None:
-        self._make, self._config, self._tokenizer, self._prompt, self._seed = make, config, tokenizer, prompt, seed
-        self._completion, self._messages = Completion([], [], "stop", -1, mask=[]), Messages()
-        self._reward, self._turns, self._failure = 0.0, 0, ""
+    def __init__(self, kind: EnvironmentClass, config: Config, tokenizer: Tokenizer, prompt: Prompt, seed: int) -> None:
+        self.kind = kind
+        self._config = config
+        self._tokenizer = tokenizer
+        self._prompt = prompt
+        self._seed = seed
+        self._where = f"env.cls for {prompt.where}"
+        self._completion = Completion([], [], "stop", -1, mask=[])
+        self._turn = self._completion  # the model's latest
+        self._messages = Messages()
+        self._reward = 0.0
+        self._turns = 0
         self._starts_in_reasoning = False
+        self.failure: str | None = None
 
     def reset(self) -> Any:
-        self._environment, prompt = self._make(), self._prompt
-        return _awaited(
-            self._environment.reset(
-                *copy.deepcopy((prompt.content, prompt.row(self._config.reward.answer_column is not None)))
-            )
-        )
+        self._environment = self.kind.make()
+        row = self._prompt.row(self._config.reward.answer_column is not None)
+        result = self._environment.reset(*copy.deepcopy((self._prompt.content, row)))
+        return awaited(result, self._config.env.timeout_s, self._too_slow())
 
     def begin(self, content: Any) -> bool:
-        where, limit = f"env.cls for {self._prompt.where}", self._config.rollout.max_prompt_tokens
+        limit = self._config.rollout.max_prompt_tokens
         if not isinstance(content, str) or not content:
-            content = checked_messages(content, where, "the result of reset")
-        self._prompt = replace(self._prompt, content=content, ids=self._tokenizer.encode(content, where))
-        if len(self._prompt.ids) > limit:
-            raise PostrainError(
-                f"{where}: reset made {len(self._prompt.ids)} tokens, more than rollout.max_prompt_tokens={limit}."
-            )
+            content = checked_messages(content, self._where, "the result of reset")
+        ids = self._tokenizer.encode(content, self._where, self._prompt.template_args, limit)
+        self._prompt = replace(self._prompt, content=content, ids=ids)
+        if len(ids) > limit:
+            raise PostrainError(f"{self._where}: reset made more tokens than rollout.max_prompt_tokens={limit}.")
         return True
 
     @property
@@ -90,51 +88,118 @@ class Conversation:
 
     def add_turn(self, turn: Completion) -> bool:
         """Whether the turn is whole, so that the environment gets it."""
-        before, routes = self._completion, turn.routes
-        self._starts_in_reasoning = self._tokenizer.opens_reasoning(self._prompt.ids + before.ids)
+        before = self._completion
+        routes = turn.routes
         if routes is not None and before.routes is not None:  # earlier tokens keep the experts that sampled them
             routes = np.concatenate([before.routes, routes[len(before.routes) :]])
+        self._starts_in_reasoning = self._tokenizer.opens_reasoning(self._prompt.ids + before.ids)
         mask = [*(before.mask or ()), *[True] * len(turn.ids)]
         self._completion = replace(
             turn, ids=before.ids + turn.ids, logprobs=before.logprobs + turn.logprobs, routes=routes, mask=mask
         )
+        self._turn = turn
         self._messages.append({"role": "assistant", "content": self._tokenizer.decode(turn)})
         self._turns += 1
         return turn.finish_reason == "stop"
 
+    def notice_of_marks(self) -> str | None:
+        """Returns advice, once in a run, when `step` is about to miss a special token of the model's turn."""
+        if self.kind.takes_marks or self.kind.has_missed_marks:
+            return None
+        if not (marks := self._tokenizer.hidden_marks(self._turn)):
+            return None
+        self.kind.has_missed_marks = True
+        return (
+            f"The model wrote the special token {marks[0]}, which env.cls does not see in its text. "
+            "To see it, define step(self, text, marked_text)."
+        )
+
     def step(self) -> Any:
-        return _awaited(self._environment.step(self._messages[-1]["content"]))
+        marked = {"marked_text": self._tokenizer.decode(self._turn, marks=True)} if self.kind.takes_marks else {}
+        result = self._environment.step(self._messages[-1]["content"], **marked)
+        return awaited(result, self._config.env.timeout_s, self._too_slow())
 
     def add_reply(self, result: Any) -> bool:
         """Whether the model has another turn."""
-        where, before = f"env.cls for {self._prompt.where}", self._completion
         if not isinstance(result, tuple | list) or len(result) != 2 or not is_number(result[1]):
-            raise PostrainError(f"{where}: step must return a reply or None, and a finite reward, not {result!r:.80}.")
+            raise PostrainError(
+                f"{self._where}: step must return a reply or None, and a finite reward, not {result!r:.80}."
+            )
         reply, reward = result
         self._reward += float(reward)
-        if reply is None:
-            return False
+        goes_on = reply is not None and self._append(reply)
+        self.kind.has_worked = True
+        return goes_on
+
+    def _append(self, reply: Any) -> bool:
+        is_text = isinstance(reply, str)
         messages = (
-            [{"role": "tool", "content": reply}]
-            if isinstance(reply, str)
-            else checked_messages(reply, where, "the reply")
+            [{"role": "tool", "content": reply}] if is_text else checked_messages(reply, self._where, "the reply")
         )
-        plain = isinstance(reply, str) and isinstance(self._prompt.content, str)
-        ids = self._tokenizer.encode_reply(reply if plain else messages, before.ids[-1])
-        if len(ids) >= self.room or self._turns >= self._config.env.max_turns:
+        before = self._completion
+        stop = before.ids[-1]
+        if is_text and isinstance(self._prompt.content, str):
+            ids = [stop, *self._tokenizer.encode_text_reply(reply, self.room)]
+        else:
+            ids = self._tokenizer.encode_between_turns(
+                self._history(), self._turn, messages, self._where, self._prompt.template_args, self.room + 1
+            )
+        if len(ids) > self.room or self._turns >= self._config.env.max_turns:
             self._completion = replace(before, finish_reason="length")
             return False
-        self._completion = replace(before, ids=before.ids + ids, mask=[*(before.mask or ()), *[False] * len(ids)])
+        # `ids` begin in the stop token's place. If the template has another token there, that one was not sampled, so
+        # it is context only. The routes end just before it, and the next turn brings its own.
+        kept = ids[0] == stop
+        self._completion = replace(
+            before,
+            ids=before.ids[:-1] + ids,
+            logprobs=before.logprobs if kept else before.logprobs[:-1],
+            mask=[*(before.mask or ())[:-1], kept, *[False] * (len(ids) - 1)],
+        )
         self._messages += messages
         return True
 
+    def _history(self) -> Messages:
+        """The conversation before the model's latest turn."""
+        content = self._prompt.content
+        return ([{"role": "user", "content": content}] if isinstance(content, str) else content) + self._messages[:-1]
+
+    def _too_slow(self) -> PostrainError:
+        return too_slow(self._where, "step" if self._turns else "reset", self._config.env.timeout_s)
+
+    def take(self, call: Future[Any]) -> bool:
+        """Takes the outcome of `reset` or `step`, which is late if it is not there. Whether the model has a turn."""
+        if not call.done():
+            self.fail(self._too_slow())
+            return False
+        try:
+            if error := call.exception():
+                self.fail(error)
+                return False
+            return self.add_reply(call.result()) if self._turns else self.begin(call.result())
+        except Exception as error:
+            self.fail(error)
+            return False
+
+    @property
+    def has_turns(self) -> bool:
+        return self._turns > 0
+
+    def is_hopeless(self, failed_share: float) -> bool:
+        """Whether `step` has never worked in this run, though it was tried on more of a batch than may fail."""
+        return not self.kind.has_worked and failed_share > max(0.5, self._config.reward.max_failures)
+
     def fail(self, error: BaseException) -> None:
-        described = f"env.cls for {self._prompt.where}: {user_code.describe(error, self._config.env.cls or '')}."
-        self._failure = str(error) if isinstance(error, PostrainError) else described
+        described = f"{self._where}: {user_code.describe(error, self._config.env.cls or '')}."
+        self.failure = str(error) if isinstance(error, PostrainError) else described
 
     def episode(self) -> Episode:
-        parts = {"environment": self._reward}
-        failure = self._failure or None
         return Episode(
-            self._prompt, self._completion, self._messages, self._reward, parts, failure, self._starts_in_reasoning
+            self._prompt,
+            self._completion,
+            self._messages,
+            self._reward,
+            parts={"environment": self._reward},
+            failure=self.failure,
+            starts_in_reasoning=self._starts_in_reasoning,
         )

@@ -1,13 +1,14 @@
 """A run's prompts, tokenizer, reward and environment together."""
 
 from collections.abc import Sequence
+from concurrent.futures import wait
 from pathlib import Path
 
 from postrain.config import Config
 from postrain.errors import PostrainError
 from postrain.samples import Completion
-from postrain.tasks import user_code
-from postrain.tasks.environment import Conversation
+from postrain.tasks.env_calls import in_a_thread
+from postrain.tasks.environment import Conversation, EnvironmentClass
 from postrain.tasks.episode import Episode
 from postrain.tasks.prompts import Prompts
 from postrain.tasks.rewards import Reward
@@ -17,13 +18,18 @@ from postrain.tasks.text import Tokenizer
 
 class Task:
     def __init__(self, config: Config, model_folder: Path) -> None:
-        self._config, self.reward = config, Reward(config)
+        self._config = config
+        self.reward = Reward(config)
         self.tokenizer = Tokenizer(model_folder, config.data.template_args)
         self.prompts = Prompts(config, self.tokenizer)
+        self._notices: dict[str, str] = {}  # each with the first row that it is about
         if config.env.cls:
-            self._environment = user_code.load(config.env.cls, "env.cls")
-            if not all(hasattr(self._environment, method) for method in ("reset", "step")):
-                raise PostrainError(f"env.cls={config.env.cls} must be a class with the methods reset and step.")
+            self._environment = EnvironmentClass(config.env.cls)
+
+    @property
+    def notices(self) -> list[str]:
+        """What `check` has found that the model does not see, although that is no error."""
+        return [f"{where}: {notice}" for notice, where in self._notices.items()]
 
     def conversation(self, prompt: Prompt, seed: int) -> Conversation:
         return Conversation(self._environment, self._config, self.tokenizer, prompt, seed)
@@ -34,22 +40,38 @@ class Task:
         Returns how many rows that took, and how many of them were too long.
         """
         for prompt in self.prompts.held_out:
-            self.reward.check(prompt)
-        start, too_long = position, 0
+            self._check_prompt(prompt)
+        start = position
+        too_long = 0
         for _ in range(count):
             drawn = self.prompts.draw(position, 1)
-            self.reward.check(drawn.prompts[0])
-            position, too_long = drawn.position, too_long + drawn.too_long
+            self._check_prompt(drawn.prompts[0])
+            position = drawn.position
+            too_long += drawn.too_long
             if position - start >= self.prompts.epoch + -start % self.prompts.epoch:
                 break
         if self._config.env.cls:
-            trial = self.conversation(drawn.prompts[0], seed=0)
-            try:
-                trial.begin(trial.reset())
-            except Exception as error:
-                trial.fail(error)
-                raise PostrainError(trial.episode().failure) from None
+            self._check_reset(drawn.prompts[0])
         return position - start, too_long
+
+    def _check_prompt(self, prompt: Prompt) -> None:
+        self.reward.check(prompt)
+        for notice in prompt.notices:
+            self._notices.setdefault(notice, prompt.where)
+
+    def _check_reset(self, prompt: Prompt) -> None:
+        trial = self.conversation(prompt, seed=0)
+        call = in_a_thread(trial.reset)
+        wait([call], self._config.env.timeout_s)
+        if not trial.take(call):
+            raise PostrainError(trial.failure)
+        content = trial.episode().prompt.content
+        texts = [content] if isinstance(content, str) else [message["content"] for message in content]
+        if (system := self._config.data.system_prompt) and not any(system in text for text in texts):
+            self._notices["env.cls's reset returns a prompt without data.system_prompt."] = prompt.where
+        if isinstance(content, str) and prompt.template_args:
+            unseen = f"The model does not see the row's {min(prompt.template_args)}, as env.cls's reset returns text."
+            self._notices[unseen] = prompt.where
 
     def single_turns(self, prompts: Sequence[Prompt], completions: Sequence[Completion]) -> list[Episode]:
         return [

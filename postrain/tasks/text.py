@@ -1,18 +1,38 @@
 """Between a model's text and its token ids."""
 
+import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 from postrain.errors import PostrainError, first_line
 from postrain.files import read_json
 from postrain.samples import Completion
+from postrain.tasks.chat_template import MARKER_PATTERN, Arguments, ChatTemplate, marker
+from postrain.tasks.messages import Messages
+from postrain.tasks.switches import Switches
+from postrain.tasks.template_columns import SPECIAL_COLUMNS, ordinary_advice
 
-Messages = list[dict[str, Any]]
-_GAP = "POSTRAIN_GAP_7d1c"  # stands in for a message's content, to find what a chat template puts around it
+__all__ = ["Messages", "Tokenizer"]
+
 _REASONING_MARKS = ("<think>", "</think>")
 _TAIL_TOKENS = 16  # enough for a mark that is spelled out byte by byte, and the spaces after it
+_CUT_TOKENS = 1024  # far more than cutting a text can add to the tokens before the cut
+_CHARACTERS_PER_TOKEN = 8  # a first guess
+_TURN = marker(10**9 - 1)  # no token has this id
+
+
+@contextmanager
+def _refusals(where: str, what: str) -> Iterator[None]:
+    try:
+        yield
+    except PostrainError:
+        raise
+    except Exception as error:  # a chat template can raise anything
+        raise PostrainError(f"{where}: the model's tokenizer refuses {what}: {first_line(error)}") from None
 
 
 class Tokenizer:
@@ -30,47 +50,131 @@ class Tokenizer:
         found = [self._tokenizer.eos_token_id, *(config.get("eos_token_id") for config in declared)]
         ids = {token for entry in found for token in (entry if isinstance(entry, list) else [entry])}
         self.stop_ids = tuple(sorted(token for token in ids if token is not None))
-        template, self._template_args = self._tokenizer.chat_template, template_args
-        self.has_template, self._lock = bool(template), threading.Lock()
+        self._lock = threading.Lock()
+
         added = self._tokenizer.added_tokens_decoder.items()
-        self._hidden = {token for token, entry in added if entry.special and entry.content not in _REASONING_MARKS}
-        if unused := [name for name in template_args if name not in str(template)]:
-            raise PostrainError(f"data.template_args has {unused[0]}, which the model's chat template does not use.")
+        self._special = {token: entry.content for token, entry in added if entry.special}
+        self._special_ids = {name: token for token, name in self._special.items()}
+        longest_first = sorted(self._special_ids, key=len, reverse=True)
+        self._special_name = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._hidden = {token for token, name in self._special.items() if name not in _REASONING_MARKS}
 
-    def _render(self, messages: Messages) -> str:
-        settings = {**self._template_args, "add_generation_prompt": True, "tokenize": False}
-        return self._tokenizer.apply_chat_template(messages, **settings)
+        self.has_template = bool(self._tokenizer.chat_template)
+        self.template = ChatTemplate(self._tokenizer)
+        self._switches = Switches(self.template)
+        self._template_args = {
+            name: value
+            for name, value in template_args.items()
+            if value is not None or name not in SPECIAL_COLUMNS or name in self.template.variables
+        }
+        if self._template_args.get("add_generation_prompt") is True:  # as it always is
+            del self._template_args["add_generation_prompt"]
+        for name in self._template_args:
+            self._switches.require_known(name, "data.template_args")
 
-    def _ids(self, text: str, **settings: bool) -> list[int]:
+    def _tokenize(self, text: str, **settings: bool) -> Any:
         with self._lock:  # the tokenizer keeps a call's settings as its own state
-            return self._tokenizer(text, verbose=False, **{"add_special_tokens": False} | settings)["input_ids"]
+            return self._tokenizer(text, verbose=False, **{"add_special_tokens": False} | settings)
 
-    def encode(self, prompt: str | Messages, where: str = "A prompt") -> list[int]:
-        try:
-            return (
-                self._ids(prompt, add_special_tokens=True)
-                if isinstance(prompt, str)
-                else self._ids(self._render(prompt))
-            )
-        except Exception as error:  # a chat template can raise anything
-            raise PostrainError(f"{where}: the model's tokenizer refuses this prompt: {first_line(error)}") from None
+    def _ids(self, text: str, limit: int | None = None, **settings: bool) -> list[int]:
+        """Of a text far above `limit`, returns only the ids of a beginning that is above it too."""
+        return self._tokenize(self._beginning(text, limit), **settings)["input_ids"]
 
-    def encode_reply(self, reply: str | Messages, last_id: int) -> list[int]:
-        """What follows a turn that ended with `last_id`. A special token's name in a reply stays text."""
-        if isinstance(reply, str):
-            return self._ids(reply, split_special_tokens=True)
-        before = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _GAP}]
-        _, *frames = self._render(before + [message | {"content": _GAP} for message in reply]).split(_GAP)
-        if len(frames) != len(reply) + 1:
-            raise PostrainError(f"The model's chat template leaves out a message with the role {reply[0]['role']}.")
-        ids = self._ids(frames[0])
-        for message, frame in zip(reply, frames[1:], strict=True):
-            ids += self._ids(message["content"], split_special_tokens=True) + self._ids(frame)
-        return ids[1:] if ids[:1] == [last_id] else ids
+    def _beginning(self, text: str, limit: int | None) -> str:
+        """Tokenizing takes 200 bytes for each character, and a token may stand for one character or for hundreds."""
+        if limit is not None:
+            length = (limit + _CUT_TOKENS) * _CHARACTERS_PER_TOKEN
+            while length < len(text):
+                if len(self._tokenize(text[:length])["input_ids"]) > limit + _CUT_TOKENS:
+                    return text[:length]
+                length *= 2
+        return text
 
-    def decode(self, completion: Completion) -> str:
+    def encode(
+        self,
+        prompt: str | Messages,
+        where: str = "A prompt",
+        row_args: Arguments | None = None,
+        limit: int | None = None,
+    ) -> list[int]:
+        """Returns a prompt's ids, and refuses one of which the chat template would leave something out.
+
+        `row_args` are the row's own arguments for the template. A prompt far above `limit` is not tokenized to its
+        end, but still gets more than `limit` ids.
+        """
+        with _refusals(where, "this prompt"):
+            if isinstance(prompt, str):
+                return self._ids(prompt, limit, add_special_tokens=True)
+            arguments = {**self._template_args, **(row_args or {})}
+            origins = {name: where if name in (row_args or {}) else "data.template_args" for name in arguments}
+            for name in arguments.keys() - {"tools", "documents"}:
+                self._switches.require_known(name, origins[name])
+            text = self.template.render(prompt, arguments)
+            self.template.require_whole(prompt, arguments, where, "the prompt")
+            for name, origin in origins.items():
+                if name not in ("tools", "documents"):
+                    self._switches.require_effect(name, prompt, arguments, origin)
+                elif arguments[name] and text == self.template.try_render(prompt, {**arguments, name: None}):
+                    advice = f" {ordinary_advice(name)}" if origin == where else ""
+                    raise PostrainError(
+                        f"{origin} has {name}, which the model's chat template leaves out of this prompt. "
+                        f"Describe them in a message instead.{advice}"
+                    )
+            return self._ids(text, limit)
+
+    def encode_text_reply(self, reply: str, limit: int) -> list[int]:
+        """Returns the ids of a reply outside a chat. A special token's name stays text."""
+        return self._ids(reply, limit, split_special_tokens=True)
+
+    def encode_between_turns(
+        self, before: Messages, turn: Completion, reply: Messages, where: str, row_args: Arguments, limit: int
+    ) -> list[int]:
+        """Returns the ids that the chat template puts between the text of `turn` and that of the model's next turn.
+
+        They begin with the template's end of a turn, which need not be the stop token that was sampled. `before` is
+        the conversation up to `turn`. A special token's name in the reply stays text.
+        """
+        arguments = {**self._template_args, **row_args}
+        history = [*before, {"role": "assistant", "content": _TURN}]
+        with _refusals(where, "the reply"):
+            _, found, between = self.template.render(history + self._escaped(reply), arguments).rpartition(_TURN)
+            if not found:
+                raise PostrainError(f"{where}: the model's chat template leaves out the model's earlier turns.")
+            self.template.require_whole(history + reply, arguments, where, "the reply", start=len(history))
+            # A template may close a message before its stop token. The model has then written that itself.
+            stops = [between.find(self._text([token])) for token in self.stop_ids]
+            closing = between[: min((place for place in stops if place >= 0), default=0)]
+            if closing and self.decode(turn, marks=True).endswith(closing):
+                between = between.removeprefix(closing)
+            return self._unescaped_ids(between, limit)
+
+    def _escaped(self, value: Any) -> Any:
+        """Replaces the name of each special token by a marker of its id."""
+        if isinstance(value, str):
+            return self._special_name.sub(lambda name: marker(self._special_ids[name[0]]), value)
+        if isinstance(value, dict):
+            return {self._escaped(key): self._escaped(inner) for key, inner in value.items()}
+        return list(map(self._escaped, value)) if isinstance(value, list) else value
+
+    def _unescaped_ids(self, text: str, limit: int) -> list[int]:
+        """Tokenizes all that lies between two special tokens together, since tokens merge across a reply's ends."""
+        if not re.search(MARKER_PATTERN, text):
+            return self._ids(text, limit)
+        ids: list[int] = []
+        for stretch, name in zip_longest(self._special_name.split(text), self._special_name.findall(text)):
+            plain = re.sub(MARKER_PATTERN, lambda mark: self._special[int(mark[1])], stretch)
+            ids += self._ids(plain, limit, split_special_tokens=True)
+            ids += [self._special_ids[name]] if name else []
+        return ids
+
+    def decode(self, completion: Completion, marks: bool = False) -> str:
+        """Returns the text without its stop token. Without `marks`, the only special tokens left are reasoning's."""
         ids = completion.ids[:-1] if completion.finish_reason == "stop" else completion.ids
-        return self._text([token for token in ids if token not in self._hidden])
+        return self._text(ids if marks else [token for token in ids if token not in self._hidden])
+
+    def hidden_marks(self, completion: Completion) -> list[str]:
+        """Returns the names of the special tokens that `decode` leaves out from within the text."""
+        return [self._special[token] for token in completion.ids[:-1] if token in self._hidden]
 
     def opens_reasoning(self, context: list[int]) -> bool:
         """Whether the model's next token is inside a reasoning block that the context has just opened."""
