@@ -51,6 +51,14 @@ class Sample:
         return len(self.prompt_ids) + len(self.completion.ids)
 
 
+@dataclass(frozen=True)
+class Divergence:
+    """How far the policy is from the base on one completion, summed over its tokens."""
+
+    log_ratio: float  # the k1 estimate
+    estimate: float  # by algo.kl.estimator
+
+
 def derive_seed(*parts: int | str) -> int:
     """A seed that depends on nothing but `parts`, so that no random state needs saving."""
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8]) >> 1

@@ -36,8 +36,13 @@ def _exp(log_ratio: Tensor) -> Tensor:
 
 def estimate_kl(logprobs: Tensor, other: Tensor, estimator: str) -> Tensor:
     """Estimates KL(p, q) from log p and log q at samples of p. k1 and k3 are unbiased; k2 and k3 are never negative."""
-    gap = (logprobs - other).clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO)
-    return gap if estimator == "k1" else gap.square() / 2 if estimator == "k2" else torch.expm1(-gap) + gap
+    gap = logprobs - other
+    if estimator == "k1":
+        return gap
+    if estimator == "k2":
+        return gap.square() / 2
+    gap = gap.clamp(min=-_MAX_LOG_RATIO)  # an upper bound would free the tokens that have strayed furthest
+    return torch.expm1(-gap) + gap
 
 
 def sequence_weights(lengths: Sequence[int], normalize: str, max_tokens: int) -> list[float]:

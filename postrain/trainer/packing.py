@@ -103,7 +103,9 @@ class Pack:
 
     def per_token(self, values: Sequence[float]) -> Tensor:
         """Repeats a value of each sample along its completion."""
-        return torch.from_numpy(np.repeat(np.array(values, np.float32), self.lengths)).to(self.labels.device)
+        with np.errstate(over="ignore"):  # an infinite advantage stops the update, and the guard says why
+            rounded = np.array(values, np.float32)
+        return torch.from_numpy(np.repeat(rounded, self.lengths)).to(self.labels.device)
 
     def sequence_params(self) -> PackedSeqParams:
         """A new object for each forward pass, because sparse attention keeps its indices on it.

@@ -96,6 +96,16 @@ class Policy:
         ]
         return [logprobs for _, logprobs in sorted(self.collect(mine))]
 
+    def summed_entropy(self, samples: Sequence[Sample]) -> float:
+        """Sums the entropy over the samples' completion tokens, on every rank."""
+        sums: list[float] = []
+
+        def keep(pack: Pack, hidden: Tensor) -> None:
+            sums.append(self.head.score(hidden, pack.labels)[1].sum().item())
+
+        self.run(self.my_packs(samples), keep, backward=False)
+        return sum(self.collect(sums))
+
     def collect[T](self, results: list[T]) -> list[T]:
         """The last-stage results of all replicas."""
         gathered: list[Any] = [None] * dist.get_world_size()

@@ -17,13 +17,14 @@ from postrain.algo.loss import estimate_kl
 from postrain.algo.recipe import Recipe
 from postrain.config import Config, changed
 from postrain.cpu.sharing import share
+from postrain.errors import PostrainError
 from postrain.heap import return_free_memory
 from postrain.memory.audit import Audit, audit
 from postrain.memory.footprint import ADAPTER, GRADIENTS, OPTIMIZER
 from postrain.models.layout import Layout
 from postrain.models.weights import BaseWeights
 from postrain.nvfp4.buffers import free_decode_buffers
-from postrain.samples import Sample
+from postrain.samples import Divergence, Sample
 from postrain.tracking.checkpoints import Order, is_checkpoint
 from postrain.trainer import checkpoint, ranks
 from postrain.trainer.layers import Context
@@ -98,13 +99,15 @@ class Trainer:
         with self.lora.probing(probe):
             return Policy(self.model, self.lora, plain).score(samples)
 
-    def kl_to_base(self, samples: Sequence[Sample]) -> list[float]:
-        """Summed over each completion."""
-        ours = self.policy.score(samples)
+    def kl_to_base(self, samples: Sequence[Sample]) -> list[Divergence]:
+        """Compares the policy with the base on each sample's completion."""
+        ours = map(torch.tensor, self.policy.score(samples))
         with self.lora.switched_off():
-            pairs = zip(ours, self.policy.score(samples), strict=True)
+            pairs = zip(ours, map(torch.tensor, self.policy.score(samples)), strict=True)
         estimator = self.config.algo.kl.estimator
-        return [estimate_kl(torch.tensor(own), torch.tensor(base), estimator).sum().item() for own, base in pairs]
+        return [
+            Divergence((own - base).sum().item(), estimate_kl(own, base, estimator).sum().item()) for own, base in pairs
+        ]
 
     def adapter_shard(self, layers: range, probe: Probe | None = None) -> Shard:
         return self.lora.shard(layers, probe).on_host(self.dtype)
@@ -125,10 +128,16 @@ class Trainer:
         save_adapter(folder, self.lora.spec, self.lora.spec.assemble(shards), self.config.model.path)
 
     def warm_start(self, folder: Path) -> None:
+        """Loads an adapter's folder or a checkpoint, after `reset`. The targets that it lacks stay fresh."""
         if is_checkpoint(folder):
             checkpoint.load(folder, self.lora, None)
         else:
-            self.lora.fill(AdapterFile(folder, self.lora.spec).read)
+            self.lora.fill(partial(AdapterFile(folder, self.lora.spec).read, seed=self.config.run.seed))
+
+    def require_updates(self, count: int) -> None:
+        """Raises if a step has failed between two of its updates, which leaves a state that no step had."""
+        if self.optimizer.steps != count:
+            raise PostrainError("The trainer has made a part of the next step's updates.")
 
     def begin_save(self, order: Order, *shards: Shard) -> None:
         """Returns once the state is copied. The rank that is given all `shards` also writes the adapter."""

@@ -13,6 +13,16 @@ from postrain.trainer.packing import Pack
 from postrain.trainer.policy import Policy
 
 
+def _summed_entropy(policy: Policy, skipped: Sequence[Sample]) -> float:
+    """Sums the entropy over the tokens of samples that need no gradient.
+
+    The sampler's negative logprobs estimate it for free, unless top-p has cut the distribution's tail off.
+    """
+    if skipped and policy.config.rollout.top_p < 1:
+        return policy.summed_entropy(skipped)
+    return -sum(value for sample in skipped for value in sample.completion.logprobs)
+
+
 class Minibatch:
     """Make all of a step's minibatches before its first update. The `first` one learns its old logprobs as it runs."""
 
@@ -26,9 +36,7 @@ class Minibatch:
             needed = [index < config.rollout.group_size for index in range(len(samples))]
         self.weights, self.packs = list(compress(weights, needed)), policy.my_packs(list(compress(samples, needed)))
         self.all_tokens, self.tokens = sum(lengths), sum(compress(lengths, needed))
-        # On average, a sampled token's negative logprob is the entropy. That stands in for the skipped ones.
-        skipped = compress(samples, [not kept for kept in needed])
-        self.skipped_entropy = -sum(value for sample in skipped for value in sample.completion.logprobs)
+        self.skipped_entropy = _summed_entropy(policy, list(compress(samples, [not kept for kept in needed])))
         self.old = {} if first else policy.logprobs(self.packs)
         with policy.lora.switched_off():
             self.reference = policy.logprobs(self.packs) if recipe.kl_in_loss else {}

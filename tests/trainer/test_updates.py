@@ -49,7 +49,21 @@ def test_minibatches_and_epochs_clip_against_the_policy_that_sampled(models):
     torch.testing.assert_close(
         got["adapter"], {name: leaf.detach() for name, leaf in leaves.items()}, atol=2e-4, rtol=0
     )
-    assert got["kl"] == pytest.approx([(gap.exp() - gap - 1).sum().item() for gap in gaps], abs=1e-4)
+    for divergence, gap in zip(got["kl"], gaps, strict=True):
+        assert divergence.estimate == pytest.approx((gap.exp() - gap - 1).sum().item(), abs=1e-4)
+        assert divergence.log_ratio == pytest.approx(-gap.sum().item(), abs=1e-4)
+
+
+def test_the_entropy_under_top_p_counts_skipped_samples_as_it_does_the_others(models):
+    config = make_config("granite", trainer__workers=4, trainer__pp=2, rollout__top_p=0.1)
+    folder = models("granite", "experts")
+    samples = [replace(sample, advantage=float(i > 0)) for i, sample in enumerate(random_samples())]
+    spec = spec_for(folder, config)
+    logits = reference_for(folder).logits(pairs(samples), per_expert_names(spec, random_adapter(spec)), spec.scale)
+    want = torch.distributions.Categorical(logits=torch.cat(logits) / 0.7).entropy().mean().item()
+    for metrics in on_trainers("metrics", config, folder, random_adapter(spec), samples):
+        assert metrics["skipped_share"] > 0
+        assert metrics["entropy"] == pytest.approx(want, abs=1e-4)
 
 
 @pytest.mark.parametrize("layout", [(1, 1, 1, 1), (4, 2, 2, 2)])
