@@ -11,6 +11,8 @@ from postrain.cluster.engines import Engines
 from postrain.config import Config
 from postrain.samples import Decoding, Request, Sample, derive_seed
 from postrain.tasks.episode import Episode
+from postrain.tasks.reward_arguments import TrainerState, trainer_state
+from postrain.tasks.rewards import ScoredEpisode
 from postrain.tasks.rows import Prompt
 from postrain.tasks.summary import Group, agrees, summarize
 from postrain.tasks.task import Task
@@ -23,7 +25,8 @@ Metrics = dict[str, float]
 @contextmanager
 def timed(metrics: Metrics, phase: str) -> Iterator[None]:
     """Adds to the phase's time."""
-    start, key = time.perf_counter(), f"time/{phase}"
+    key = f"time/{phase}"
+    start = time.perf_counter()
     yield
     metrics[key] = metrics.get(key, 0) + time.perf_counter() - start
 
@@ -42,9 +45,21 @@ class Collector:
     engines: Engines
 
     def play(
-        self, prompts: Sequence[Prompt], copies: int, temperature: float, occasion: int | str, times: Metrics
+        self,
+        prompts: Sequence[Prompt],
+        copies: int,
+        temperature: float,
+        occasion: int | str,
+        times: Metrics,
+        state: TrainerState | None = None,
     ) -> list[Group]:
-        rollout, seed = self.config.rollout, self.config.run.seed
+        """Samples and scores `copies` episodes of each prompt.
+
+        `occasion` seeds them, and is "eval" unless they are for training. Rewards get `state` as `trainer_state`;
+        without it they are told the step of the adapter that sampled.
+        """
+        rollout = self.config.rollout
+        seed = self.config.run.seed
         seeds = [
             [derive_seed(seed, occasion, number * copies + i) for i in range(copies)] for number in range(len(prompts))
         ]
@@ -52,10 +67,15 @@ class Collector:
         with timed(times, "rollout"):
             episodes = self._sample(list(zip(prompts, seeds, strict=True)), decoding)
         with timed(times, "reward"):
-            episodes = self.task.reward(episodes, copies)
-        if failures := [episode.failure for episode in episodes if episode.failure]:
+            state = state or self._state(max(0, *(episode.completion.policy_version for episode in episodes)))
+            scored = self.task.reward(episodes, copies, state, training=occasion != "eval", warn=say)
+        if failures := [episode.failure for episode in scored if episode.failure]:
             say(f"{len(failures)} of {len(episodes)} samples have no reward, and are left out. {failures[0]}")
-        return list(batched(episodes, copies))
+        return list(batched(scored, copies))
+
+    def _state(self, finished_steps: int) -> TrainerState:
+        epoch = finished_steps * self.config.rollout.prompts_per_step / self.task.prompts.epoch
+        return trainer_state(self.config, finished_steps, epoch)
 
     def _sample(self, groups: list[tuple[Prompt, list[int]]], decoding: Decoding) -> list[Episode]:
         if self.config.env.cls:
@@ -67,14 +87,19 @@ class Collector:
 
     def collect(self, step: int, position: int, resample: int) -> Batch:
         """Up to `resample` more rounds replace groups whose rewards are all equal. The metrics cover all rounds."""
-        rollout, played, too_long, times = self.config.rollout, list[Group](), 0, Metrics()
+        rollout = self.config.rollout
+        state = self._state(step - 1)
+        played: list[Group] = []
+        too_long = 0
+        times = Metrics()
         for attempt in range(1 + resample):
             drawn = self.task.prompts.draw(position, rollout.prompts_per_step)
             for prompt in drawn.prompts:
                 self.task.reward.check(prompt)
             occasion = f"{step}.{attempt}" if attempt else step
-            played += self.play(drawn.prompts, rollout.group_size, rollout.temperature, occasion, times)
-            position, too_long = drawn.position, too_long + drawn.too_long
+            played += self.play(drawn.prompts, rollout.group_size, rollout.temperature, occasion, times, state)
+            position = drawn.position
+            too_long += drawn.too_long
             if sum(not agrees(group) for group in played) >= rollout.prompts_per_step:
                 break
         kept = sorted(played, key=agrees)[: rollout.prompts_per_step] if attempt else played
@@ -101,7 +126,7 @@ def records(groups: Sequence[Group], weighed: Sequence[Sequence[Sample]]) -> lis
 
 def _record(episode: Episode, advantage: float | None) -> dict[str, Any]:
     completion = episode.completion
-    record = {
+    record: dict[str, Any] = {
         "prompt": episode.prompt.content,
         "completion": episode.text,
         "prompt_ids": episode.prompt.ids,
@@ -115,4 +140,6 @@ def _record(episode: Episode, advantage: float | None) -> dict[str, Any]:
     }
     if completion.mask is not None:
         record |= {"messages": episode.messages, "mask": list(map(int, completion.mask))}
+    if isinstance(episode, ScoredEpisode) and episode.info:
+        record["info"] = episode.info
     return record | ({"failure": episode.failure} if episode.failure else {})

@@ -3,54 +3,108 @@
 import inspect
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from itertools import zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 from postrain.errors import PostrainError
+from postrain.tasks.answers import after_reasoning, reference, same_number
+from postrain.tasks.math_answers import is_right
 
 Completions = Sequence[str | list[dict[str, Any]]]
+ENDINGS = "postrain_endings"  # the keyword that has an `Ending` for each completion
 _RUNS_CODE = re.compile(r"\b(eval|exec)\(|\bsympy\b")  # SymPy parses text by evaluating it
 
 
-def _texts(completions: Completions) -> list[str]:
-    return [completion if isinstance(completion, str) else completion[-1]["content"] for completion in completions]
+class Ending(NamedTuple):
+    """What a completion's text does not show about its last turn."""
+
+    truncated: bool = False
+    in_reasoning: bool = False  # it ends in a reasoning block, which the chat template may have opened
+    earlier_turns: str = ""  # with which the completion of a plain-text prompt begins
+    text: str = ""
 
 
-def _final(text: Any) -> str:
-    """GSM8K writes its final answer on a last line, after four number signs."""
-    text = int(text) if isinstance(text, float) and text.is_integer() else text  # as pandas stores 18
-    return (match[1] if (match := re.search(r"####([^\n]*)\s*$", str(text))) else str(text)).strip()
+class _Turn(NamedTuple):
+    text: str
+    answer: str | None  # the part after the reasoning; None if that never ends
+    truncated: bool
 
 
-def exact_match(completions: Completions, answer: list[Any]) -> list[float]:
-    return [float(text.strip() == _final(right)) for text, right in zip(_texts(completions), answer, strict=True)]
+def _text(completion: str | list[dict[str, Any]]) -> str:
+    if isinstance(completion, str):
+        return completion
+    own = [message for message in completion if message.get("role", "assistant") == "assistant"]
+    return own[-1].get("content") or ""
 
 
-def regex(completions: Completions, answer: list[Any], pattern: str) -> list[float]:
-    """1 if the pattern occurs. If it has a group, that of its last match must also be the answer."""
-    rewards = []
-    for text, right in zip(_texts(completions), answer, strict=True):
-        last = [None, *re.finditer(pattern, text, re.DOTALL)][-1]
-        rewards.append(float(last is not None and (not last.groups() or (last[1] or "").strip() == _final(right))))
-    return rewards
+def _ending_of(text: str, endings: Sequence[Ending]) -> Ending:
+    """Finds a completion by its text, for a wrapper that passes on some completions but all of its **kwargs."""
+    for ending in endings:
+        if text in (ending.text, ending.earlier_turns + ending.text):
+            return ending
+    raise ValueError("the columns are for other completions. Select the same entries from each list in **kwargs")
 
 
-def math(completions: Completions, answer: list[Any], truncated: Sequence[bool] = ()) -> list[float]:
-    """1 if the final answer is mathematically equal to the reference. A reasoning block is not searched.
+def _last_turns(completions: Completions, columns: Mapping[str, Any]) -> list[_Turn]:
+    texts = list(map(_text, completions))
+    endings = columns.get(ENDINGS) or [Ending(cut) for cut in columns.get("truncated") or [False] * len(texts)]
+    if len(endings) != len(texts):
+        endings = [_ending_of(text, endings) for text in texts]
+    turns = []
+    for text, ending in zip(texts, endings, strict=True):
+        own = text if text == ending.text else text.removeprefix(ending.earlier_turns)
+        turns.append(_Turn(own, None if ending.in_reasoning else after_reasoning(own), ending.truncated))
+    return turns
 
-    A completion that was cut off may still be inside one, and gets 0.
+
+def _matches(said: str, answer: Any) -> bool:
+    right = reference(answer)
+    return said.strip() == right or same_number(said, right)
+
+
+def exact_match(completions: Completions, answer: Sequence[Any], **columns: Any) -> list[float]:
+    """Gives 1 if the text after any reasoning is the answer, or the same number in another spelling."""
+    turns = zip(_last_turns(completions, columns), answer, strict=True)
+    return [float(turn.answer is not None and _matches(turn.answer, right)) for turn, right in turns]
+
+
+def regex(
+    completions: Completions, answer: Sequence[Any] | None = None, pattern: str | None = None, **columns: Any
+) -> list[float]:
+    """Gives 1 if the pattern occurs. If it has a group, that of its last match must also be the answer.
+
+    An answer is looked for after the reasoning, unless the pattern itself has the reasoning's marks.
     """
-    from math_verify import parse, verify
-
+    if pattern is None:
+        raise TypeError("regex needs a pattern")
+    compiled = re.compile(pattern, re.DOTALL)
+    if compiled.groups and answer is None:
+        raise TypeError("regex needs an answer for the pattern's group")
     rewards = []
-    for text, right, cut in zip_longest(_texts(completions), map(_final, answer), truncated):
-        if not (reference := parse(right if right.count("$") > 1 or "\\boxed" in right else f"${right.strip('$')}$")):
-            raise ValueError(f"the answer {right!r:.60} is not mathematics that math-verify can read")
-        said = text.rpartition("</think>")[2]
-        rewards.append(float(not cut and verify(reference, parse(_final(said)) or parse(said))))
+    answers = [None] * len(completions) if answer is None else answer
+    for turn, right in zip(_last_turns(completions, columns), answers, strict=True):
+        if turn.answer is None:
+            rewards.append(0.0)
+            continue
+        text = turn.answer if compiled.groups and not re.search(r"think\\?>", pattern) else turn.text
+        last = [None, *compiled.finditer(text)][-1]
+        rewards.append(float(last is not None and (not compiled.groups or _matches(last[1] or "", right))))
     return rewards
+
+
+def math(
+    completions: Completions, answer: Sequence[Any], truncated: Sequence[bool] = (), **columns: Any
+) -> list[float]:
+    """Gives 1 if the last answer after any reasoning is mathematically equal to the reference.
+
+    A completion that was cut off might have gone on to another answer, and gets 0.
+
+    >>> math(completions=[r"<think>Is it 2?</think> It is \\boxed{0.5}."], answer=["1/2"])
+    [1.0]
+    """
+    turns = zip(_last_turns(completions, columns | {"truncated": truncated}), answer, strict=True)
+    return [float(is_right("" if turn.truncated else turn.answer or "", reference(right))) for turn, right in turns]
 
 
 @cache
@@ -67,21 +121,26 @@ def gym_scorer(task: str, generator: str = "{}") -> Callable[..., float]:
 
 
 def reasoning_gym(
-    completions: Completions, answer: list[Any], metadata: list[dict[str, Any]], generator: str
+    completions: Completions, answer: list[Any], metadata: list[dict[str, Any]], generator: str, **columns: Any
 ) -> list[float]:
-    """The task's own score, of the last <answer> block if there is one."""
+    """Gives the task's own score for the text after any reasoning, or for the last <answer> block in that."""
     rewards = []
-    for text, right, about in zip(_texts(completions), answer, metadata, strict=True):
-        said = [text.rpartition("</think>")[2], *re.findall(r"<answer>(.*?)</answer>", text, re.DOTALL)][-1]
-        rewards.append(
-            gym_scorer(about["source_dataset"], generator)(said.strip(), {"answer": right, "metadata": about})
-        )
+    for turn, right, about in zip(_last_turns(completions, columns), answer, metadata, strict=True):
+        if turn.answer is None:
+            rewards.append(0.0)
+            continue
+        blocks = re.findall(r"<answer>((?:(?!<answer>).)*?)</answer>", turn.answer, re.DOTALL)
+        said = [turn.answer, *blocks][-1].strip()
+        if isinstance(right, str) and same_number(said, right):
+            said = right
+        rewards.append(gym_scorer(about["source_dataset"], generator)(said, {"answer": right, "metadata": about}))
     return rewards
 
 
 def digit_share(completions: Completions) -> list[float]:
-    """The share of characters that are digits: a task that a random model can learn in seconds."""
-    return [sum(character in "0123456789" for character in text) / max(1, len(text)) for text in _texts(completions)]
+    """Gives the share of characters that are digits: a task that a random model can learn in seconds."""
+    texts = [turn.text for turn in _last_turns(completions, {})]
+    return [sum(character in "0123456789" for character in text) / max(1, len(text)) for text in texts]
 
 
 BUILT_IN: dict[str, Callable[..., list[float]]] = {

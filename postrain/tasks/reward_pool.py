@@ -7,86 +7,155 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 from multiprocessing import Pipe
+from pathlib import Path
 from queue import LifoQueue
-from typing import Any
+from typing import Any, NamedTuple
+
+import psutil
 
 from postrain import signals
 from postrain.errors import PostrainError
-from postrain.tasks.reward_worker import Outcome, Signature
+from postrain.tasks import user_code
+from postrain.tasks.reward_arguments import Arguments, Signature
+from postrain.tasks.reward_worker import Outcome
+from postrain.tasks.user_modules import Snapshot
 
-_IMPORT_S, _POLL_S, _STDERR = 600, 0.5, 2
+_IMPORT_S = 600
+_POLL_S = 0.1
+_STDERR = 2
 
 
-def _end(process: subprocess.Popen[bytes]) -> None:
+class Lost(NamedTuple):
+    """The reply of a worker that hung or died."""
+
+    reason: str
+    late: bool
+
+
+class Reply(NamedTuple):
+    result: list[Outcome] | str | Lost  # text says why the call as a whole failed
+    seconds: float
+
+
+Call = Callable[[int, list[Arguments], int, float], Reply]  # function, its calls, their samples, the time limit
+
+
+def _end(process: subprocess.Popen[bytes], owner: int) -> None:
+    """Ends a worker and the programs that it started, also those in sessions of their own."""
+    if os.getpid() != owner:  # an environment has forked the driver
+        return
+    children: list[psutil.Process] = []
+    with suppress(psutil.Error):
+        children = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
     with suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)  # with the programs that it started
+        os.killpg(process.pid, signal.SIGKILL)
+    for child in children:
+        with suppress(psutil.Error):
+            child.kill()
     process.wait()
 
 
 class _Worker:
-    def __init__(self, names: list[str], timeout: float) -> None:
+    def __init__(self, folder: Path) -> None:
         self._pipe, theirs = Pipe()
         with theirs, signals.shielding():
-            command = [sys.executable, "-m", "postrain.tasks.reward_worker", str(theirs.fileno()), str(os.getpid())]
             self._process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=_STDERR, pass_fds=[theirs.fileno()], start_new_session=True
+                [sys.executable, "-m", "postrain.tasks.reward_worker", str(theirs.fileno()), str(os.getpid())],
+                stdin=subprocess.DEVNULL,
+                stdout=_STDERR,
+                cwd=folder,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
             )
-        self.end = weakref.finalize(self, _end, self._process)
-        reply = self.ask((names, timeout), _IMPORT_S)
-        if isinstance(reply, str | PostrainError):
-            self.end()
-            raise PostrainError(f"Importing reward.fn {reply}." if isinstance(reply, str) else reply)
-        self.signatures = [Signature(*fields) for fields in reply]
+        self.end = weakref.finalize(self, _end, self._process, os.getpid())
 
-    def ask(self, message: Any, timeout: float) -> Any:
-        """The reply, or what went wrong."""
-        late, deadline = f"took more than {timeout:g} seconds", time.monotonic() + timeout
+    def ask(self, message: Any, timeout: float, cancelled: Callable[[], bool]) -> Any:
+        """Returns the worker's reply, or `Lost`."""
+        deadline = time.monotonic() + timeout
         watchdog = threading.Timer(timeout, self.end)  # a frozen worker also blocks the sending of a long message
         watchdog.daemon = True
         watchdog.start()
         try:
             self._pipe.send(message)
             while not self._pipe.poll(_POLL_S):
-                if time.monotonic() > deadline:
+                # A process that the worker has forked keeps the pipe open.
+                if cancelled() or time.monotonic() > deadline or self._process.poll() is not None:
                     raise EOFError
-                if signals.pending():
-                    self.end()
-                    raise CancelledError
             return self._pipe.recv()
         except (EOFError, OSError):
             self.end()
-            return late if time.monotonic() >= deadline else f"ended its process, with status {self._process.wait()}"
+            if cancelled():
+                raise CancelledError from None
+            if time.monotonic() >= deadline:
+                return Lost(f"took more than {timeout:g} seconds", late=True)
+            return Lost(f"ended its process, with status {self._process.wait()}", late=False)
         finally:
             watchdog.cancel()
             watchdog.join()
 
 
 class Pool:
-    """A process starts when it is first needed, and ends with the pool."""
+    """A process starts when it is first needed. All run the version of the user's files that the first one read."""
 
-    def __init__(self, names: list[str], size: int, timeout: float) -> None:
-        self._names, self._timeout, self._idle = names, timeout, LifoQueue[_Worker | None]()
-        for _ in range(size):
+    def __init__(self, names: list[str], size: int) -> None:
+        self._names = names
+        self._folder = Path.cwd()
+        self._closed = False
+        self._started = weakref.WeakSet[_Worker]()
+        self._lock = threading.Lock()
+        folders = {name: user_code.folder_of(name) for name in names if ".py:" in name}
+        snapshots = {folder: Snapshot(folder) for folder in folders.values()}
+        self._snapshots = [snapshots[folders[name]] if name in folders else None for name in names]
+        self._idle = LifoQueue[_Worker | None]()
+        for _ in range(size - 1):
             self._idle.put(None)
-        with self._worker() as worker:
-            self.signatures = worker.signatures
+        first, self.signatures, self._snapshots = self._start(signals.pending)
+        self._idle.put(first)
+
+    def _start(self, cancelled: Callable[[], bool]) -> tuple[_Worker, list[Signature], list[Snapshot | None]]:
+        with self._lock:
+            if self._closed:
+                raise CancelledError
+            worker = _Worker(self._folder)
+            self._started.add(worker)
+        reply = worker.ask((self._names, self._snapshots), _IMPORT_S, cancelled)
+        if isinstance(reply, Lost):
+            raise PostrainError(f"Importing reward.fn {reply.reason}. Run its file with python to see why.")
+        if isinstance(reply, PostrainError):
+            worker.end()
+            raise reply
+        signatures, snapshots = reply
+        return worker, signatures, snapshots
 
     @contextmanager
-    def _worker(self) -> Iterator[_Worker]:
+    def lease(self, stop: threading.Event) -> Iterator[Call]:
+        """Lends one worker for some calls. After `stop`, a signal or `close`, they raise `CancelledError`."""
         worker = self._idle.get()
-        try:
+
+        def cancelled() -> bool:
+            return self._closed or stop.is_set() or signals.pending()
+
+        def call(function: int, calls: list[Arguments], count: int, timeout: float) -> Reply:
+            nonlocal worker
+            if cancelled():
+                raise CancelledError
             if worker is None or not worker.end.alive:
-                worker = _Worker(self._names, self._timeout)
-            yield worker
+                worker = self._start(cancelled)[0]
+            start = time.monotonic()
+            result = worker.ask((function, calls, count, timeout), timeout, cancelled)
+            return Reply(result, time.monotonic() - start)
+
+        try:
+            yield call
         finally:
             self._idle.put(worker)
 
-    def call(self, function: int, calls: list[dict[str, Any]], count: int) -> list[Outcome] | str:
-        if signals.pending():
-            raise CancelledError
-        with self._worker() as worker:
-            return worker.ask((function, calls, count), self._timeout)
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for worker in self._started:
+                worker.end()

@@ -1,7 +1,5 @@
 """Loads a function or class that a setting names as `file.py:name`."""
 
-import importlib.util
-import sys
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -10,6 +8,7 @@ from typing import Any
 from postrain.cache import leave, note_of
 from postrain.errors import PostrainError, suggest
 from postrain.redaction import redacted
+from postrain.tasks.user_modules import Snapshot
 
 
 def _path(name: str) -> Path:
@@ -28,17 +27,22 @@ def has_run(name: str) -> bool:
     return note_of("own_code", _path(name), name.rpartition(":")[2]).exists()
 
 
-def load(name: str, key: str) -> Callable[..., Any]:
-    (file, _, attribute), path = name.rpartition(":"), _path(name)
+def folder_of(name: str) -> Path:
+    """Returns the folder whose modules the file can import. As for a script, a link's target decides."""
+    return _path(name).resolve().parent
+
+
+def load(name: str, key: str, snapshot: Snapshot | None = None) -> Callable[..., Any]:
+    """Returns the function or class. Its file and that file's imports are read anew, unless `snapshot` has them."""
+    file, _, attribute = name.rpartition(":")
+    path = _path(name)
     if not file.endswith(".py"):
         raise PostrainError(f"{key}={name} must have the form file.py:name.")
-    spec = importlib.util.spec_from_file_location(f"postrain_user_{path.stem}", path)
-    if not path.is_file() or spec is None or spec.loader is None:
+    snapshot = snapshot or Snapshot(folder_of(name))
+    if not snapshot.has(path) and not path.is_file():
         raise PostrainError(f"{key}: there is no file {file}.")
-    sys.path.append(str(path.parent))  # so that it can import the files beside it
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     try:
-        spec.loader.exec_module(module)
+        module = snapshot.load(path)
     except (Exception, SystemExit) as error:
         raise PostrainError(f"{key}: {file} does not import. {describe(error, name)}") from None
     defined = {label: value for label, value in vars(module).items() if callable(value)}

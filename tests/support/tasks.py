@@ -16,7 +16,11 @@ def answer(task, text, end=()):
     return Completion([*task.tokenizer.encode(text), *end], [], "stop" if end else "length", 0)
 
 
-def judged(task, completions, group_size=8):
+def episodes_of(task, completions):
     """Of the first prompt. A completion may be given as text."""
     completions = [answer(task, each, [256]) if isinstance(each, str) else each for each in completions]
-    return task.reward(task.single_turns(task.prompts.draw(0, 1).prompts * len(completions), completions), group_size)
+    return task.single_turns(task.prompts.draw(0, 1).prompts * len(completions), completions)
+
+
+def judged(task, completions, group_size=8, **options):
+    return task.reward(episodes_of(task, completions), group_size, **options)
