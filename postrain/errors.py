@@ -8,6 +8,20 @@ class PostrainError(Exception):
     """A fault whose message is all that the user needs: it names the key, file, row or tensor, and the fix."""
 
 
+class PolicyDiverged(PostrainError):
+    """The adapter after `version` steps makes logprobs that are not finite."""
+
+    def __init__(self, version: int) -> None:
+        super().__init__(version)
+        self.version = version
+
+    def __str__(self) -> str:
+        fault = "The sampler computed a logprob that is not finite"
+        if self.version > 0:
+            return f"{fault} with the adapter of step {self.version}. Most likely optim.lr is too high."
+        return f"{fault} before any update. Check the weights in model.path, and in lora.init_from if that is set."
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that points from an unknown word to the valid ones."""
     known = sorted(choices)
@@ -23,3 +37,8 @@ def some_of(names: Iterable[str]) -> str:
 
 def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def with_notes(error: BaseException) -> str:
+    """The message, and below it what was added on the way out, such as which step is saved."""
+    return "\n".join(filter(None, [str(error), *getattr(error, "__notes__", ())]))

@@ -87,6 +87,7 @@ _POSITIVE = (
     "optim.eps",
     "optim.max_grad_norm",
 )
+_NAMES = ("run.dir", "model.path", "lora.init_from")
 _AT_MOST = {
     "lora.rank": 512,
     "rollout.top_p": 1,
@@ -108,6 +109,11 @@ def validate(config: Config) -> None:
     for key in _POSITIVE:
         if get(key) is not None and not get(key) > 0:
             raise PostrainError(f"{key}={get(key)} must be above 0.")
+        if get(key) == math.inf and key != "optim.max_grad_norm":  # for which it means no clipping
+            raise PostrainError(f"{key}={get(key)} must be finite.")
+    for key in _NAMES:
+        if get(key) is not None and not get(key).strip():
+            raise PostrainError(f"{key} is empty. If a shell variable stands there, it is not set.")
     for key, most in _AT_MOST.items():
         if get(key) is not None and get(key) > most:
             raise PostrainError(f"{key}={get(key)} must be at most {most}.")

@@ -10,6 +10,6 @@ hydra:
   run:
     dir: .
   sweep:
-    dir: ${run.dir}
+    dir: ${postrain.expanduser:${run.dir}}
     subdir: .
   output_subdir: null
