@@ -58,8 +58,10 @@ fi
 
 python -m postrain.run "$@" &
 driver=$!
-trap 'kill -USR1 "$driver" 2>/dev/null || true' USR1
-trap 'kill -TERM "$driver" 2>/dev/null || true' TERM
+for signal in HUP INT QUIT TERM USR1 USR2 XCPU; do
+  # shellcheck disable=SC2064 # each trap keeps its own signal
+  trap "kill -$signal $driver 2>/dev/null || true" "$signal"
+done
 while kill -0 "$driver" 2>/dev/null; do
   wait "$driver" || true # a signal ends the wait early
 done

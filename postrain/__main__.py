@@ -8,6 +8,7 @@ from pathlib import Path
 
 from postrain import signals
 from postrain.errors import PostrainError
+from postrain.leaving import run_and_leave
 from postrain.tracking.console import reported, say
 
 
@@ -132,4 +133,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run_and_leave(main)

@@ -1,24 +1,26 @@
 """The RL loop."""
 
 import math
-import time
 from concurrent.futures import CancelledError
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 
 from postrain import signals
+from postrain.algo.guard import Finding
 from postrain.algo.recipe import Recipe
 from postrain.batch import Collector, Metrics, records, timed
+from postrain.checkpointer import Checkpointer
 from postrain.cluster.faults import ActorLost
 from postrain.config import as_overrides
 from postrain.credit import compute_advantages
 from postrain.deadline import Deadline
+from postrain.ending import last_words
+from postrain.errors import PolicyDiverged, PostrainError, first_line
 from postrain.guarding import Guard
 from postrain.job import Job
 from postrain.launch import Loaded
 from postrain.recovery import Recovery
 from postrain.rollouts import Rollouts
-from postrain.tracking.checkpoints import Order
 from postrain.tracking.console import StepLines, say
 from postrain.tracking.events import Event
 from postrain.tracking.run_folder import EVAL_PENDING
@@ -26,62 +28,81 @@ from postrain.tracking.wandb_log import WandbLog
 
 
 class Loop:
-    def __init__(self, job: Job, loaded: Loaded, wandb: WandbLog, deadline: Deadline) -> None:
-        self.job, self.loaded, self.engines, self.folder, self.wandb = job, loaded, loaded.engines, job.folder, wandb
-        self.lines, self.recovery = StepLines(job.config.run.steps), Recovery(job, loaded)
+    def __init__(self, job: Job, loaded: Loaded, wandb: WandbLog, deadline: Deadline, in_sweep: bool) -> None:
+        self.job = job
+        self.loaded = loaded
+        self.engines = loaded.engines
+        self.folder = job.folder
+        self.wandb = wandb
         self.deadline = deadline
-        self.audited = self.saving = self.rolled_back = False
+        self.in_sweep = in_sweep
+        self.progress = job.progress
+        self.lines = StepLines(job.config.run.steps)
+        self.recovery = Recovery(job, loaded)
+        self.audited = False
+        self.rolled_back = False
+        self.worth_saving = False  # whether the trainer's state is that of `progress`, and the run stands by it
 
     def run(self) -> None:
-        """Starts again from a checkpoint after a rollback, and when a trainer rank is lost."""
+        """Whatever ends the run early, its finished steps are saved first if the trainer can still do that."""
         with signals.caught(defer=True):
-            while True:
-                try:
-                    if self.recovery.mend() or self.rolled_back:
-                        self.job.find_start()
-                    self.start()
-                    if not (rollback := self.train()):
-                        return
-                    say(f"Rolling back to step {rollback.rolled_back_to} with {as_overrides(rollback.overrides)}")
-                    self.rolled_back = True
-                    self.note_progress()  # the run folder has the guard's change
-                except ActorLost as lost:
-                    self.recovery.note(lost, with_trainer=True)
-                except Exception:
-                    if self.saving:
-                        self.engines.rescue_save()
-                    raise
+            try:
+                self.train_with_restarts()
+            except Exception as cause:
+                self.end_early(cause)
+                raise
+
+    def train_with_restarts(self) -> None:
+        """Starts again from a checkpoint after a rollback, and when a trainer rank is lost."""
+        while True:
+            try:
+                if self.recovery.mend() or self.rolled_back:
+                    self.job.find_start()
+                self.start()
+                if not (rollback := self.train()):
+                    return
+                self.worth_saving = False
+                say(f"Rolling back to step {rollback.rolled_back_to} with {as_overrides(rollback.overrides)}")
+                self.rolled_back = True
+                self.checkpointer.note_progress()  # the run folder has the guard's change
+            except ActorLost as lost:
+                self.save_finished_steps()  # the ranks may be alive, though they are to be replaced
+                self.recovery.note(lost, with_trainer=True)
 
     def start(self) -> None:
-        """From the job's checkpoint, its warm start or a fresh adapter."""
-        self.config, self.progress = self.job.config, self.job.progress
+        self.config = self.job.config
+        self.progress = self.job.progress
         self.collector = Collector(self.config, self.job.task, self.engines)
-        self.saved_step, self.saving = self.progress.step, False
-        self.engines.on_trainers("reset", self.config)
-        if resume := self.job.resume:
-            say(f"Resuming from {resume.folder}")
-            self.engines.on_trainers("load_checkpoint", resume.folder, self.progress.optimizer_steps)
-        elif warm_start := self.job.warm_start:
-            self.engines.on_trainers("warm_start", warm_start.folder)
+        self.checkpointer = Checkpointer(self.job, self.loaded, self.deadline)
+        if self.job.resume:
+            say(f"Resuming from {self.job.resume.folder}")
+        self.load_adapter()
         self.folder.begin(self.config, self.progress.step)
         self.guard = Guard(self.config, self.folder, self.progress.step)
         if self.rolled_back:
             self.engines.write_adapter(self.folder.adapter)
             self.rolled_back = False
+        self.worth_saving = True
+
+    def load_adapter(self) -> None:
+        """Gives the trainer the job's checkpoint, its warm start or a fresh adapter."""
+        self.engines.on_trainers("reset", self.job.config)
+        if resume := self.job.resume:
+            self.engines.on_trainers("load_checkpoint", resume.folder, self.job.progress.optimizer_steps)
+        elif warm_start := self.job.warm_start:
+            self.engines.on_trainers("warm_start", warm_start.folder)
 
     def train(self) -> Event | None:
-        """Up to the last step, a rollback, a signal to stop, the job's end, or the loss of samplers for good."""
-        with closing(Rollouts(self.collector, self.recovery, self.progress)) as self.rollouts, suppress(CancelledError):
+        """Trains up to the last step or a rollback. A signal and the job's end raise `CancelledError`."""
+        with closing(Rollouts(self.collector, self.recovery, self.progress)) as self.rollouts:
             self.evaluate_start()
             while (step := self.progress.step + 1) <= self.config.run.steps:
-                metrics = self.step(step)
-                if self.due(self.config.eval.every):
-                    metrics |= self.evaluate()
-                findings = self.guard.observe(step, metrics)
-                self.folder.log_metrics(step, metrics)
-                self.show(metrics)
-                self.recovery.reached(step)
-                self.finish_save(wait=bool(findings or metrics["not_finite"]))  # the guard may need that checkpoint
+                metrics = self.update(step)
+                try:
+                    self.sync_and_evaluate(metrics)
+                finally:  # with its update the step is finished, and a checkpoint of it needs its line
+                    findings = self.log(step, metrics)
+                self.checkpointer.finish(wait=bool(findings or metrics["not_finite"]))  # the guard may need that one
                 if rollback := self.guard.act(findings):
                     return rollback
                 if not self.audited:
@@ -89,24 +110,17 @@ class Loop:
                     self.audited = True
                 if self.due(self.config.checkpoint.every):
                     self.save()
-        if self.saved_step < self.progress.step:
-            self.save()
-        self.finish_save(wait=True)
-        if self.saved_step and (signals.pending() or self.rollouts.failure or self.deadline.missed):
-            say(f"Step {self.saved_step} is saved. The same command with run.dir={self.folder.path} resumes the run.")
-        if self.rollouts.failure:
-            raise self.rollouts.failure
-        if self.deadline.missed and not signals.pending():
-            raise signals.out_of_time(self.deadline.missed)
+        self.checkpointer.finish(wait=True)
         return None
 
     def due(self, every: int) -> bool:
         return self.progress.step == self.config.run.steps or (every > 0 and self.progress.step % every == 0)
 
-    def step(self, step: int) -> Metrics:
-        """Once the update has begun, the step is completed even if the run is told to stop."""
+    def update(self, step: int) -> Metrics:
+        """Samples a batch and trains on it. An update that has begun is completed even if the run is told to stop."""
         self.deadline.require_time("step")
-        recipe, times = Recipe.at(self.config, step), Metrics()
+        recipe = Recipe.at(self.config, step)
+        times = Metrics()
         with timed(times, "step"):
             with timed(times, "wait"):
                 batch = self.rollouts.take()
@@ -115,24 +129,26 @@ class Loop:
                 groups, trained = compute_advantages(batch.groups, recipe, self.config, self.engines)
                 self.folder.log_samples(step, lines := records(batch.groups, groups))
                 trained |= self.engines.on_batch("train_step", groups, step)
-            updates = int(trained["updates"])
-            self.progress = replace(self.progress, step=step, optimizer_steps=updates, prompts_used=batch.position)
-            with suppress(CancelledError):
-                self.rollouts.advance(self.progress, times)
-        self.deadline.record(times)
+        updates = int(trained["updates"])
+        self.progress = replace(self.progress, step=step, optimizer_steps=updates, prompts_used=batch.position)
         times["tokens_per_s/train"] = sum(len(sample) for group in groups for sample in group) / times["time/train"]
         if self.due(self.config.eval.every):
             self.wandb.log_samples(step, lines)
         finite = {name: value for name, value in trained.items() if math.isfinite(value)}
         return batch.metrics | recipe.metrics() | finite | {"not_finite": int(finite != trained)} | times
 
-    def evaluate(self) -> Metrics:
-        try:
-            return self.evaluate_in_time()
-        except CancelledError:
-            return {EVAL_PENDING: 1}
+    def sync_and_evaluate(self, metrics: Metrics) -> None:
+        """Adds to the step's metrics. If it is cut short, they say so, and the next start makes up the evaluation."""
+        if self.due(self.config.eval.every):
+            metrics[EVAL_PENDING] = 1
+        with timed(metrics, "step"):
+            self.rollouts.advance(self.progress, metrics)
+        self.deadline.record(metrics)
+        if EVAL_PENDING in metrics:
+            metrics |= self.evaluate()
+            del metrics[EVAL_PENDING]
 
-    def evaluate_in_time(self) -> Metrics:
+    def evaluate(self) -> Metrics:
         if self.job.task.prompts.held_out:
             self.deadline.require_time("eval")
         metrics = self.rollouts.evaluate()
@@ -142,34 +158,64 @@ class Loop:
     def evaluate_start(self) -> None:
         """Before the first step, and after a step whose evaluation was cut short."""
         if self.progress.step == 0 or self.folder.awaits_evaluation(self.progress.step):
-            metrics = self.evaluate_in_time()
+            metrics = self.evaluate()
             self.folder.log_evaluation(self.progress.step, metrics)
             if self.progress.step:  # without a checkpoint, the next job would evaluate again
-                self.note_progress()
+                self.checkpointer.note_progress()
             if metrics:
                 self.show(metrics)
+
+    def log(self, step: int, metrics: Metrics) -> list[Finding]:
+        findings = self.guard.observe(step, metrics)
+        self.folder.log_metrics(step, metrics)
+        self.show(metrics)
+        self.recovery.reached(step)
+        return findings
 
     def show(self, metrics: Metrics) -> None:
         self.lines.show(self.progress.step, metrics)
         self.wandb.log(self.progress.step, metrics)
 
-    def save(self) -> None:
-        """Starts saving a checkpoint, which the trainer writes in the background. A job with an end times its first."""
-        self.finish_save(wait=True)
-        began = time.perf_counter()
-        step, manifest = self.progress.step, self.job.manifest(self.progress, self.loaded.fingerprint)
-        obsolete = self.guard.obsolete_checkpoints(step)
-        self.engines.begin_save(Order(self.folder.checkpoint(step), manifest, self.folder.adapter, obsolete))
-        self.saved_step, self.saving = step, True
-        if self.deadline.needs_save_time:
-            self.finish_save(wait=True)
-            self.deadline.save_s = time.perf_counter() - began
+    def save(self, prune: bool = True) -> None:
+        self.checkpointer.finish(wait=True)  # which checkpoints there are decides which are obsolete
+        self.checkpointer.begin(self.progress, self.guard.obsolete_checkpoints(self.progress.step) if prune else [])
 
-    def finish_save(self, wait: bool) -> None:
-        if self.saving and all(self.engines.on_trainers("finish_save", wait)):
-            self.saving = False
-            self.note_progress()
+    def save_finished_steps(self, prune: bool = True) -> PostrainError | None:
+        """Saves the steps since the last checkpoint, or returns why the trainer could not."""
+        if not self.worth_saving:
+            return None
+        self.worth_saving = False
+        try:
+            if self.checkpointer.settle(self.progress):
+                self.save(prune)
+                self.checkpointer.finish(wait=True)
+        except PostrainError as failure:
+            return failure
+        return None
 
-    def note_progress(self) -> None:
-        if not self.config.run.rehearsal:  # which starts afresh in every job
-            signals.note_progress()
+    def end_early(self, cause: Exception) -> None:
+        """Saves, and notes on `cause` what is kept and how to go on. Raises if the run ends for another reason."""
+        diverged = isinstance(cause, PolicyDiverged)
+        failure = self.save_finished_steps(prune=not diverged)
+        end: BaseException = cause
+        if isinstance(cause, CancelledError):
+            if failure:
+                end = failure
+            elif self.deadline.missed and not signals.pending():
+                end = signals.out_of_time(self.deadline.missed)
+        elif failure and str(failure) != str(cause):
+            end.add_note(f"Step {self.progress.step} could not be saved: {first_line(failure)}")
+        if isinstance(cause, PolicyDiverged) and cause.version > 0:
+            self.go_back_before(cause)
+        if words := last_words(self.job, cause, self.in_sweep):
+            end.add_note(words)
+        if end is not cause:
+            raise end from None
+
+    def go_back_before(self, divergence: PolicyDiverged) -> None:
+        """Keeps a resume, and whoever serves the run's adapter, from the weights that have diverged."""
+        for path in self.folder.set_aside("diverged", after=divergence.version - 1):
+            divergence.add_note(f"A checkpoint that has this update is set aside, as {path}")
+        self.job.find_start()
+        self.load_adapter()
+        self.engines.write_adapter(self.folder.adapter)

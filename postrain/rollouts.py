@@ -12,7 +12,6 @@ from postrain import signals
 from postrain.algo.recipe import objective_of
 from postrain.batch import Batch, Collector, Metrics, timed
 from postrain.cluster.faults import ActorLost, is_trainer
-from postrain.errors import PostrainError
 from postrain.recovery import Recovery
 from postrain.tracking.checkpoints import Progress
 
@@ -20,7 +19,7 @@ from postrain.tracking.checkpoints import Progress
 class Rollouts:
     """Batches that were sampled ahead are not saved. After a resume or a loss, their prompts are sampled again.
 
-    Once the run is told to stop, or has a `failure`, each method raises `CancelledError`. The trainer can still save.
+    Once the run is told to stop, each method raises `CancelledError`.
     """
 
     def __init__(self, collector: Collector, recovery: Recovery, progress: Progress) -> None:
@@ -30,12 +29,11 @@ class Rollouts:
         self._thread = ThreadPoolExecutor(1)
         self._version: int | None = None  # that the samplers hold
         self._loss: ActorLost | None = None
-        self.failure: PostrainError | None = None  # why lost samplers could not be replaced
 
     def surviving[T](self, action: Callable[[], T]) -> T:
         """Repeats an action that needs the samplers, with new ones for those that are lost."""
         while True:
-            if signals.pending() or self.failure:
+            if signals.pending():
                 raise CancelledError
             try:
                 if self._mend() or self._version is None:
@@ -48,16 +46,10 @@ class Rollouts:
                 self._loss = loss
 
     def _mend(self) -> bool:
-        try:
-            if loss := self._loss:
-                self._loss = None
-                self._recovery.note(loss, with_trainer=False)
-            return self._recovery.mend()
-        except ActorLost:
-            raise
-        except PostrainError as error:
-            self.failure = error
-            raise CancelledError from None
+        if loss := self._loss:
+            self._loss = None
+            self._recovery.note(loss, with_trainer=False)
+        return self._recovery.mend()
 
     def _begin(self) -> None:
         self._version, self._next_step, self._position = None, self._progress.step + 1, self._progress.prompts_used

@@ -7,6 +7,7 @@ from postrain.cluster.faults import ActorCrashed, ActorLost, given_up
 from postrain.config import Config, flattened
 from postrain.deadline import Deadline
 from postrain.guarding import GuardStop
+from postrain.hydra_config import checked
 from postrain.job import Job
 from postrain.launch import Loaded, launched
 from postrain.loop import Loop
@@ -84,7 +85,8 @@ class Session:
                 say(f"{lost}\nLoading again (try {failures} of {limit}).")
 
     def train(self, config: Config) -> None:
-        """Runs or resumes one job."""
+        """Runs or resumes one job. Its config is checked first, as one from the command line is."""
+        config = checked(config)
         with (folder := folder_of(config)).locked():
             if config.run.rehearsal:  # it always starts afresh
                 for checkpoint in folder.checkpoints().values():
@@ -99,7 +101,7 @@ class Session:
         loaded = self.load(job)
         try:
             with closing(WandbLog(job.config, job.folder, self._group)) as wandb:
-                Loop(job, loaded, wandb, self._deadline).run()
+                Loop(job, loaded, wandb, self._deadline, in_sweep=self._group is not None).run()
         except GuardStop:
             raise
         except BaseException:  # a rank may be dead, or waiting for another

@@ -1,4 +1,4 @@
-"""Requests to stop: Ctrl-C, SIGTERM, and SIGUSR1, which launch/slurm.sh has Slurm send before the time limit."""
+"""Requests to stop: the signals that a terminal, a shell or a scheduler sends."""
 
 import os
 import signal
@@ -9,7 +9,10 @@ from contextlib import contextmanager, suppress
 
 REQUEUE_STATUS, CTRL_C_STATUS = 75, 130
 DEADLINE_VARIABLE = "POSTRAIN_DEADLINE"  # when the scheduler ends the job
-STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+_FROM_KEYS = (signal.SIGINT, signal.SIGQUIT)
+_FROM_TERMINAL = (*_FROM_KEYS, signal.SIGHUP)
+_TIME_WARNINGS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)  # launch/slurm.sh asks for the first
+STOPS = (*_FROM_TERMINAL, signal.SIGTERM, *_TIME_WARNINGS)
 _received: list[int] = []
 _deferring: list[bool] = []  # one for each `caught` that is open
 _progress = threading.Event()
@@ -39,12 +42,12 @@ def out_of_time(message: str) -> Interrupted:
 
 
 def _handle(number: int, _frame: object) -> None:
-    first, insists = not _received, number == signal.SIGINT and number in _received
+    first, insists = not _received, number in _FROM_KEYS and any(key in _received for key in _FROM_KEYS)
     _received.append(number)
     if insists or (first and not _deferring[-1]):
         raise KeyboardInterrupt
     if first:
-        hint = b" Ctrl-C again stops it at once." if number == signal.SIGINT else b""
+        hint = b" Ctrl-C again stops it at once." if number in _FROM_KEYS else b""
         with suppress(OSError):  # not print(), which this handler may have interrupted
             os.write(2, b"Saving before the run stops.%b\n" % hint)
 
@@ -69,6 +72,13 @@ def _reset_after_fork() -> None:
 os.register_at_fork(after_in_child=_reset_after_fork)
 
 
+def _interruption(message: str) -> Interrupted:
+    for number in _FROM_TERMINAL:
+        if number in _received:
+            return Interrupted(128 + number, message)  # as a shell reports it
+    return Interrupted(REQUEUE_STATUS, message) if signal.SIGTERM in _received else out_of_time(message)
+
+
 @contextmanager
 def caught(defer: bool) -> Iterator[None]:
     """Ends in `Interrupted` if a signal came. With `defer` the block goes on, and is to watch `pending`."""
@@ -76,7 +86,9 @@ def caught(defer: bool) -> Iterator[None]:
         yield
         return
     _deferring.append(defer)
-    handlers = {number: signal.signal(number, _handle) for number in STOPS}
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    heeded = [number for number in STOPS if not (under_nohup and number == signal.SIGHUP)]
+    handlers = {number: signal.signal(number, _handle) for number in heeded}
     try:
         yield
         if _received:
@@ -86,11 +98,10 @@ def caught(defer: bool) -> Iterator[None]:
             raise
         fault = "" if isinstance(error, CancelledError | KeyboardInterrupt) else f"Error: {error}\n"
         message = f"{fault}Stopped by {signal.Signals(_received[0]).name}."
-        if signal.SIGINT in _received:
-            raise Interrupted(CTRL_C_STATUS, message) from error
-        if signal.SIGTERM in _received:
-            raise Interrupted(REQUEUE_STATUS, message) from error
-        raise out_of_time(message) from error
+        stop = _interruption(message)
+        for note in getattr(error, "__notes__", ()):
+            stop.add_note(note)
+        raise stop from error
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)

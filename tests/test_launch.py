@@ -81,6 +81,7 @@ def test_slurm_fails_without_a_requeue_if_the_run_cannot_begin(tmp_path, stand_i
     [
         ("trap 'exit 75' USR1; sleep 0.3; kill -USR1 $PPID; for _ in {1..50}; do sleep 0.1; done", "RUNNING", 75, True),
         ("trap 'exit 75' TERM; sleep 0.3; kill -TERM $PPID; for _ in {1..50}; do sleep 0.1; done", "RUNNING", 75, True),
+        ("trap 'exit 75' USR2; sleep 0.3; kill -USR2 $PPID; for _ in {1..50}; do sleep 0.1; done", "RUNNING", 75, True),
         ("exit 75", "COMPLETING", 75, False),
         ("exit 130", "RUNNING", 130, False),
         ("exit 1", "RUNNING", 1, False),

@@ -6,8 +6,18 @@ import pytest
 from postrain import signals
 from postrain.tracking.console import reported
 
+STATUSES = {"HUP": 129, "INT": 130, "QUIT": 131, "TERM": 75, "USR1": 75, "USR2": 75, "XCPU": 75}
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 75), (signal.SIGUSR1, 75), (signal.SIGINT, 130)])
+
+@pytest.fixture(autouse=True)
+def with_a_terminal():
+    """The tests themselves may run under nohup."""
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, before)
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.Signals[f"SIG{name}"], STATUSES[name]) for name in STATUSES])
 @pytest.mark.parametrize("defer", [False, True])
 def test_a_signal_ends_the_program_with_its_status_at_once_or_after_the_block(number, status, defer):
     before, went_on = signal.getsignal(number), False
@@ -18,7 +28,7 @@ def test_a_signal_ends_the_program_with_its_status_at_once_or_after_the_block(nu
     assert (signal.getsignal(number), signals.pending()) == (before, False)
 
 
-@pytest.mark.parametrize(("number", "waits"), [(signal.SIGTERM, True), (signal.SIGINT, False)])
+@pytest.mark.parametrize(("number", "waits"), [(signal.SIGTERM, True), (signal.SIGHUP, True), (signal.SIGINT, False)])
 def test_only_a_second_ctrl_c_does_not_wait_for_the_save(number, waits):
     saved = False
     with pytest.raises(signals.Interrupted), signals.caught(defer=True):
@@ -41,3 +51,10 @@ def test_a_job_that_is_warned_of_its_end_is_requeued_only_if_it_has_saved(monkey
             signals.note_progress()
     assert stop.value.status == status
     assert ("is not requeued" in str(stop.value)) == (status == 1)
+
+
+def test_a_run_under_nohup_goes_on_when_its_terminal_closes():
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    with signals.caught(defer=True):
+        signal.raise_signal(signal.SIGHUP)
+        assert not signals.pending()

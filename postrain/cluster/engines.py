@@ -3,7 +3,7 @@
 import math
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from postrain.errors import PostrainError, first_line
 from postrain.samples import Completion, Decoding, Request, Sample
 from postrain.tracking.checkpoints import Order
 
-_RESCUE_S = 60
+_ANSWER_S = 60
 
 
 def threads_of(actor: Actor, peers: Sequence[Actor]) -> int:
@@ -143,10 +143,13 @@ class Engines:
         shards, (first, *others) = self._from_trainers("adapter_shard", self.spec.layers), self.trainers
         self.finish(start([first], "begin_save", order, *shards) + start(others, "begin_save", order))
 
-    def rescue_save(self) -> None:
-        """After a failure, gives a save that has begun some time to end. The trainer may be dead or stuck."""
-        with suppress(PostrainError):
-            replace(self._wait, timeout_s=_RESCUE_S).finish(start(self.trainers, "finish_save", True))
+    def require_idle_trainers(self) -> None:
+        """After a failure, raises unless every rank answers soon. One may be dead, or waiting for another for good."""
+        patience = min(_ANSWER_S, self.config.cluster.silence_s)
+        try:
+            replace(self._wait, timeout_s=patience).finish(ask(self.trainers, "roll_call"))
+        except ActorLost as lost:
+            raise ActorLost(f"{', '.join(sorted(lost.names))} did not answer.", lost.names) from None
 
     def generate(self, groups: Sequence[Sequence[Request]], decoding: Decoding) -> list[Completion]:
         """A group's requests share a prompt, so they go to the same replica."""

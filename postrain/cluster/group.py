@@ -91,7 +91,7 @@ class Wait:
             cause = crash(call.actor.name, call.method, f"{type(cause).__name__}: {first_line(cause)}")
         if isinstance(cause, ActorLost):  # a rank also fails when its peer has died, and often says so first
             raise self._deaths(call.method) or self._lost(str(cause), sorted(cause.names), type(cause)) from None
-        raise PostrainError(str(cause)) from None
+        raise cause from None
 
     def _deaths(self, method: str) -> PostrainError | None:
         asked, reasons = {call.result: call.actor.name for call in ask(self.actors, "roll_call")}, {}

@@ -3,6 +3,7 @@
 import importlib
 import os
 import sys
+import tempfile
 import time
 import traceback
 from collections.abc import Iterator
@@ -41,6 +42,7 @@ class Place:
 class Host:
     def __init__(self, environment: dict[str, str]) -> None:
         os.environ.update(environment)
+        _keep_temporary_files_with_rays()
         # Ray's own watch on its daemon is a thread, which would not end a frozen process or free its GPU.
         set_kill_on_parent_death_linux()
         self._pulse = ray.get_runtime_context().get_actor_id()
@@ -131,6 +133,13 @@ class Host:
             with suppress(OSError):
                 print(redacted(traceback.format_exc()), file=sys.stderr, flush=True)
             raise crash(self._name, method, f"{type(error).__name__}: {redacted(str(error).strip()):.500}") from None
+
+
+def _keep_temporary_files_with_rays() -> None:
+    """An actor is killed, so its libraries never remove their temporary folders. Compiled kernels are to stay."""
+    compiled = Path(tempfile.gettempdir(), f"torchinductor_{os.getuid()}")
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(compiled))
+    tempfile.tempdir = ray._private.worker._global_node.get_temp_dir_path()
 
 
 def installed_versions() -> dict[str, str]:

@@ -24,6 +24,7 @@ from ray._private.node import Node
 from ray._private.parameter import RayParams
 
 from postrain.errors import PostrainError, first_line
+from postrain.leaving import dismiss
 from postrain.signals import STOPS, shielding
 
 LOOPBACK = "127.0.0.1"
@@ -162,13 +163,13 @@ def _cleaned_up(node: Node, folder: str) -> Iterator[None]:
     pids = [str(child.pid) for daemon in daemons for child in daemon.children(recursive=True)]
     parent = str(Path(folder).parent)
     link = "" if parent == tempfile.gettempdir() else parent
-    command = [sys.executable, "-m", "postrain.cluster.janitor", folder, link, *pids]
+    command = [sys.executable, "-m", "postrain.janitor", "node", str(os.getpid()), folder, link, *pids]
     janitor = subprocess.Popen(command, stdin=subprocess.PIPE)
     try:
         yield
     finally:
         node.kill_all_processes()
-        janitor.communicate()
+        dismiss(janitor)
 
 
 class _QuietNode(Node):

@@ -14,7 +14,7 @@ from postrain.adapter.spec import AdapterSpec, Shard
 from postrain.config import Config
 from postrain.cpu import enable_vllm_platform
 from postrain.cpu.sharing import share
-from postrain.errors import PostrainError
+from postrain.errors import PolicyDiverged
 from postrain.heap import keep_free_memory, return_free_memory
 from postrain.memory.audit import Audit, audit
 from postrain.memory.footprint import ADAPTER, KV_CACHE
@@ -183,8 +183,5 @@ class Sampler:
     def _logprobs(self, ids: list[int], tables: Any) -> list[float]:
         logprobs = [table[token].logprob for token, table in zip(ids, tables, strict=True)]
         if not all(map(math.isfinite, logprobs)):
-            raise PostrainError(
-                f"The sampler computed a logprob that is not finite with adapter version {self.version}. "
-                "Resume from the last checkpoint with a lower optim.lr."
-            )
+            raise PolicyDiverged(self.version)
         return logprobs

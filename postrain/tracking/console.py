@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from statistics import fmean
 
-from postrain.errors import PostrainError
+from postrain.errors import PostrainError, with_notes
 from postrain.redaction import redacted
 from postrain.signals import CTRL_C_STATUS, Interrupted
 
@@ -40,11 +40,16 @@ def reported() -> Iterator[None]:
     try:
         yield
     except (PostrainError, OSError) as error:
-        sys.exit(printable(f"Error: {error}"))
+        sys.exit(printable(f"Error: {with_notes(error)}"))
     except KeyboardInterrupt as stop:
         with suppress(OSError):
-            os.write(2, f"{printable(str(stop) or 'Interrupted.')}\n".encode())
+            os.write(2, f"{printable(with_notes(stop) or 'Interrupted.')}\n".encode())
         sys.exit(stop.status if isinstance(stop, Interrupted) else CTRL_C_STATUS)
+    finally:
+        try:
+            sys.stdout.flush()
+        except OSError:  # its reader is gone, for which Python would replace the exit status with 120
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def duration(seconds: float) -> str:

@@ -85,9 +85,7 @@ class RunFolder:
         """Continues after `step`, forgetting what was logged since: those steps will run again."""
         for folder in (self.path, self.adapter, self._samples, self._checkpoints):
             remove_drafts(folder)
-        for number, path in self.checkpoints().items():
-            if number > step:  # the run would have gone on from it, were it not damaged
-                path.rename(path.with_name(f"damaged_{path.name}_{time.strftime('%Y-%m-%d_%H-%M-%S')}"))
+        self.set_aside("damaged", after=step)  # the run would have gone on from them, were they whole
         with staged(self.config) as draft:
             text = yaml.safe_dump(redacted(asdict(config)), sort_keys=False, allow_unicode=True)
             draft.write_text(_HEADER + text, "utf-8")
@@ -95,6 +93,12 @@ class RunFolder:
         for number, path in self.sample_files().items():
             if number > step:
                 path.unlink()
+
+    def set_aside(self, reason: str, after: int) -> list[Path]:
+        """Renames the checkpoints after this step, so that no run resumes from them. Returns their new paths."""
+        now = time.strftime("%Y-%m-%d_%H-%M-%S")
+        later = [path for step, path in self.checkpoints().items() if step > after]
+        return [path.rename(path.with_name(f"{reason}_{path.name}_{now}")) for path in later]
 
     def read_metrics(self) -> list[dict[str, Any]]:
         if not self.metrics.exists():

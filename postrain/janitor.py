@@ -1,0 +1,76 @@
+"""A process that cleans up after its owner, once that writes a line to its input or dies.
+
+`python -m postrain.janitor descendants OWNER` ends all that the owner has started.
+`python -m postrain.janitor node OWNER FOLDER LINK PID ...` ends a Ray node's processes and removes its folder. Left to
+themselves, Ray's agents spend a minute on reporting their daemon's death to its dead head.
+"""
+
+import os
+import select
+import shutil
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+_POLL_S = 1.0
+_TERMINATE_S = 3.0
+
+
+def _while_needed(owner: int) -> Iterator[None]:
+    """Yields every second, and a last time when the owner is done."""
+    while os.getppid() == owner and not select.select([sys.stdin], [], [], _POLL_S)[0]:
+        yield
+    yield
+
+
+def _kill(processes: Iterable[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()
+
+
+def end_descendants(owner: int) -> None:
+    """It keeps a list, since the children of a killed owner no longer show whose they were."""
+    family = {psutil.Process(owner)}  # a Process is not fooled if its id is used again
+    began = psutil.Process().create_time()  # an older child is the shell's, as the `tee` of `> >(tee log)`
+    for _ in _while_needed(owner):
+        family = {process for process in family if process.is_running()}
+        known = {process.pid for process in family}
+        for process in psutil.process_iter(["ppid", "create_time"]):
+            if process.info["ppid"] in known and process.info["create_time"] >= began:
+                family.add(process)
+                known.add(process.pid)
+    leftovers = []
+    for process in family:
+        with suppress(psutil.Error):
+            ended = process.status() == psutil.STATUS_ZOMBIE
+            if process.pid != owner and not ended and "postrain.janitor" not in process.cmdline():
+                process.terminate()
+                leftovers.append(process)
+    _kill(psutil.wait_procs(leftovers, _TERMINATE_S)[1])
+
+
+def end_node(owner: int, folder: str, link: str, *pids: str) -> None:
+    """`link` is the short path to TMPDIR, or empty if none was made."""
+    family = []
+    for pid in pids:
+        with suppress(psutil.NoSuchProcess):
+            family.append(psutil.Process(int(pid)))
+    for _ in _while_needed(owner):
+        pass
+    _kill(family)
+    shutil.rmtree(folder, ignore_errors=True)
+    if link:
+        Path(link).unlink(missing_ok=True)
+
+
+if __name__ == "__main__":
+    task, owner, *details = sys.argv[1:]
+    if task == "node":
+        end_node(int(owner), *details)
+    else:
+        with suppress(psutil.NoSuchProcess):
+            end_descendants(int(owner))
