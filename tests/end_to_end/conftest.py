@@ -49,4 +49,4 @@ def traced(install, tmp_path_factory):
     (temporary := scratch / ("long" * 30)).mkdir()
     settings = ("run.steps=12", "checkpoint.every=4")
     output = smoke(scratch / "run", *settings, prefix=prefix, PYTHONPATH=package, TMPDIR=temporary)
-    return SimpleNamespace(run=scratch / "run", output=output, trace=trace, package=package)
+    return SimpleNamespace(run=scratch / "run", output=output, trace=trace, package=package, temporary=temporary)

@@ -35,6 +35,10 @@ def test_it_connects_to_loopback_only(traced):
     assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
+def test_it_leaves_no_temporary_folder_but_the_compilers_caches(traced):
+    assert not list(traced.temporary.glob("tmp*")) + list(traced.temporary.glob("ray*"))
+
+
 def test_the_audit_agrees_with_the_plan(traced):
     report = json.loads((traced.run / "memory.json").read_text())
     for audit in (*report["after_load"].values(), *report["after_first_step"].values()):
