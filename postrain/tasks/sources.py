@@ -1,13 +1,14 @@
 """Rows of data, from a file, a hub dataset or a reasoning-gym generator."""
 
-import glob
 from pathlib import Path
 from typing import Any, Protocol
 
 from postrain.config import DataConfig
-from postrain.errors import PostrainError, first_line, suggest
+from postrain.errors import PostrainError, suggest
+from postrain.tasks.arrow_files import Dataset
 from postrain.tasks.columns import prompt_column
-from postrain.tasks.text_files import Csv, JsonLines, JsonList, Row
+from postrain.tasks.csv_files import Csv
+from postrain.tasks.text_files import JsonLines, JsonList, Row
 
 GENERATOR = "reasoning_gym:"
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
@@ -16,6 +17,7 @@ _SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
 class Source(Protocol):
     name: str
     columns: list[str]
+    warnings: list[str]  # where the source may not have been read as it was meant
 
     def __len__(self) -> int: ...
 
@@ -25,41 +27,13 @@ class Source(Protocol):
         """The row's place, for a message."""
 
 
-class Dataset:
-    """Through the datasets library, which maps it from its cache on disk."""
-
-    def __init__(self, name: str, subset: str | None, split: str | None) -> None:
-        import datasets
-
-        datasets.disable_progress_bars()
-        datasets.logging.set_verbosity(datasets.logging.CRITICAL)
-        self.name = f"{name} ({split})" if split else name
-        try:
-            self._rows = (
-                datasets.load_dataset(name, subset, split=split)
-                if split
-                else datasets.Dataset.from_parquet(glob.escape(name))
-            )
-        except Exception as error:  # datasets, Arrow and the hub each have their own
-            what = "is not a file, and did not load as a dataset" if split else "did not load as Parquet"
-            raise PostrainError(f"{name} {what}: {first_line(error.__cause__ or error)}") from None
-        self.columns = self._rows.column_names
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def __getitem__(self, index: int) -> Row:
-        return self._rows[index]
-
-    def where(self, index: int) -> str:
-        return f"{self.name}, row {index + 1}"
-
-
 class Generated:
     def __init__(self, name: str, settings: dict[str, Any], seed: int, size: int) -> None:
         from reasoning_gym.factory import DATASETS, create_dataset
 
-        self.name, task = name, name.removeprefix(GENERATOR)
+        self.name = name
+        self.warnings: list[str] = []
+        task = name.removeprefix(GENERATOR)
         self.columns = ["prompt", "answer", "metadata"]
         if task not in DATASETS:
             raise PostrainError(f"reasoning-gym has no task {task}. {suggest(task, DATASETS)}")
@@ -87,7 +61,7 @@ def _open_file(path: Path, config: DataConfig) -> Source:
     if suffix == ".parquet":
         return Dataset(str(path), None, None)
     if suffix in (".csv", ".tsv"):
-        return Csv(path, lambda names: prompt_column(names, config) is not None)
+        return Csv(path, lambda names: prompt_column(names, config))
     with path.open("rb") as file:
         one_per_line = file.read(4096).lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{")
     return JsonLines(path) if suffix != ".json" or one_per_line else JsonList(path)

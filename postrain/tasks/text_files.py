@@ -1,28 +1,62 @@
-"""Rows of JSONL, JSON and CSV files, with their values as written.
+"""Rows of JSONL and JSON files, with their values as written.
 
 The datasets library would give each column one type, and so turn the answers 007 and 2024-01-01 into something else.
 """
 
-import csv
 import json
-import re
-from array import array
-from collections.abc import Callable, Iterator
-from functools import partial
+import math
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, Self
 
 from postrain.errors import PostrainError
 from postrain.files import read_text
+from postrain.tasks.row_index import RowIndex
 
 Row = dict[str, Any]
-MAX_ROW_BYTES = 8 << 20
 _MAX_JSON_BYTES = 1 << 30
+_FLOAT_DIGITS = 17
 
 
-def _parse_json(text: str, where: str, advice: str) -> Any:
+class LongNumber(float):
+    """A number that a float cannot hold. It computes as the nearest one, and prints as it was written."""
+
+    _written: str
+
+    def __new__(cls, written: Any) -> Self:
+        number = super().__new__(cls, written)
+        number._written = str(written)
+        return number
+
+    def __repr__(self) -> str:
+        return self._written
+
+
+def _number(written: str) -> float:
+    value = float(written)
+    digits = written.lower().partition("e")[0].replace(".", "").strip("-0")
+    is_held = len(digits) <= _FLOAT_DIGITS and math.isfinite(value) and bool(value) == bool(digits)
+    return value if is_held else LongNumber(written)
+
+
+class _RepeatedKey(Exception):
+    pass
+
+
+def _object(pairs: list[tuple[str, Any]]) -> Row:
+    values = dict(pairs)
+    if len(values) < len(pairs) and (keys := [key for key, value in pairs if values[key] != value]):
+        raise _RepeatedKey(keys[0])
+    return values
+
+
+_DECODER = json.JSONDecoder(parse_float=_number, object_pairs_hook=_object)
+
+
+def parse_json(text: str, where: str, advice: str) -> Any:
     try:
-        return json.loads(text)
+        return _DECODER.decode(text)
+    except _RepeatedKey as error:
+        raise PostrainError(f"{where} has two values for {error.args[0]!r} in one object. Remove one.") from None
     except (ValueError, RecursionError) as error:
         reason = str(error) if "\n" in text else str(error).replace("line 1 ", "")
         raise PostrainError(f"{where} is not valid JSON: {reason}. {advice}") from None
@@ -34,119 +68,32 @@ def _as_row(value: Any, where: str) -> Row:
     return value
 
 
-class _Indexed:
-    """Checks a file once, and keeps only where each row starts."""
+def _parse_line(text: str, where: str) -> Row:
+    return _as_row(parse_json(text.strip(), where, "Each line must be one whole object."), where)
+
+
+class JsonLines:
+    """Checks the file once, and keeps only where each row lies."""
 
     def __init__(self, path: Path) -> None:
-        self.name, self._path = str(path), path.absolute()
-        self._stamp, self._offsets, self._lines = self._modified(), array("q"), array("q")
-        self._line = 0
+        self.name = str(path)
+        self.warnings: list[str] = []
+        self._index = RowIndex(path)
         columns: dict[str, None] = {}
-        with path.open("rb") as file:
-            self._read_header(file)
-            while True:
-                offset, line = file.tell(), self._line + 1
-                if not file.peek(1):
-                    break
-                if (row := self._read_row(file)) is not None:
-                    columns |= dict.fromkeys(row)
-                    self._offsets.append(offset)
-                    self._lines.append(line)
+        for line in self._index.lines():
+            if line.text.strip():
+                columns |= dict.fromkeys(_parse_line(line.text, f"{self.name}, line {line.number}"))
+                self._index.add([line])
         self.columns = list(columns)
 
-    def _read_header(self, file: BinaryIO) -> None:
-        pass
-
-    def _read_row(self, file: BinaryIO) -> Row | None:
-        """None for a blank one."""
-        raise NotImplementedError
-
-    def _read_line(self, file: BinaryIO) -> str:
-        line = file.readline(MAX_ROW_BYTES + 1)
-        self._line += 1
-        if len(line) > MAX_ROW_BYTES:
-            raise PostrainError(f"{self.name}, line {self._line} is longer than {MAX_ROW_BYTES >> 20} MB.")
-        try:
-            return line.decode().removeprefix("\ufeff")
-        except UnicodeDecodeError:
-            raise PostrainError(f"{self.name}, line {self._line} is not UTF-8 text. Save the file as UTF-8.") from None
-
-    def _modified(self) -> int | None:
-        return self._path.stat().st_mtime_ns if self._path.exists() else None
-
     def __len__(self) -> int:
-        return len(self._offsets)
+        return len(self._index)
 
     def __getitem__(self, index: int) -> Row:
-        if self._modified() != self._stamp:
-            raise PostrainError(f"{self.name} changed while the run was reading it. Resume the run to read it again.")
-        with self._path.open("rb") as file:
-            file.seek(self._offsets[index])
-            return self._read_row(file) or {}
+        return _parse_line(self._index.text(index), self.where(index))
 
     def where(self, index: int) -> str:
-        return f"{self.name}, line {self._lines[index]}"
-
-
-class JsonLines(_Indexed):
-    def _read_row(self, file: BinaryIO) -> Row | None:
-        if not (text := self._read_line(file).strip()):
-            return None
-        where = f"{self.name}, line {self._line}"
-        return _as_row(_parse_json(text, where, "Each line must be one whole object."), where)
-
-
-class Csv(_Indexed):
-    """Every value is text, but for a list of messages in JSON. The separator is whichever reveals a prompt column."""
-
-    def __init__(self, path: Path, has_prompt: Callable[[list[str]], bool]) -> None:
-        self._has_prompt = has_prompt
-        csv.field_size_limit(MAX_ROW_BYTES)
-        super().__init__(path)
-
-    def _read_header(self, file: BinaryIO) -> None:
-        line = next((text for text in self._text_lines(file) if text.strip(" \n,;\t")), "")
-        if "\r" in line:
-            raise PostrainError(f"{self.name} ends its lines with carriage returns alone. Save it as CSV UTF-8.")
-        options = {
-            mark: [name.strip() for name in next(csv.reader([line], delimiter=mark, skipinitialspace=True))]
-            for mark in ",;\t|"
-        }
-        self._separator = max(options, key=lambda mark: (self._has_prompt(options[mark]), len(options[mark])))
-        self._header = options[self._separator]
-        if not self._has_prompt(self._header):
-            raise PostrainError(
-                f"{self.name}, line {self._line} must be the header, but {line.strip()!r:.80} names no prompt column. "
-                "Remove what is above the header, or set data.prompt_column."
-            )
-        if twice := [name for name in self._header if name and self._header.count(name) > 1]:
-            raise PostrainError(f"{self.name} has two columns named {twice[0]}.")
-
-    def _text_lines(self, file: BinaryIO) -> Iterator[str]:
-        return (line.replace("\r\n", "\n") for line in iter(partial(self._read_line, file), ""))
-
-    def _read_row(self, file: BinaryIO) -> Row | None:
-        where = f"{self.name}, line {self._line + 1}"
-        try:
-            cells = next(
-                csv.reader(self._text_lines(file), delimiter=self._separator, skipinitialspace=True, strict=True), []
-            )
-        except csv.Error as error:
-            raise PostrainError(f"{where} is not valid CSV: {error}. Check its quotation marks.") from None
-        if not any(cell.strip() for cell in cells) or [cell.strip() for cell in cells] == self._header:
-            return None
-        if len(cells) != len(self._header):
-            raise PostrainError(
-                f"{where} has {len(cells)} cells, and the header {len(self._header)}. "
-                f"Put a cell that contains {self._separator!r} in quotation marks."
-            )
-        return {name: _cell(cell, where) for name, cell in zip(self._header, cells, strict=True) if name}
-
-
-def _cell(text: str, where: str) -> Any:
-    if re.match(r"\s*\[\s*\{", text) and ('"role"' in text or "'role'" in text):
-        return _parse_json(text, f"{where}: a list of messages", "Write it with json.dumps.")
-    return text or None
+        return self._index.where(index)
 
 
 class JsonList:
@@ -154,9 +101,10 @@ class JsonList:
 
     def __init__(self, path: Path) -> None:
         self.name = str(path)
+        self.warnings: list[str] = []
         if path.stat().st_size > _MAX_JSON_BYTES:
             raise PostrainError(f"{path} is larger than {_MAX_JSON_BYTES >> 30} GB. Save it as JSONL or Parquet.")
-        rows = _parse_json(read_text(path), self.name, "It must be a list of objects; for one per line, use .jsonl.")
+        rows = parse_json(read_text(path), self.name, "It must be a list of objects; for one per line, use .jsonl.")
         if not isinstance(rows, list):
             raise PostrainError(f'{path} must be a list of objects such as [{{"prompt": "..."}}].')
         self._rows = [_as_row(row, self.where(index)) for index, row in enumerate(rows)]
