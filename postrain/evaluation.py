@@ -1,5 +1,8 @@
 """Scores a base model or a trained adapter on the held-out prompts."""
 
+import os
+import tempfile
+import uuid
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,11 +18,13 @@ from postrain.tasks.summary import rewards_of
 from postrain.tasks.user_code import has_run
 from postrain.tracking.console import say
 from postrain.tracking.run_folder import run_and_checkpoint
+from postrain.validation import validate
 
 
 def config_of_run(path: Path, overrides: Sequence[str]) -> Config:
     run, checkpoint = run_and_checkpoint(path)
-    trained, config = saved_config(run.config), saved_config(run.config, overrides)
+    trained = saved_config(run.config)
+    config = saved_config(run.config, overrides)
     for name in set(listed(config.data.eval)) & set(listed(trained.data.train)):
         held_out = trained.eval.size if config.data.eval == trained.data.eval else 0
         if config.eval.size > held_out and Path(name).expanduser().is_file():
@@ -37,15 +42,41 @@ def config_of_run(path: Path, overrides: Sequence[str]) -> Config:
     return changed(config, {"run.dir": str(run.path), "lora.init_from": str(checkpoint)})
 
 
+def _may_write(path: Path) -> bool:
+    return os.access(next(each for each in (path, *path.parents) if os.access(each, os.F_OK)), os.W_OK)
+
+
+def _own_folder(run: Path) -> Path:
+    """Chooses where an evaluation writes, so that it leaves the run's own logs and audit alone."""
+    folder = run / "evaluate"
+    if _may_write(folder) and all(map(_may_write, folder.rglob("*"))):
+        return folder
+    folder = Path(tempfile.gettempdir()) / f"postrain-evaluate-{uuid.uuid4().hex[:8]}"
+    say(f"{run} is read-only, so this evaluation logs to {folder / 'logs'}")
+    return folder
+
+
+def _estimates(rows: Sequence[tuple[bytes, list[float]]], samples: int, threshold: float) -> dict[str, Any] | None:
+    """From each row's key and rewards. None if no row has a reward."""
+    if not (scored := [(key, rewards) for key, rewards in rows if rewards]):
+        return None
+    estimates = {"reward": mean_reward([rewards for _, rewards in scored], [key for key, _ in scored])}
+    passed = [sum(reward >= threshold for reward in rewards) for _, rewards in rows]
+    for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
+        estimates[f"pass@{k}"] = pass_at(k, passed, samples, [key for key, _ in rows])
+    return {name: estimate._asdict() for name, estimate in estimates.items()}
+
+
 def evaluate(session: Session, config: Config, samples: int | None, threshold: float) -> dict[str, Any]:
     """Of the adapter that `lora.init_from` names, or else of the base. A sample passes with `threshold` or more."""
+    validate(config)
     samples = config.rollout.group_size if samples is None else samples
     if samples < 1:
         raise PostrainError("--samples must be at least 1.")
     # Several samples need a temperature to differ.
     temperature = config.eval.temperature or (config.rollout.temperature if samples > 1 else 0.0)
-    logs = Path(config.run.dir) / "evaluate"  # leaves the run's own logs and audit alone
-    job = Job(changed(config, {"run.dir": str(logs), "run.steps": 0}))
+    folder = _own_folder(Path(config.run.dir).expanduser().absolute())
+    job = Job(changed(config, {"run.dir": str(folder), "run.steps": 0}))
     if not (prompts := job.task.prompts.held_out):
         raise PostrainError("There is nothing to evaluate on. Set data.eval, and eval.size to the number of prompts.")
     engines = session.load(job).engines
@@ -53,30 +84,40 @@ def evaluate(session: Session, config: Config, samples: int | None, threshold: f
     if job.warm_start:
         engines.on_trainers("warm_start", job.warm_start.folder)
     engines.sync(0)
-    groups = list(
-        map(rewards_of, Collector(job.config, job.task, engines).play(prompts, samples, temperature, "eval", {}))
-    )
-    passed = [sum(reward >= threshold for reward in group) for group in groups]
-    sizes = sorted({samples, *(2**power for power in range(samples.bit_length()))})
-    estimates = {"reward": mean_reward(list(filter(None, groups)))} | {
-        f"pass@{k}": pass_at(k, passed, samples) for k in sizes
-    }
+    groups = Collector(job.config, job.task, engines).play(prompts, samples, temperature, "eval", {})
+    keys = job.task.prompts.held_out_keys.keys
+    rows = list(zip(keys, map(rewards_of, groups), strict=True))
+    if (estimates := _estimates(rows, samples, threshold)) is None:
+        raise PostrainError("No sample has a reward, so there is nothing to estimate. The lines above say why.")
+    seen = job.held_out_trained_on()
+    unseen = [row for row, was_seen in zip(rows, seen, strict=True) if not was_seen] if seen else []
     return {
         "adapter": config.lora.init_from,
         "prompts": len(prompts),
+        "distinct_prompts": len(set(keys)),
+        "trained_on": None if seen is None else sum(seen),
         "samples": samples,
         "temperature": temperature,
-        "failed": len(prompts) * samples - sum(map(len, groups)),
-        "estimates": {name: estimate._asdict() for name, estimate in estimates.items()},
+        "failed": sum(samples - len(rewards) for _, rewards in rows),
+        "estimates": estimates,
+        "held_out_estimates": _estimates(unseen, samples, threshold),
+        "logs": str(job.folder.logs),
     }
 
 
+def _lines(estimates: dict[str, Any]) -> list[str]:
+    return [f"{name:<9}{e['value']:7.3f}  ({e['low']:.3f} to {e['high']:.3f})" for name, e in estimates.items()]
+
+
 def as_text(result: dict[str, Any]) -> str:
-    head = (
-        f"{result['adapter'] or 'The base model'}: {result['prompts']} prompts x {result['samples']} samples at "
-        f"temperature {result['temperature']:g}, {result['failed']} without a reward. With 95% intervals:"
-    )
-    lines = (
-        f"{name:<9}{e['value']:7.3f}  ({e['low']:.3f} to {e['high']:.3f})" for name, e in result["estimates"].items()
-    )
-    return "\n".join([head, *lines])
+    distinct = f" ({result['distinct_prompts']} distinct)" if result["distinct_prompts"] < result["prompts"] else ""
+    lines = [
+        f"{result['adapter'] or 'The base model'}: {result['prompts']} prompts{distinct} x {result['samples']} samples "
+        f"at temperature {result['temperature']:g}, {result['failed']} without a reward. With 95% intervals:",
+        *_lines(result["estimates"]),
+    ]
+    if trained_on := result["trained_on"]:
+        lines.append(f"The adapter was trained on {trained_on} of these prompts.")
+        if held_out := result["held_out_estimates"]:
+            lines += [f"On the other {result['prompts'] - trained_on}:", *_lines(held_out)]
+    return "\n".join(lines)

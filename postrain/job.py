@@ -4,7 +4,8 @@ from postrain.blueprint import Blueprint
 from postrain.config import Config, as_overrides, changed
 from postrain.errors import PostrainError
 from postrain.models import store
-from postrain.resume import changes_since, newest_whole, require_same_data, show_changes
+from postrain.resume import changes_since, checkpoint_of, newest_whole, require_same_data, show_changes, trained_prompts
+from postrain.tasks.identity import packed
 from postrain.tasks.task import Task
 from postrain.tracking.checkpoints import Manifest, Progress
 from postrain.tracking.console import say
@@ -25,7 +26,7 @@ class Job:
             self.model.fetch()  # says which file is missing
         self.folder = RunFolder(config.run.dir)
         self.folder.refuse_foreign()
-        self.find_start()
+        self._find_origin()
         changes = changes_since(self.folder, self.config) if self.resume else {}
         show_changes(changes, self.config)
         self._require_fit()
@@ -33,20 +34,22 @@ class Job:
         self.data_fingerprint = self.task.prompts.fingerprint()
         if self.resume:
             require_same_data(self.resume, self.data_fingerprint, changes)
+        for warning in self.task.prompts.warnings:
+            say(f"Warning: {warning}")
         wanted = max(1, config.run.steps - self.progress.step) * config.rollout.prompts_per_step
         rows, too_long = self.task.check(self.progress.prompts_used, min(wanted, _CHECKED_PROMPTS))
         if too_long:
             limit = config.rollout.max_prompt_tokens
             say(f"{too_long} of the next {rows} prompts exceed rollout.max_prompt_tokens={limit} and are left out.")
-        if skipped := self.task.prompts.held_out_too_long:
-            say(f"{skipped} held-out prompts exceed rollout.max_prompt_tokens and are left out.")
-        if not self.task.prompts.held_out_is_clean:
-            say("data.eval is data.train, which is too small to set eval.size rows aside: eval/reward is not held out.")
-        if not self.task.prompts.held_out and config.eval.size:
-            say("data.eval is not set, so there is no held-out evaluation.")
+        self._recall_training()
+        self._describe_held_out()
 
     def find_start(self) -> None:
         """Reads from the run folder where to go on, and with which of the guard's changes."""
+        self._find_origin()
+        self._recall_training()
+
+    def _find_origin(self) -> None:
         if kept := kept_overrides(self.config, read_events(self.folder.events)):
             say(f"The guard has set {as_overrides(kept)} for this run. {self.folder.events} says why.")
             self.config = changed(self.config, kept)
@@ -54,6 +57,39 @@ class Job:
         self.warm_start = find_warm_start(self.config, self.model.spec) if self.resume is None else None
         manifest = self.resume.manifest if self.resume else None
         self.progress = manifest.progress if manifest else Progress(self.config.run.seed)
+
+    def _recall_training(self) -> None:
+        """Finds the prompts that the starting adapter was trained on. They are None if nothing records them."""
+        origin = self.resume or self.warm_start
+        self._checkpoint = checkpoint_of(origin) if origin else None
+        self._trained: set[bytes] | None = None if origin else set()
+        if self._checkpoint:
+            self._trained = trained_prompts(self._checkpoint, self.config, self.task.tokenizer)
+
+    def held_out_trained_on(self) -> list[bool] | None:
+        """For each held-out prompt, whether the starting adapter was trained on it. None if that is not known."""
+        return None if self._trained is None else self.task.prompts.held_out_keys.found_in(self._trained)
+
+    def _describe_held_out(self) -> None:
+        prompts = self.task.prompts
+        if not prompts.held_out:
+            if self.config.eval.size:
+                say("data.eval is not set, so there is no held-out evaluation.")
+            return
+        if prompts.held_out_too_long:
+            say(f"{prompts.held_out_too_long} held-out prompts exceed rollout.max_prompt_tokens and are left out.")
+        if self.progress.step < self.config.run.steps:
+            for message in (message for overlap in prompts.overlaps for message in overlap.messages()):
+                say(message)
+        if self._checkpoint is None:
+            return
+        if (seen := self.held_out_trained_on()) is None:
+            say(f"{self._checkpoint.folder} does not list the prompts that it has seen. Some may be held-out ones.")
+        elif any(seen):
+            say(
+                f"Warning: {self._checkpoint.folder} was trained on {sum(seen)} of the {len(seen)} held-out prompts, "
+                "so their scores are not held out. Set data.eval and eval.size to prompts that it has not seen."
+            )
 
     @property
     def finished(self) -> bool:
@@ -69,8 +105,19 @@ class Job:
                 )
 
     def manifest(self, progress: Progress, fingerprint: str) -> Manifest:
-        model = self.model
-        return Manifest(progress, fingerprint, model.spec.settings(), self.data_fingerprint, model.constants())
+        """Describes the run at `progress`. It reads no data file, which may be what has ended the run."""
+        prompts = self.task.prompts
+        trained = (self._trained or set()) | prompts.digests_drawn(self.progress.prompts_used, progress.prompts_used)
+        return Manifest(
+            progress=progress,
+            base_fingerprint=fingerprint,
+            lora=self.model.spec.settings(),
+            data_fingerprint=self.data_fingerprint,
+            base_constants=self.model.constants(),
+            trained_prompts=packed(trained),
+            held_out_prompts=len(prompts.held_out),
+            held_out_trained_on=sum(prompts.held_out_keys.found_in(trained)),
+        )
 
     def require_base(self, fingerprint: str) -> None:
         if (origin := self.resume or self.warm_start) and origin.manifest:

@@ -1,20 +1,25 @@
 """Finds the checkpoint that a run goes on from, and says what has changed since."""
 
 import json
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from postrain.config import Config, flattened
+from postrain.config import Config, changed, flattened, listed
 from postrain.errors import PostrainError
 from postrain.files import read_yaml
 from postrain.redaction import redacted
-from postrain.tracking.checkpoints import Damaged, Manifest, read_manifest
+from postrain.tasks.identity import unpacked
+from postrain.tasks.prompts import Prompts
+from postrain.tasks.text import Tokenizer
+from postrain.tracking.checkpoints import Damaged, Manifest, peek_manifest, read_manifest
 from postrain.tracking.console import say
-from postrain.tracking.run_folder import RunFolder
+from postrain.tracking.run_folder import RunFolder, run_and_checkpoint
 
 _ABSENT = object()
 _DATA_KEYS = ("train", "weights", "subset", "train_split", "generator", "generator_size")
+_DRAW_KEYS = ("run.seed", "eval.size", "data.eval_split", "rollout.max_prompt_tokens")
 Changes = dict[str, tuple[Any, Any]]
 
 
@@ -52,7 +57,8 @@ def _at(values: Any, key: str) -> Any:
 
 def changes_since(folder: RunFolder, config: Config) -> Changes:
     """Each setting's old and new value, where they differ. One that postrain did not have then is no change."""
-    before, now = read_yaml(folder.config) if folder.config.exists() else {}, redacted(asdict(config))
+    before = read_yaml(folder.config) if folder.config.exists() else {}
+    now = redacted(asdict(config))
     pairs = {key: (_at(before, key), _at(now, key)) for key in flattened(config) if key != "run.dir"}
     return {key: (old, new) for key, (old, new) in pairs.items() if old is not _ABSENT and old != new}
 
@@ -79,3 +85,43 @@ def require_same_data(origin: Origin, fingerprint: str, changes: Changes) -> Non
             f"run.dir with lora.init_from={origin.folder}"
         )
     say(f"Warning: the training data has changed since {origin.folder.name}. Some prompts may repeat or be skipped.")
+
+
+def checkpoint_of(origin: Origin) -> Origin | None:
+    """Returns the origin if it is a checkpoint, and for a run's own adapter folder the checkpoint saved with it."""
+    if origin.manifest:
+        return origin
+    run = RunFolder(origin.folder.parent)
+    with suppress(PostrainError):
+        if origin.folder == run.adapter:
+            _, folder = run_and_checkpoint(run.path)
+            return Origin(folder, peek_manifest(folder))
+    return None
+
+
+def trained_prompts(checkpoint: Origin, config: Config, tokenizer: Tokenizer) -> set[bytes] | None:
+    """Returns the digests of the prompts that a checkpoint was trained on, or None if they cannot be known.
+
+    Those of a checkpoint that lists none are drawn again, provided that `config` has the same training data.
+    """
+    manifest = checkpoint.manifest
+    assert manifest is not None
+    if manifest.trained_prompts is not None:
+        return unpacked(manifest.trained_prompts)
+    with suppress(PostrainError):
+        run, _ = run_and_checkpoint(checkpoint.folder)
+        prompts = Prompts(_as_it_drew(run, config), tokenizer)
+        if prompts.fingerprint() == manifest.data_fingerprint:
+            return prompts.digests_replayed(manifest.progress.prompts_used)
+    return None
+
+
+def _as_it_drew(run: RunFolder, config: Config) -> Config:
+    """Gives `config` the run's settings for the order and choice of prompts. The data may have moved since."""
+    before = {key: old for key, (old, _) in changes_since(run, config).items()}
+    moved = dict(zip(listed(before.get("data.train")), listed(config.data.train), strict=False))
+    held_out = [moved.get(name, name) for name in listed(before.get("data.eval", config.data.eval))]
+    settings = {key: before[key] for key in _DRAW_KEYS if key in before} | {"data.eval": held_out}
+    if held_out and not set(held_out) & set(listed(config.data.train)):
+        settings["eval.size"] = 0  # those sources left nothing out, and may be gone
+    return changed(config, settings)

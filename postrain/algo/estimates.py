@@ -1,13 +1,19 @@
-"""Mean reward and pass@k, with 95% intervals that treat the prompts as the independent draws."""
+"""Mean reward and pass@k, with 95% intervals that treat the prompts as the independent draws.
+
+Where rows are copies of one prompt, `prompts` gives them the same key, and together they are one draw.
+"""
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from statistics import NormalDist, fmean
 from typing import NamedTuple
 
 import numpy as np
 
-_Z, _RESAMPLES = NormalDist().inv_cdf(0.975), 2000
+_Z = NormalDist().inv_cdf(0.975)
+_RESAMPLES = 2000
+Keys = Sequence[Hashable] | None
 
 
 class Estimate(NamedTuple):
@@ -16,23 +22,38 @@ class Estimate(NamedTuple):
     high: float
 
 
-def _share(values: Sequence[float]) -> Estimate:
+def _by_prompt(values: Sequence[float], prompts: Keys) -> list[list[float]]:
+    copies = defaultdict(list)
+    for prompt, value in zip(prompts or range(len(values)), values, strict=True):
+        copies[prompt].append(value)
+    return list(copies.values())
+
+
+def _share(values: Sequence[float], prompts: Keys) -> Estimate:
     """Wilson's interval, which is cautious for values between 0 and 1, and not empty where all are equal."""
-    share, pull = fmean(values), _Z**2 / len(values)
-    middle, half = share + pull / 2, math.sqrt(pull * share * (1 - share) + pull**2 / 4)
+    # Kish's effective sample size: the number of prompts, or less if some of them weigh more than others.
+    draws = len(values) ** 2 / sum(len(copies) ** 2 for copies in _by_prompt(values, prompts))
+    share = fmean(values)
+    pull = _Z**2 / draws
+    middle = share + pull / 2
+    half = math.sqrt(pull * share * (1 - share) + pull**2 / 4)
     return Estimate(share, max(0, (middle - half) / (1 + pull)), min(1, (middle + half) / (1 + pull)))
 
 
-def mean_reward(groups: Sequence[Sequence[float]]) -> Estimate:
-    """A bootstrap over the prompts, unless all rewards are 0 or 1."""
-    means = np.array(list(map(fmean, groups)))
+def mean_reward(groups: Sequence[Sequence[float]], prompts: Keys = None) -> Estimate:
+    """The mean over rows of each one's rewards. The interval is a bootstrap's, unless all rewards are 0 or 1."""
+    means = list(map(fmean, groups))
     if all(reward in (0, 1) for group in groups for reward in group):
-        return _share(means.tolist())
+        return _share(means, prompts)
+    copies = _by_prompt(means, prompts)
+    sums = np.array(list(map(sum, copies)))
+    counts = np.array(list(map(len, copies)))
     generator = np.random.default_rng(0)
-    resampled = [generator.choice(means, len(means)).mean() for _ in range(_RESAMPLES)]
-    return Estimate(float(means.mean()), *np.quantile(resampled, [0.025, 0.975]).tolist())
+    draws = (generator.choice(len(copies), len(copies)) for _ in range(_RESAMPLES))
+    resampled = [sums[draw].sum() / counts[draw].sum() for draw in draws]
+    return Estimate(float(np.mean(means)), *np.quantile(resampled, [0.025, 0.975]).tolist())
 
 
-def pass_at(k: int, passed: Sequence[int], samples: int) -> Estimate:
-    """The chance that one of k samples passes, without bias, from how many of each prompt's `samples` did."""
-    return _share([1 - math.comb(samples - count, k) / math.comb(samples, k) for count in passed])
+def pass_at(k: int, passed: Sequence[int], samples: int, prompts: Keys = None) -> Estimate:
+    """The chance that one of k samples passes, without bias, from how many of each row's `samples` did."""
+    return _share([1 - math.comb(samples - count, k) / math.comb(samples, k) for count in passed], prompts)

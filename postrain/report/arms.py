@@ -1,11 +1,13 @@
 """Reads what the report shows from a run's folder."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from postrain.errors import PostrainError
 from postrain.files import read_json
+from postrain.tracking.checkpoints import Manifest, peek_manifest
 from postrain.tracking.events import Event, read_events
 from postrain.tracking.run_folder import RunFolder
 
@@ -22,6 +24,7 @@ class Arm:
     memory: dict[str, Any]  # by process, from the last audit
     best: Lines
     worst: Lines
+    manifest: Manifest | None  # of the newest checkpoint
 
     def last(self, key: str) -> float | None:
         return next((line[key] for line in reversed(self.metrics) if key in line), None)
@@ -32,8 +35,16 @@ def _last_samples(folder: RunFolder) -> Lines:
     return sorted((each for each in samples if each["reward"] is not None), key=lambda each: each["reward"])
 
 
+def _newest_manifest(folder: RunFolder) -> Manifest | None:
+    for checkpoint in reversed(folder.checkpoints().values()):
+        with suppress(PostrainError):  # the page is also of use for a run with a damaged one
+            return peek_manifest(checkpoint)
+    return None
+
+
 def _read(folder: RunFolder) -> Arm:
-    events, samples = read_events(folder.events), _last_samples(folder)
+    events = read_events(folder.events)
+    samples = _last_samples(folder)
     targets = [event.rolled_back_to for event in events if event.rolled_back_to is not None]
     audits = read_json(folder.memory) if folder.memory.exists() else {}
     return Arm(
@@ -47,6 +58,7 @@ def _read(folder: RunFolder) -> Arm:
         memory=audits.get("after_first_step") or audits.get("after_load") or {},
         best=samples[::-1][:_SAMPLES],
         worst=samples[:_SAMPLES],
+        manifest=_newest_manifest(folder),
     )
 
 

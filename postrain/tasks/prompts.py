@@ -2,19 +2,26 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import islice, zip_longest
+
+import numpy as np
 
 from postrain.config import Config, listed
 from postrain.errors import PostrainError
 from postrain.tasks import columns
+from postrain.tasks.identity import Identity, identify
 from postrain.tasks.mixture import Mixture
+from postrain.tasks.overlap import HeldOutKeys, Overlap, find_overlap
 from postrain.tasks.rows import Prompt, read_prompt
 from postrain.tasks.sources import GENERATOR, Source, open_source
 from postrain.tasks.text import Tokenizer
 
 _FINGERPRINT_ROWS = 32
+_OVERLAP_ROWS = 1000
+_OVERLAP_GENERATED_ROWS = 64  # some generators take a second for a few
 
 
 @dataclass(frozen=True)
@@ -28,23 +35,22 @@ class Prompts:
     """The training prompts as an endless stream, and the held-out ones."""
 
     def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
-        self._config, self._tokenizer = config, tokenizer
+        self._config = config
+        self._tokenizer = tokenizer
+        self.warnings: list[str] = []
         names = listed(config.data.train)
         self._train = [self._open(name, held_out=False) for name in names]
         self._order = Mixture(list(map(len, self._train)), config.data.weights, config.run.seed)
-        self.epoch, self.held_out_too_long = self._order.epoch, 0
-        held_out = listed(config.data.eval) or [name for name in names if name.startswith(GENERATOR)]
-        sources = [self._open(name, held_out=True) for name in held_out] if config.eval.size else []
-        in_turns = (prompt for turn in zip_longest(*map(self._fitting, sources)) for prompt in turn if prompt)
-        self.held_out = list(islice(in_turns, config.eval.size))
-        if sources and not self.held_out:
-            raise self._nothing_fits(sources)
-        # A generator may well come up with a held-out question again, and a file has no splits.
-        sizes = {source.name: len(source) for source in self._train}
-        shared = [prompt for prompt in self.held_out if prompt.source in sizes]
-        files = [prompt.source for prompt in shared if not prompt.source.startswith(GENERATOR)]
-        self.held_out_is_clean = all(sizes[name] >= 2 * files.count(name) for name in set(files))
-        self._excluded = {tuple(prompt.ids) for prompt in shared} if self.held_out_is_clean else set()
+        self.epoch = self._order.epoch
+        self._drawn: dict[int, Identity] = {}  # by position
+
+        self.held_out_too_long = 0
+        self.held_out = self._read_held_out(
+            listed(config.data.eval) or [name for name in names if name.startswith(GENERATOR)]
+        )
+        self.held_out_keys = HeldOutKeys([identify(prompt, config) for prompt in self.held_out])
+        self.overlaps = list(map(self._overlap, self._train))
+        self.held_out_is_clean = all(overlap.kept_out for overlap in self.overlaps)
 
     def _open(self, name: str, held_out: bool) -> Source:
         data = self._config.data
@@ -52,7 +58,33 @@ class Prompts:
         if columns.prompt_column(source.columns, data) is None:
             wanted = data.prompt_column or " or ".join(columns.PROMPT_COLUMNS)
             raise PostrainError(f"{source.name} has no column {wanted}, only {source.columns}. Set data.prompt_column.")
+        self.warnings += [warning for warning in source.warnings if warning not in self.warnings]
         return source
+
+    def _read_held_out(self, names: list[str]) -> list[Prompt]:
+        """Takes the first rows of each source in turns."""
+        sources = [self._open(name, held_out=True) for name in names] if self._config.eval.size else []
+        in_turns = (prompt for turn in zip_longest(*map(self._fitting, sources)) for prompt in turn if prompt)
+        prompts = list(islice(in_turns, self._config.eval.size))
+        if sources and not prompts:
+            raise self._nothing_fits(sources)
+        return prompts
+
+    def _overlap(self, source: Source) -> Overlap:
+        """Looks at the same rows at every start, so that a resumed run decides as it did before."""
+        limit = _OVERLAP_GENERATED_ROWS if source.name.startswith(GENERATOR) else _OVERLAP_ROWS
+        count = min(limit, len(source)) if self.held_out else 0
+        indices = sorted(np.random.default_rng(0).choice(len(source), count, replace=False).tolist())
+        sample = [identify(prompt, self._config) for prompt in self._usable((source, index) for index in indices)]
+        own = [identify(prompt, self._config) for prompt in self.held_out if prompt.source == source.name]
+        return find_overlap(self.held_out_keys, source.name, len(source), sample, count < len(source), own)
+
+    def _usable(self, rows: Iterable[tuple[Source, int]]) -> Iterator[Prompt]:
+        """Passes over bad rows, which are named if and when they are drawn."""
+        for source, index in rows:
+            with suppress(PostrainError):
+                if self._fits(prompt := self._read(source, index)):
+                    yield prompt
 
     def _fitting(self, source: Source) -> Iterator[Prompt]:
         for index in range(len(source)):
@@ -62,7 +94,11 @@ class Prompts:
                 self.held_out_too_long += 1
 
     def _read(self, source: Source, index: int) -> Prompt:
-        return read_prompt(source, index, self._config, self._tokenizer)
+        prompt = read_prompt(source, index, self._config, self._tokenizer)
+        if isinstance(prompt.answer, bytes):  # some writers of Parquet do not mark text as such
+            with suppress(UnicodeDecodeError):
+                return replace(prompt, answer=prompt.answer.decode())
+        return prompt
 
     def _fits(self, prompt: Prompt) -> bool:
         limit = self._config.rollout.max_prompt_tokens
@@ -74,7 +110,8 @@ class Prompts:
         return len(prompt.ids) <= limit
 
     def _nothing_fits(self, sources: list[Source]) -> PostrainError:
-        limit, names = self._config.rollout.max_prompt_tokens, " and ".join(source.name for source in sources)
+        limit = self._config.rollout.max_prompt_tokens
+        names = " and ".join(source.name for source in sources)
         return PostrainError(f"Every prompt of {names} is held out or above rollout.max_prompt_tokens={limit}.")
 
     def fingerprint(self) -> str:
@@ -87,16 +124,38 @@ class Prompts:
 
     def draw(self, position: int, count: int) -> Drawn:
         prompts: list[Prompt] = []
-        too_long, last_found = 0, position
+        too_long = 0
+        last_found = position
         while len(prompts) < count:
             if position - last_found >= 2 * self.epoch:  # so a whole epoch has passed
                 raise self._nothing_fits(self._train)
             source, index = self._order.at(position)
             prompt = self._read(self._train[source], index)
-            position += 1
-            if not self._fits(prompt):
+            if self._fits(prompt):
+                identity = identify(prompt, self._config)
+                if not (self.overlaps[source].kept_out and identity in self.held_out_keys):
+                    self._drawn[position] = identity
+                    prompts.append(prompt)
+                    last_found = position + 1
+            else:
                 too_long += 1
-            elif tuple(prompt.ids) not in self._excluded:
-                prompts.append(prompt)
-                last_found = position
+            position += 1
         return Drawn(prompts, position, too_long)
+
+    def digests_drawn(self, start: int, end: int) -> set[bytes]:
+        """Returns the digests of the prompts that were drawn between two positions. It reads no file."""
+        return {digest for position in range(start, end) for digest in self._drawn.get(position, ())}
+
+    def digests_replayed(self, end: int) -> set[bytes]:
+        """Returns the digests of what a run trained on up to a position, if its checkpoints list no prompts.
+
+        Such runs left a held-out prompt out only if its source had the name of a training source.
+        """
+        names = {source.name for source in self._train}
+        own = {tuple(prompt.ids) for prompt in self.held_out if prompt.source in names}
+        excluded = own if self.held_out_is_clean else set()
+        places = map(self._order.at, range(min(end, self.epoch)))
+        prompts = self._usable((self._train[source], index) for source, index in places)
+        return {
+            digest for each in prompts if tuple(each.ids) not in excluded for digest in identify(each, self._config)
+        }

@@ -44,6 +44,9 @@ class Manifest:
     # A checkpoint of format 1 may lack these.
     data_fingerprint: str | None = None
     base_constants: dict[str, float] = field(default_factory=dict)
+    trained_prompts: str | None = field(default=None, repr=False)  # packed digests, those of a warm start included
+    held_out_prompts: int = 0
+    held_out_trained_on: int = 0
 
 
 class Damaged(PostrainError):
@@ -133,7 +136,8 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def _checked(folder: Path) -> Manifest:
-    content, present = _content(folder), {path.name for path in folder.iterdir()}
+    content = _content(folder)
+    present = {path.name for path in folder.iterdir()}
     if missing := content["files"].keys() - present:
         raise Damaged(f"{folder} lacks {some_of(missing)}.")
     if foreign := {name for name in present if name.endswith(".safetensors")} - content["files"].keys():
@@ -141,5 +145,14 @@ def _checked(folder: Path) -> Manifest:
     for name, checksum in content["files"].items():
         if file_checksum(folder / name) != checksum:
             raise Damaged(f"{folder / name} is damaged: its checksum has changed.")
+    return _manifest(content)
+
+
+def peek_manifest(folder: Path) -> Manifest:
+    """Reads the manifest alone, for a use that needs none of the tensors."""
+    return _manifest(_content(folder))
+
+
+def _manifest(content: dict[str, Any]) -> Manifest:
     stored = {each.name: content[each.name] for each in fields(Manifest) if each.name in content}
     return Manifest(Progress(**stored.pop("progress")), **stored)

@@ -23,3 +23,24 @@ def test_copies_of_a_sample_do_not_narrow_the_interval():
     rewards = np.random.default_rng(0).normal(size=200)
     _, low, high = mean_reward([[reward] * 8 for reward in rewards])
     assert high - low == pytest.approx(2 * 1.96 * rewards.std() / 200**0.5, rel=0.1)
+
+
+def test_copies_of_a_prompt_give_the_interval_of_the_distinct_prompts():
+    rewards = [[reward] for reward in np.random.default_rng(0).normal(size=30)]
+    assert mean_reward(rewards * 32, [*range(30)] * 32) == pytest.approx(mean_reward(rewards))
+    passed = [0, 1, 4] * 10
+    assert pass_at(2, passed * 32, 4, [*range(30)] * 32) == pytest.approx(pass_at(2, passed, 4))
+
+
+@pytest.mark.parametrize("scale", [1.0, 2.0])
+def test_an_interval_covers_the_truth_when_some_prompts_have_more_copies(scale, monkeypatch):
+    monkeypatch.setattr("postrain.algo.estimates._RESAMPLES", 200)
+    generator = np.random.default_rng(0)
+    prompts = np.repeat(range(60), [1, 12] * 30)
+    covered = 0
+    for _ in range(60):
+        rewards = scale * (generator.random(60) < 0.4)[prompts]
+        value, low, high = mean_reward(rewards[:, None].tolist(), prompts.tolist())
+        assert value == pytest.approx(rewards.mean())
+        covered += low < scale * 0.4 < high
+    assert covered >= 52
