@@ -61,9 +61,8 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self._whole_forms: set[Any] = set()  # of conversations that it is known to render whole
 
-    @cached_property
     def _syntax_trees(self) -> list[Any]:
-        """A tokenizer may have several templates, such as one for conversations with tools."""
+        """Parses each of the tokenizer's templates anew, since Jinja's analysis of a tree changes it."""
         from jinja2 import TemplateError
         from transformers.utils.chat_template_utils import _compile_jinja_template
 
@@ -79,14 +78,14 @@ class ChatTemplate:
         """The names that the template may read from its caller."""
         from jinja2.meta import find_undeclared_variables
 
-        return {name for tree in self._syntax_trees for name in find_undeclared_variables(tree)}
+        return {name for tree in self._syntax_trees() for name in find_undeclared_variables(tree)}
 
     @cached_property
     def constants(self) -> set[str]:
         """The strings in the template's expressions, among which are the values that it compares a switch with."""
         from jinja2.nodes import Const
 
-        values = (node.value for tree in self._syntax_trees for node in tree.find_all(Const))
+        values = (node.value for tree in self._syntax_trees() for node in tree.find_all(Const))
         return {value for value in values if isinstance(value, str)}
 
     def render(self, messages: Messages, arguments: Arguments, generation_prompt: bool = True) -> str:

@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 from postrain.config import Config, DataConfig
 from postrain.errors import PostrainError
 from postrain.tasks import columns
+from postrain.tasks.arrow_files import Dataset
 from postrain.tasks.messages import (
     Messages,
     checked_messages,
@@ -15,7 +16,7 @@ from postrain.tasks.messages import (
     is_sharegpt,
     without_nulls,
 )
-from postrain.tasks.sources import Dataset, Source
+from postrain.tasks.sources import Source
 from postrain.tasks.template_columns import SPECIAL_COLUMNS, refuse_media, template_arguments, tools_are_described
 from postrain.tasks.text import Tokenizer
 

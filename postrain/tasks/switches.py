@@ -105,11 +105,11 @@ class Switches:
     def _hint(self, name: str) -> str:
         if not self._names:
             return "It has no switches, so remove that."
-        # Of two near names, the one that acts on a first turn is the likelier: enable_thinking, not clear_thinking.
-        close = difflib.get_close_matches(name, self._names, cutoff=0.5)
-        close.sort(key=self._spares_first_turn)
+        # A name that is only similar must act on a first turn: `thinking` means enable_thinking, not clear_thinking.
+        misspelled = difflib.get_close_matches(name, self._names, cutoff=0.85)
+        close = misspelled or difflib.get_close_matches(name, list(filter(self._acts_at_once, self._names)), cutoff=0.5)
         return (f"Did you mean {close[0]}? " if close else "") + f"Its switches are: {', '.join(self._names)}."
 
-    def _spares_first_turn(self, name: str) -> bool:
+    def _acts_at_once(self, name: str) -> bool:
         on, off = (self._template.try_render([_QUESTION], {name: value}) for value in (True, False))
-        return on == off
+        return on != off

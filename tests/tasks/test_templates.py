@@ -219,6 +219,12 @@ def test_a_switch_may_be_at_its_default_or_act_only_on_later_turns(chat, argumen
     assert model.prompts([{"messages": ASK}], data__template_args=arguments)[0].ids == model.ids(ASK, **arguments)
 
 
+def test_a_refusal_lists_the_switches_and_suggests_none_that_means_something_else(chat):
+    template = GLM.template.replace("== 'high'", "in ['low', 'high']").replace("enable_thinking is false", "false")
+    with pytest.raises(PostrainError, match=r"does not use\. Its switches are: clear_thinking, reasoning_effort\."):
+        chat(replace(GLM, template=template)).task([{"messages": ASK}], data__template_args={"thinking": False})
+
+
 def test_rows_of_one_form_are_rendered_once_each(chat, monkeypatch):
     model = chat(GLM)
     task = model.task([{"question": f"{i} + 1?", "enable_thinking": False} for i in range(50)])
