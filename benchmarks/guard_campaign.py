@@ -32,7 +32,7 @@ class Scenario:
     reward: str
     settings: dict[str, Any]
     start: str | None = None  # the scenario whose adapter it starts from
-    blames: str | None = None  # the setting that the guard must name; None for a healthy run
+    blames: str | None = None  # the settings that the guard must name, between spaces; None for a healthy run
     until: float | None = None  # it is extended until it has this reward, so that there is something to lose
 
 
@@ -47,7 +47,7 @@ SCENARIOS = {
     "entropy bonus": Scenario("digits", {"algo.entropy.coef": 1.0}, "solves", "algo.entropy.coef"),
     "weight decay": Scenario("digits", {"optim.weight_decay": 90.0}, "solves", "optim.weight_decay"),
     "learning rate": Scenario("digits", {"optim.lr": 1.0}, "solves", "optim.lr"),
-    "length": Scenario("long", {"optim.lr": 3e-2}, "learns to stop", "algo.overlong_tokens"),
+    "length": Scenario("long", {"optim.lr": 3e-2}, "learns to stop", "algo.overlong_tokens algo.overlong_penalty"),
     "overflow": Scenario("huge", {"algo.loss": "dr_grpo"}, None, "algo.scale_advantages"),
 }
 
@@ -85,7 +85,7 @@ def play(session: Session, config: Config, until: float | None = None) -> list[E
 
 
 def is_right(scenario: Scenario, events: list[Event]) -> bool:
-    return [list(event.overrides) for event in events] == ([[scenario.blames]] if scenario.blames else [])
+    return [list(event.overrides) for event in events] == ([scenario.blames.split()] if scenario.blames else [])
 
 
 def main() -> None:

@@ -1,11 +1,13 @@
 """Acts on what the guard finds, and knows which checkpoints a rollback could need."""
 
+import shlex
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any, NoReturn
 
 from postrain.algo.guard import Finding, examine, last_healthy_version
 from postrain.algo.signs import KINDS
-from postrain.config import Config, value_of
+from postrain.config import Config, as_overrides, value_of
 from postrain.errors import PostrainError
 from postrain.tracking.console import say
 from postrain.tracking.events import Event, read_events, write_events
@@ -20,7 +22,9 @@ class Guard:
     """Made anew whenever the run starts from a checkpoint."""
 
     def __init__(self, config: Config, folder: RunFolder, step: int) -> None:
-        self.config, self.folder, self._start = config, folder, step
+        self.config = config
+        self.folder = folder
+        self._start = step
         self.history = [line for line in folder.read_metrics() if line["step"] > 0]
         self.events = read_events(folder.events)
         # Warnings about steps that will run again would be given twice.
@@ -32,9 +36,19 @@ class Guard:
         """Adds the severities to `metrics`."""
         repeat = step == self._start + 1  # the user may have resumed with another guard.action
         severities, findings = examine([*self.history, {"step": step, **metrics}], self.config, repeat)
+        if repeat and self.config.guard.action == "rollback" and self._was_stopped:
+            findings = self._standing_findings() or findings  # the stop promised this, whatever one more step shows
         metrics |= severities
         self.history.append({"step": step, **metrics})
         return findings
+
+    def _standing_findings(self) -> list[Finding]:
+        """All alarms of the last step in the history, also those that were raised before."""
+        return examine(self.history, self.config, repeat=True)[1]
+
+    @property
+    def _was_stopped(self) -> bool:
+        return any(event.action == "stop" and event.step == self._start for event in self.events[-1:])
 
     @property
     def _rollbacks(self) -> list[int]:
@@ -61,20 +75,40 @@ class Guard:
         guard = self.config.guard
         for finding in findings:
             say(str(finding))
+        curable = [finding for finding in findings if finding.overrides]
         if findings and guard.action == "stop":
-            self._stop(findings[0], "guard.action=stop")
-        if guard.action == "rollback" and (curable := [finding for finding in findings if finding.overrides]):
+            self._stop((curable or findings)[0], "guard.action=stop")
+        if curable and guard.action == "rollback":
             return self._roll_back(curable[0])
         for finding in findings:
             self._record(Event(**asdict(finding), action="warn"))
         recent = self.history[-guard.tries - 1 :]
         if len(recent) > guard.tries and all(line["not_finite"] for line in recent):
-            raise GuardStop(f"The last {len(recent)} updates were not finite, more than guard.tries={guard.tries}.")
+            reason = f"the last {len(recent)} updates were not finite, more than guard.tries={guard.tries}"
+            self._stop(self._standing_findings()[0], reason)
+        if curable:
+            say("  A resume with that change keeps the updates so far. guard.action=rollback undoes them first.")
         return None
 
-    def _stop(self, finding: Finding, reason: str) -> None:
+    def _stop(self, finding: Finding, reason: str) -> NoReturn:
         self._record(Event(**asdict(finding), action="stop"))
-        raise GuardStop(f"The guard stopped the run, as {reason}.")
+        cause = f"Likely cause: {finding.cause}"
+        raise GuardStop(f"The guard stopped the run, as {reason}.\n{cause}\n{self._way_on(finding)}")
+
+    def _way_on(self, finding: Finding) -> str:
+        """Says how to resume a run that is saved as it was when the guard stopped it."""
+        where = shlex.quote(f"run.dir={self.config.run.dir}")
+        if not finding.overrides:
+            return f"No setting cures that. To go on all the same, resume {where} with guard.action=warn"
+        settings: dict[str, Any] = {"guard.action": "rollback"}
+        if len(self._rollbacks) >= self.config.guard.tries:
+            settings["guard.tries"] = len(self._rollbacks) + 1
+        if finding.step >= self.config.run.steps:  # the guard acts only after a step
+            settings["run.steps"] = finding.step + 1
+        return (
+            f"A rollback would return to before the signs, and set {as_overrides(finding.overrides)}\n"
+            f"For that, resume {where} with {as_overrides(settings)}"
+        )
 
     def _roll_back(self, finding: Finding) -> Event:
         guard = self.config.guard

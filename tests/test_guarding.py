@@ -1,9 +1,12 @@
 """Rollbacks and retention, on made-up metrics and empty checkpoints."""
 
+import shlex
+
 import pytest
+import yaml
 
 from postrain.config import Config, changed
-from postrain.guarding import Guard
+from postrain.guarding import Guard, GuardStop
 from postrain.tracking.events import kept_overrides
 from postrain.tracking.run_folder import RunFolder
 from tests.algo.test_guard import HEALTHY
@@ -53,3 +56,40 @@ def test_a_finding_without_a_cure_does_not_stop_a_rollback_for_another(tmp_path)
     settings = {"algo.importance.mode": "truncate"}
     event = go_on(tmp_path, [{}] * 15 + [{"mismatch/abs": 0.3}] * 10 + [FALLEN] * 5, **settings)
     assert (event.kind, event.rolled_back_to) == ("reward_collapse", 20)
+
+
+def advice_at_the_stop(path, changes, **settings):
+    """Saves the step at which the guard stops the run, and returns the settings in its last line."""
+    with pytest.raises(GuardStop) as stop:
+        go_on(path, changes, **settings)
+    folder = RunFolder(path)
+    folder.checkpoint(folder.read_metrics()[-1]["step"]).mkdir(parents=True)
+    pairs = [word.split("=") for word in shlex.split(str(stop.value).splitlines()[-1]) if "=" in word]
+    advice = {key: yaml.safe_load(value) for key, value in pairs}
+    assert advice.pop("run.dir") == str(path)
+    return advice
+
+
+@pytest.mark.parametrize(
+    ("changes", "settings"),
+    [
+        ([FALLEN] * 5, {"guard.action": "stop"}),
+        ([BROKEN], {"guard.action": "stop"}),
+        ([BROKEN], {"guard.action": "stop", "guard.tries": 0, "run.steps": 16}),
+        ([BROKEN] * 5, {"guard.action": "warn"}),
+        ([BROKEN], {"guard.action": "rollback", "guard.tries": 0}),
+    ],
+)
+def test_the_advice_at_a_stop_undoes_the_collapse_even_if_the_next_step_looks_healthy(tmp_path, changes, settings):
+    path = tmp_path / "my run"
+    settings = settings | {"run.dir": str(path)}
+    settings |= advice_at_the_stop(path, [{}] * 15 + changes, **settings)
+    assert settings.get("run.steps", 100) > max(RunFolder(path).checkpoints())
+    event = go_on(path, [{"reward/mean": 2}], **settings)
+    assert (event.rolled_back_to, event.overrides) == (10, {"optim.lr": 5e-6})
+
+
+def test_the_advice_at_a_stop_without_a_cure_lets_the_run_go_on(tmp_path):
+    settings = {"guard.action": "stop", "algo.importance.mode": "truncate", "run.dir": str(tmp_path)}
+    settings |= advice_at_the_stop(tmp_path, [{}] * 15 + [{"mismatch/abs": 0.3}] * 4, **settings)
+    assert go_on(tmp_path, [{"mismatch/abs": 0.3}] * 5, **settings) is None

@@ -1,9 +1,13 @@
 """Group-relative advantages, and what is taken off a reward before them."""
 
+import math
+import sys
 from collections.abc import Sequence
 from statistics import fmean, stdev
 
 _EPSILON = 1e-4  # keeps nearly equal rewards from being blown up to unit size
+_SHRINK = 2.0**-64  # a power of two changes no digit
+_LARGEST = sys.float_info.max
 
 
 def overlong_share(length: int, max_tokens: int, overlong_tokens: int) -> float:
@@ -18,7 +22,16 @@ def group_advantages(rewards: Sequence[float], penalties: Sequence[float], scale
     It is exactly 0 where the whole group agrees.
     """
     totals = [reward - penalty for reward, penalty in zip(rewards, penalties, strict=True)]
+    if not all(map(math.isfinite, totals)):  # the trainer then leaves the update out, and the guard reports it
+        return [(math.nan, 0.0)] * len(totals)
+    # Near the largest float, sums and differences would overflow.
+    shrink = _SHRINK if any(abs(total) > _LARGEST * _SHRINK for total in totals) else 1.0
+    totals = [total * shrink for total in totals]
+    penalties = [penalty * shrink for penalty in penalties]
     if len(totals) < 2 or not (spread := stdev(totals)):
         return [(0.0, 0.0)] * len(totals)
-    unit, mean, mean_penalty = spread + _EPSILON if scale else 1.0, fmean(totals), fmean(penalties)
-    return [((total - mean) / unit, (mean_penalty - own) / unit) for total, own in zip(totals, penalties, strict=True)]
+    unit = spread + _EPSILON * shrink if scale else shrink
+    mean = fmean(totals)
+    mean_penalty = fmean(penalties)
+    advantages = [max(-_LARGEST, min((total - mean) / unit, _LARGEST)) for total in totals]
+    return list(zip(advantages, [(mean_penalty - own) / unit for own in penalties], strict=True))

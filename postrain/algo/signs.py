@@ -6,12 +6,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from postrain.algo.reward_scale import RewardCurve
+
 History = Sequence[Mapping[str, float]]  # a line for each step, the newest last
 REWARD, EXPLOSION, COLLAPSE = "reward_collapse", "entropy_explosion", "entropy_collapse"
 LENGTH, MISMATCH, NOT_FINITE = "runaway_length", "growing_mismatch", "non_finite_gradient"
 
 _NO_ENTROPY = 0.05  # nats
 _SHORT_OF_ALARM = 0.99
+_MOST_SEVERE = 1e6  # keeps a fall to a huge penalty finite
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,7 @@ class Sign:
     severity: float = 0.0
     evidence: str = ""
     steps: int = 1  # how many of the last steps show it
+    rescaled: bool = False  # it compares rewards on different scales
 
 
 def _series(history: History, key: str) -> np.ndarray:
@@ -54,42 +58,62 @@ def _rises(values: np.ndarray, window: int, errors: np.ndarray | None = None) ->
         window *= 2
 
 
-def _floor(history: History, level: float) -> float:
+def _floor(lowest: float, highest: float, level: float) -> float:
     """What a policy at `level` has to lose. If it earns a good positive reward, penalties below 0 do not count."""
-    lowest, highest = _series(history, "reward/min").min(), _series(history, "reward/max").max()
     return max(lowest, 0) if level > highest / 4 > 0 else lowest
 
 
+def _reward_falls(curve: RewardCurve, window: int) -> Iterator[Sign]:
+    lows, means, highs, errors = curve.in_units()
+    outsized = curve.outsized
+    for rise in _rises(-means, window, errors):
+        best = 0 - rise.low  # never -0
+        recent = 0 - rise.recent
+        if recent < best and (stake := best - _floor(lows.min(), highs.max(), best)) > 0:
+            # Rounding may take a mean past the largest float.
+            before, after = np.clip([best, recent], means.min(), means.max()) * curve.unit
+            evidence = f"The reward fell from {before:.3g} to {after:.3g}."
+            rescaled = bool(outsized[rise.low_steps].any() != outsized[-rise.steps :].any())
+            fall = best - recent
+            yield Sign(fall / max(stake / 2, rise.luck, fall / _MOST_SEVERE), evidence, rise.steps, rescaled)
+
+
 def _reward(history: History, window: int) -> Iterator[Sign]:
-    for rise in _rises(-_series(history, "reward/mean"), window, _series(history, "reward/error")):
-        best, recent = 0 - rise.low, 0 - rise.recent  # never -0
-        if recent < best and (stake := best - _floor(history, best)) > 0:
-            evidence = f"The reward fell from {best:.3g} to {recent:.3g}."
-            yield Sign((best - recent) / max(stake / 2, rise.luck), evidence, rise.steps)
+    """Also looks at the ordinary steps alone, as the noise of one huge reward would hide every later fall."""
+    curve = RewardCurve.of(history)
+    yield from _reward_falls(curve, window)
+    if curve.outsized.any():
+        yield from _reward_falls(curve.ordinary, window)
 
 
 def _explosion(history: History, window: int) -> Iterator[Sign]:
     """A policy whose reward rises with its entropy is exploring."""
-    rewards = _series([line for line in history if "entropy" in line], "reward/mean")
+    curve = RewardCurve.of([line for line in history if "entropy" in line])
+    _, rewards, _, _ = curve.in_units()
     for rise in _rises(_series(history, "entropy"), window):
         severity = (rise.recent - rise.low) / max(1.0, rise.low)
-        pays = rewards[-window:].mean() > rewards[rise.low_steps].mean() + 1e-9
+        pays = rewards[-window:].mean() > rewards[rise.low_steps].mean() + 1e-9 / curve.unit
         evidence = f"The entropy rose from {rise.low:.3g} to {rise.recent:.3g} nats."
         yield Sign(min(severity, _SHORT_OF_ALARM) if pays else severity, evidence)
 
 
 def _collapse(history: History, window: int) -> Iterator[Sign]:
     """A policy that has solved its task may be certain. One that is certain of poor answers is stuck."""
-    entropy, reward = _series(history, "entropy"), _series(history, "reward/mean")[-window:].mean()
-    floor, best = _series(history, "reward/min").min(), _series(history, "reward/max").max()
-    if len(entropy) > window and entropy[0] > 0 and reward < (floor + best) / 2:
-        start, recent = entropy[0], max(entropy[-window:].mean(), 1e-9)
+    entropy = _series(history, "entropy")
+    curve = RewardCurve.of(history).ordinary
+    lows, means, highs, _ = curve.in_units()
+    reward = means[-window:].mean()
+    best = highs.max()
+    if len(entropy) > window and entropy[0] > 0 and reward < (lows.min() + best) / 2:
+        unit = curve.unit
+        start = entropy[0]
+        recent = max(entropy[-window:].mean(), 1e-9)
         severity = math.log(start / recent) / math.log(start / min(_NO_ENTROPY, start / 10))
         agreeing = _series(history, "reward/zero_variance")[-window:].mean()
         yield Sign(
             severity if agreeing >= 0.9 else min(severity, _SHORT_OF_ALARM),
             f"The entropy fell from {start:.3g} to {recent:.2g} nats, and {agreeing:.0%} of groups have equal rewards. "
-            f"The reward is {reward:.3g}, though samples have reached {best:.3g}.",
+            f"The reward is {reward * unit:.3g}, though samples have reached {best * unit:.3g}.",
         )
 
 

@@ -1,8 +1,9 @@
 """The figures of a batch of episodes. Those without a reward are counted, and otherwise left out."""
 
 import math
+import sys
 from collections.abc import Sequence
-from statistics import fmean, pstdev, stdev
+from statistics import fmean, mean, pstdev, stdev
 
 from postrain.tasks.episode import Episode
 
@@ -18,11 +19,19 @@ def agrees(group: Group) -> bool:
     return len(set(rewards_of(group))) <= 1
 
 
+def _mean(values: Sequence[float]) -> float:
+    try:
+        return fmean(values)
+    except OverflowError:  # of their sum; `mean` adds them as fractions
+        return mean(values)
+
+
 def _standard_error(groups: list[list[float]]) -> float:
     """Of the mean. Prompts differ, so the samples of a group are not independent."""
     values = [value for group in groups for value in group]
-    between = stdev(map(fmean, groups)) / math.sqrt(len(groups)) if len(groups) > 1 else 0.0
-    return max(between, pstdev(values) / math.sqrt(len(values)))
+    halves = [_mean(group) / 2 for group in groups]  # a deviation can exceed the largest float
+    between = stdev(halves) / math.sqrt(len(groups)) * 2 if len(groups) > 1 else 0.0
+    return min(max(between, pstdev(values) / math.sqrt(len(values))), sys.float_info.max)
 
 
 def _repetition(ids: list[int]) -> float:
@@ -33,17 +42,18 @@ def _repetition(ids: list[int]) -> float:
 def summarize(played: Sequence[Group]) -> dict[str, float]:
     groups = [scored for group in played if (scored := [episode for episode in group if not episode.failure])]
     episodes = [episode for group in groups for episode in group]
-    rewards, parts = rewards_of(episodes), sorted({name for episode in episodes for name in episode.parts})
+    rewards = rewards_of(episodes)
+    parts = sorted({name for episode in episodes for name in episode.parts})
     truncated = [[float(episode.completion.finish_reason == "length") for episode in group] for group in groups]
     return {
-        "reward/mean": fmean(rewards),
+        "reward/mean": _mean(rewards),
         "reward/std": pstdev(rewards),
         "reward/min": min(rewards),
         "reward/max": max(rewards),
         "reward/error": _standard_error(list(map(rewards_of, groups))),
         "reward/zero_variance": fmean(map(agrees, groups)),
         "reward/failed": sum(map(len, played)) - len(episodes),
-        **{f"rewards/{name}": fmean(each.parts[name] for each in episodes if name in each.parts) for name in parts},
+        **{f"rewards/{name}": _mean([each.parts[name] for each in episodes if name in each.parts]) for name in parts},
         "length/mean": fmean(len(episode.completion.ids) for episode in episodes),
         "length/turns": fmean(sum(m["role"] == "assistant" for m in episode.messages) for episode in episodes),
         "length/truncated": fmean(map(fmean, truncated)),

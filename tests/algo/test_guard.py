@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from postrain.algo.guard import examine
-from postrain.config import Config
+from postrain.algo.recipe import objective_of
+from postrain.config import Config, changed
 
 HEALTHY = {
     "reward/mean": 0.9,
@@ -22,11 +23,11 @@ HEALTHY = {
 }
 
 
-def watch(changes):
+def watch(changes, config=None):
     history, findings = [], []
     for step, change in enumerate(changes, 1):
         history.append(HEALTHY | change | {"step": step})
-        severities, found = examine(history, Config())
+        severities, found = examine(history, config or Config())
         history[-1] |= severities
         findings += found
     return history, findings
@@ -96,3 +97,33 @@ def test_harmless_drift_does_not_move_the_last_healthy_version_of_another_fault(
 def test_length_that_grows_as_the_reward_falls_is_not_blamed_on_the_reward():
     _, findings = watch([{}] * 10 + [{"length/truncated": 0.9, "reward/mean": 0.6}] * 5)
     assert [(finding.kind, *finding.overrides) for finding in findings] == [("runaway_length", "optim.lr")]
+
+
+@pytest.mark.parametrize(("kl", "blamed"), [(0.1, "algo.kl.coef"), (6.0, "optim.lr")])
+def test_the_kl_term_is_blamed_only_for_a_move_toward_the_base(kl, blamed):
+    fallen = {"reward/mean": 0.1, "grad_share/kl": 1, "kl": kl}
+    _, (finding,) = watch([{"grad_share/kl": 0.5, "kl": 0.5}] * 10 + [fallen] * 5)
+    assert list(finding.overrides) == [blamed]
+
+
+@pytest.mark.parametrize(
+    ("before", "failing", "blamed"),
+    [(0.9, 0.0, "optim.lr"), (0.0, 1.0, "algo.kl.coef")],
+)
+def test_an_overflow_is_judged_by_the_gradient_of_its_own_step(before, failing, blamed):
+    _, (finding,) = watch([{"grad_share/kl": before}] * 10 + [{"not_finite": 1, "grad_share/kl": failing}])
+    assert list(finding.overrides) == [blamed]
+
+
+def test_a_learning_rate_that_no_halving_would_mend_is_replaced():
+    _, (finding,) = watch([{}, {"not_finite": 1}], changed(Config(), {"optim.lr": 1e30}))
+    assert finding.overrides == {"optim.lr": Config().optim.lr}
+
+
+@pytest.mark.parametrize("settings", [{}, {"algo.loss": "dapo"}, {"algo.overlong_penalty": 0.0}])
+def test_the_advised_length_penalty_outweighs_what_length_earns(settings):
+    config, rewards = changed(Config(), settings), {"reward/max": 100}
+    _, (finding,) = watch([rewards] * 10 + [rewards | {"length/truncated": 0.8}] * 5, config)
+    advised = changed(config, finding.overrides)
+    assert objective_of(advised).overlong_tokens
+    assert advised.algo.overlong_penalty >= 100
