@@ -1,10 +1,13 @@
 """The kernels against plain PyTorch, as far as that needs no GPU."""
 
+import gc
 import os
 import subprocess
 import sys
 from pathlib import Path
+from types import FunctionType, ModuleType
 
+import numpy as np
 import pytest
 import torch
 
@@ -77,12 +80,31 @@ def test_lora_and_its_gradients(dtype, shared):
     check_lora("cpu", dtype, shared)
 
 
-def test_nothing_decoded_is_kept_for_the_backward_pass():
-    saved = []
+def memory_held_by(*roots):
+    """The address of each tensor and array that these objects lead to, through attributes, containers and closures."""
+    addresses, seen, waiting = set(), set(), list(roots)
+    while waiting:
+        value = waiting.pop()
+        if id(value) in seen or isinstance(value, type | ModuleType):
+            continue
+        seen.add(id(value))
+        if isinstance(value, torch.Tensor):
+            addresses.add(value.untyped_storage().data_ptr())
+        elif isinstance(value, np.ndarray):
+            addresses.add(value.ctypes.data)
+        waiting += (value.__closure__ or ()) if isinstance(value, FunctionType) else gc.get_referents(value)
+    return addresses
+
+
+@pytest.mark.parametrize("packed", [True, False])
+def test_nothing_decoded_is_kept_for_the_backward_pass(packed):
+    weight = random_weight(8, 72, 96, "cpu") if packed else torch.ones(8, 72, 96)  # a plain one is rounded for its use
+    groups = Groups(COUNTS)
+    before, saved = memory_held_by(weight, groups.spans), []
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
-        out = grouped_linear(torch.ones(250, 96, requires_grad=True), random_weight(8, 72, 96, "cpu"), Groups(COUNTS))
-    assert out.requires_grad
+        out = grouped_linear(torch.ones(250, 96, dtype=torch.bfloat16, requires_grad=True), weight, groups)
     assert saved == []
+    assert memory_held_by(vars(out.grad_fn), groups) == before  # a function's `ctx` is its output's `grad_fn`
 
 
 def interpret():
