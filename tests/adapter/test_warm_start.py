@@ -15,10 +15,13 @@ from safetensors.torch import load_file, save_file
 
 from postrain.adapter.peft import AdapterFile, save_adapter
 from postrain.errors import PostrainError
+from postrain.export.adapters import write_for_peft
+from postrain.export.stored import StoredAdapter
 from postrain.hydra_config import parse_overrides
 from postrain.warm_start import find_warm_start
 from tests.support.models import make_config, random_adapter, spec_for
 from tests.support.reference import per_expert_names, reference_for
+from tests.support.stored import STORED_RUN
 
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 SEVEN = [*ATTENTION, "gate_proj", "up_proj", "down_proj"]
@@ -296,3 +299,20 @@ def test_bad_values_are_refused_before_a_trainer_reads_them(qwen, plain, change,
     save_file(tensors, path)
     with pytest.raises(PostrainError, match=message):
         start(qwen, path.parent)
+
+
+@pytest.mark.parametrize("family", ["glm", "granite"])
+def test_an_export_for_peft_starts_a_run_at_twice_the_rank(models, tmp_path, family):
+    base = models(family, "bf16")
+    spec = spec_for(base, make_config(family))
+    adapter, stored = random_adapter(spec), StoredAdapter(tmp_path, spec, torch.float32)
+    stored.read = adapter.get
+    write_for_peft(tmp_path, stored, str(base))
+    config, advice = start_as_advised(base, tmp_path)
+    assert advice.startswith("lora.rank=8 lora.alpha=12")
+    (want,) = reference_for(base).logits([(IDS[:1], IDS[1:])], per_expert_names(spec, adapter), spec.scale)
+    assert_gives(want, base, tmp_path, config)
+
+
+def test_the_adapter_folder_of_a_stored_run_still_loads(models):
+    start(models("glm", "experts"), STORED_RUN / "adapter", lora__rank=1, lora__alpha=2.0)
