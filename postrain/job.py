@@ -41,6 +41,8 @@ class Job:
         if too_long:
             limit = config.rollout.max_prompt_tokens
             say(f"{too_long} of the next {rows} prompts exceed rollout.max_prompt_tokens={limit} and are left out.")
+        for notice in self.task.notices:
+            say(f"Warning: {notice}")
         self._recall_training()
         self._describe_held_out()
 

@@ -100,6 +100,14 @@ def test_data_may_move_and_an_edit_is_pointed_out(run, tmp_path, capsys):
     assert "the training data has changed" in capsys.readouterr().out
 
 
+def test_what_may_not_be_read_or_shown_as_it_was_meant_is_said_at_the_start(tmp_path, capsys):
+    (tmp_path / "rows.tsv").write_text('prompt\ttools\t\n1 + 1\t[{"name": "f", "parameters": {}}]\tchecked\n')
+    Job(stored_config(tmp_path / "run", f"data.train={tmp_path}/rows.tsv"))
+    printed = capsys.readouterr().out
+    assert "line 2 has 'checked' in a column without a name" in printed
+    assert "line 2: The model does not see the row's tools" in printed
+
+
 def test_a_run_is_not_finished_until_its_last_evaluation_is(run):
     assert not Job(stored_config(run.path, "run.steps=3")).finished
     run.log_evaluation(3, {"eval/reward": 0.5})

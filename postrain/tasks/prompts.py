@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from datetime import datetime
 from itertools import islice, zip_longest
 
 import numpy as np
@@ -98,13 +99,16 @@ class Prompts:
         if isinstance(prompt.answer, bytes):  # some writers of Parquet do not mark text as such
             with suppress(UnicodeDecodeError):
                 return replace(prompt, answer=prompt.answer.decode())
+        if isinstance(prompt.answer, datetime):  # as pandas stores a date
+            notice = "The answer is a timestamp, whose text includes a time of day. Store it as text to match a date."
+            return replace(prompt, notices=(*prompt.notices, notice))
         return prompt
 
     def _fits(self, prompt: Prompt) -> bool:
         limit = self._config.rollout.max_prompt_tokens
         if len(prompt.ids) > limit and self._config.data.too_long == "refuse":
             raise PostrainError(
-                f"{prompt.where} has {len(prompt.ids)} tokens, more than rollout.max_prompt_tokens={limit}. "
+                f"{prompt.where} has {len(prompt.ids)} tokens or more, above rollout.max_prompt_tokens={limit}. "
                 "Raise that, or set data.too_long=drop."
             )
         return len(prompt.ids) <= limit

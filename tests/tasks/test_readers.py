@@ -166,6 +166,11 @@ def test_an_answer_that_parquet_holds_as_bytes_is_text(task, tmp_path):
     assert task(None, name="a.parquet").prompts.draw(0, 1).prompts[0].answer == "é"
 
 
+def test_an_answer_that_is_a_timestamp_is_pointed_out(task, tmp_path):
+    pd.DataFrame({"prompt": ["a"], "answer": pd.to_datetime(["2024-01-01"])}).to_parquet(tmp_path / "a.parquet")
+    assert "row 1: The answer is a timestamp" in task(None, name="a.parquet").notices[0]
+
+
 def test_a_value_that_python_cannot_hold_is_named(tmp_path):
     pq.write_table(pa.table({"prompt": ["a"], "when": pa.array([2**62], pa.timestamp("us"))}), tmp_path / "a.parquet")
     with pytest.raises(PostrainError, match="row 1 cannot be read"):
