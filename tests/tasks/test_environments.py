@@ -223,10 +223,10 @@ def test_an_async_method_that_hangs_is_cancelled(tmp_path, monkeypatch):
     cancelled = threading.Semaphore(0)
     monkeypatch.setattr(sys, "cancelled", cancelled, raising=False)
     hang = "try: await asyncio.Event().wait()\n        finally: sys.cancelled.release()"
-    task = faulty(model, step=hang, env__timeout_s=1.0)
-    with pytest.raises(PostrainError, match=r"line 1: step took more than env\.timeout_s=1"):
-        play(task, Script([model.turn("Look.")]), count=3, timeout=1.0)
-    assert all(cancelled.acquire(timeout=10) for _ in range(2))
+    task = faulty(model, step=hang, env__timeout_s=1.0, reward__max_failures=1.0)
+    for episode in play(task, Script([model.turn("Look.")]), count=3, timeout=1.0):
+        assert cancelled.acquire(timeout=10)
+        assert "line 1: step took more than env.timeout_s=1" in episode.failure
 
 
 def test_a_reset_that_hangs_is_refused_before_the_engines_load(tmp_path):
