@@ -1,12 +1,13 @@
-"""`postrain.run` with faults: `python -m benchmarks.saboteur PLAN OVERRIDE ...`.
+"""`postrain.run` with faults: `python -m benchmarks.saboteur PLAN TASK OVERRIDE ...`.
 
-It only watches the driver's calls for the right moment. The faults are real signals, and a disk that is really full.
+It only watches the driver's calls for the right moment. The faults are real: signals, a full disk and changed files.
 """
 
 import json
 import os
 import shutil
 import signal
+import subprocess
 import sys
 import time
 from contextlib import suppress
@@ -16,6 +17,9 @@ from typing import Any
 
 import psutil
 
+from benchmarks.faulty_task import FATAL, HARMLESS, FaultyTask
+from postrain.leaving import run_and_leave
+
 # For each phase: the calls that begin its first and its second half, and about how many seconds a half takes.
 PHASES = {
     "sampling": (("generate",), ("generate",), 0.2),
@@ -24,8 +28,12 @@ PHASES = {
     "saving": (("begin_save",), ("begin_save",), 0.03),
 }
 KINDS = ("kill-driver", "kill-trainer", "kill-rollout", "freeze-trainer", "freeze-rollout", "fill-disk")
-SIGTERM = "sigterm"
+# The exit status that each signal is to give.
+SIGNALS = {"sighup": 129, "sigint": 130, "sigquit": 131, "sigterm": 75, "sigusr1": 75, "sigusr2": 75, "sigxcpu": 75}
+SUSPEND = "suspend"
+FINISHED = "The last update was that of step"
 FILLER = "filler"
+_SUSPENDED_S = 20  # longer than cluster.silence_s and reward.timeout_s
 
 
 @dataclass(frozen=True)
@@ -46,15 +54,19 @@ def write_plan(path: Path, faults: list[Fault]) -> None:
 
 
 class Saboteur:
-    def __init__(self, plan: Path) -> None:
-        self.plan, self.faults, self.struck = plan, read_plan(plan), set[int]()
+    def __init__(self, plan: Path, task: FaultyTask) -> None:
+        self.plan = plan
+        self.task = task
+        self.faults = read_plan(plan)
+        self.struck: set[int] = set()
+        self.ending = False  # further faults then wait for the next start
         self.loop: Any = None
         self.room: int | None = None
 
     def after_call(self, method: str, args: tuple[Any, ...]) -> None:
-        if self.room is not None:  # the disk stays full, and further faults wait until that has ended the run
+        if self.room is not None:  # the disk stays full
             self.fill_disk()
-        if not self.faults or self.loop is None or self.room is not None:
+        if not self.faults or self.loop is None or self.ending:
             return
         fault, loop = self.faults[0], self.loop
         *halves, seconds = PHASES[fault.phase]
@@ -69,7 +81,7 @@ class Saboteur:
         victim = side[int(fault.chance * 1000) % len(side)].place.pid
         if fault.kind.endswith(("trainer", "rollout")) and victim in self.struck:
             return
-        if fault.kind == SIGTERM and any(actor.place.pid in self.struck for actor in loop.engines.trainers):
+        if fault.kind in (*SIGNALS, *FATAL) and any(actor.place.pid in self.struck for actor in loop.engines.trainers):
             return  # nothing could be saved
         for _ in range(2000 * (method == "begin_save")):  # until the writing has begun
             if any(loop.folder.path.glob(f"checkpoints/*step_{step:06d}*")):
@@ -79,15 +91,22 @@ class Saboteur:
         print(f"Fault: {fault.kind} in {fault.phase}, step {step}", flush=True)
         self.faults.pop(0)
         write_plan(self.plan, self.faults)
+        self.ending = fault.kind in (*SIGNALS, *FATAL, "fill-disk")
         self.strike(fault, victim)
 
     def strike(self, fault: Fault, victim: int) -> None:
+        everyone = [psutil.Process(), *psutil.Process().children(recursive=True)]
         if fault.kind == "kill-driver":
             os.kill(os.getpid(), signal.SIGKILL)
-        elif fault.kind == SIGTERM:  # to every process, as a scheduler does
-            for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+        elif fault.kind in SIGNALS:  # to every process, as a scheduler does
+            for process in everyone:
                 with suppress(psutil.NoSuchProcess):
-                    process.terminate()
+                    process.send_signal(signal.Signals[fault.kind.upper()])
+        elif fault.kind == SUSPEND:
+            script = f'kill -STOP "$@"; sleep {_SUSPENDED_S}; kill -CONT "$@"; true'
+            subprocess.run(["sh", "-c", script, "sh", *(str(process.pid) for process in everyone)], check=True)
+        elif fault.kind in (*FATAL, *HARMLESS):
+            self.task.strike(fault.kind)
         elif fault.kind == "fill-disk":
             # A save gets room for a part of its four copies of the adapter, so that it fails at any of its files.
             spec = self.loop.engines.spec
@@ -108,7 +127,8 @@ def main() -> None:
     from postrain.cluster import engines
     from postrain.loop import Loop
 
-    saboteur, start, train = Saboteur(Path(sys.argv.pop(1))), engines.start, Loop.train
+    saboteur = Saboteur(Path(sys.argv.pop(1)), FaultyTask(Path(sys.argv.pop(1))))
+    start, train = engines.start, Loop.train
 
     def watched_start(actors: Any, method: str, *args: Any) -> Any:
         calls = start(actors, method, *args)
@@ -120,8 +140,12 @@ def main() -> None:
         return train(loop)
 
     engines.start, Loop.train = watched_start, watched_train
-    run.main()
+    try:
+        run.main()
+    finally:
+        if saboteur.loop:
+            print(FINISHED, saboteur.loop.progress.step, flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    run_and_leave(main)

@@ -138,14 +138,14 @@ def test_a_trainer_amid_a_step_is_not_saved_as_the_step_before(train, tmp_path, 
 
 @pytest.mark.parametrize("every", [0, 1])
 def test_the_advice_after_a_ruinous_update_works(train, undisturbed, tmp_path, every):
-    saving = (f"checkpoint.every={every}", "checkpoint.keep=1")
-    train(tmp_path, "run.steps=2", *saving)
+    saving = f"checkpoint.every={every}"
+    train(tmp_path, "run.steps=2", saving)
     sound = (tmp_path / ADAPTER).read_bytes()
     with pytest.raises(PostrainError, match=r"adapter of step 3(.|\n)*a lower optim.lr goes on from step 2\.$"):
-        train(tmp_path, "optim.lr=1e30", "run.steps=5", "eval.every=0", *saving)
+        train(tmp_path, "optim.lr=1e30", "run.steps=5", "eval.every=0", saving)
     assert (tmp_path / ADAPTER).read_bytes() == sound
     assert list(tmp_path.glob("checkpoints/diverged_step_000003_*"))
-    train(tmp_path, *saving)
+    train(tmp_path, saving)
     assert_same_end(tmp_path, undisturbed)
 
 

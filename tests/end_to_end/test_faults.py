@@ -11,7 +11,10 @@ from tests.support.commands import command, lines
 from tests.support.stored import FORMAT_1, STORED_JOB, STORED_RUN
 from tests.test_trust import Touches
 
-FAULTS = "kill-rollout:sampling,fill-disk:saving,freeze-rollout:sync,kill-trainer:training,kill-driver:saving"
+FAULTS = (
+    "kill-rollout:sampling,reward-edited:sync,fill-disk:saving,freeze-rollout:sync,sighup:training,"
+    "kill-trainer:training,kill-driver:saving"
+)
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +31,7 @@ def campaign(tmp_path_factory):
 
 def test_a_run_with_faults_ends_bit_for_bit_as_one_without(campaign):
     root, output = campaign
-    assert "After 5 faults" in output
+    assert "After 7 faults" in output
     first, second = (root / f"runs/{name}/adapter/adapter_model.safetensors" for name in ("undisturbed", "run_0"))
     assert first.read_bytes() == second.read_bytes() != (STORED_RUN / "adapter" / first.name).read_bytes()
 
@@ -42,6 +45,7 @@ def test_each_message_names_the_actor_and_the_cause(campaign):
 def test_a_checkpoint_of_format_1_goes_on_as_its_run_did(campaign):
     resumed = lines(campaign[0] / "runs/undisturbed/metrics.jsonl")
     assert resumed[:2] == lines(STORED_RUN / "metrics.jsonl")
-    for got, wanted in zip(resumed[2:], lines(FORMAT_1 / "next_steps.jsonl"), strict=False):
+    next_steps = lines(FORMAT_1 / "next_steps.jsonl")
+    for got, wanted in zip(resumed[2 : 2 + len(next_steps)], next_steps, strict=True):
         assert {key: got[key] for key in wanted} == pytest.approx(wanted, rel=1e-4)
     assert not (campaign[0] / "ran").exists()
