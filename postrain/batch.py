@@ -140,6 +140,8 @@ def _record(episode: Episode, advantage: float | None) -> dict[str, Any]:
     }
     if completion.mask is not None:
         record |= {"messages": episode.messages, "mask": list(map(int, completion.mask))}
+    if completion.replaced:
+        record["sampled_ids"] = completion.labels
     if isinstance(episode, ScoredEpisode) and episode.info:
         record["info"] = episode.info
     return record | ({"failure": episode.failure} if episode.failure else {})

@@ -123,7 +123,7 @@ def _exact(value: Any) -> Any:
     """Replaces each decimal with the fraction that it stands for."""
     import sympy
 
-    fractions = {each: sympy.Rational(str(each)) for each in value.atoms(sympy.Float)}
+    fractions = {each: sympy.Rational(*Decimal(str(each)).as_integer_ratio()) for each in value.atoms(sympy.Float)}
     if not fractions:
         return value
     with sympy.evaluate(False):
@@ -153,7 +153,7 @@ def _equal(gold: Any, said: Any) -> bool:
         return verify(gold, said, float_rounding=max(places), numeric_precision=50)
 
     limited = timeout(_LIMIT_S)
-    if verify(_exact(gold), _exact(said)):
+    if verify(_exact(gold), limited(_exact)(said)):
         if any(value.has(sympy.UnevaluatedExpr) for value in values):  # 50% may stand for 50
             return True
         gap = limited(lambda: sympy.Add(_exact(values[0]), -_exact(values[1]), evaluate=False).evalf(30))()
@@ -189,7 +189,7 @@ def _judge(text: str, right: str) -> bool | None:
         try:
             if any(_equal(one, other) for one in gold for said in readings for other in said):
                 return True
-        except TimeoutException:
+        except (TimeoutException, ArithmeticError):  # the model wrote a number that is too large to work out
             return False
     return False if readable else None
 

@@ -79,6 +79,7 @@ def test_a_value_is_the_same_in_every_spelling_and_no_other_is(said, right, wron
 
 def test_answers_without_a_box_are_read_too():
     assert math(["The answer is 5e-05.", "It is 5 x 10^-5", "5"], [0.00005] * 3) == [1, 1, 0]
+    assert math(["1." + "3" * 5000, r"\boxed{5"], [5] * 2) == [0, 0]
     texts = ["Yes.", "Yes, as 2 is even.", "No. Wait. The answer is **yes**.", "Yes or no", r"\boxed{\text{yes or no}}"]
     assert math(texts, ["Yes"] * 5) == [1, 1, 1, 0, 0]
     assert math(texts, ["No"] * 5) == [0] * 5
