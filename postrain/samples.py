@@ -33,6 +33,13 @@ class Completion:
     routes: np.ndarray | None = field(default=None, compare=False, repr=False)
     # False for the tokens that an environment added. They are context only, and have no entry in `logprobs`.
     mask: list[bool] | None = None
+    # By position in `ids`: the stop tokens that were sampled where the context has the chat template's own instead
+    replaced: dict[int, int] = field(default_factory=dict)
+
+    @property
+    def labels(self) -> list[int]:
+        """The tokens that were sampled, one for each of `logprobs`."""
+        return [self.replaced.get(i, self.ids[i]) for i in self.sampled]
 
     @property
     def sampled(self) -> Sequence[int]:

@@ -94,9 +94,9 @@ class Conversation:
             routes = np.concatenate([before.routes, routes[len(before.routes) :]])
         self._starts_in_reasoning = self._tokenizer.opens_reasoning(self._prompt.ids + before.ids)
         mask = [*(before.mask or ()), *[True] * len(turn.ids)]
-        self._completion = replace(
-            turn, ids=before.ids + turn.ids, logprobs=before.logprobs + turn.logprobs, routes=routes, mask=mask
-        )
+        ids = before.ids + turn.ids
+        logprobs = before.logprobs + turn.logprobs
+        self._completion = replace(turn, ids=ids, logprobs=logprobs, routes=routes, mask=mask, replaced=before.replaced)
         self._turn = turn
         self._messages.append({"role": "assistant", "content": self._tokenizer.decode(turn)})
         self._turns += 1
@@ -147,14 +147,13 @@ class Conversation:
         if len(ids) > self.room or self._turns >= self._config.env.max_turns:
             self._completion = replace(before, finish_reason="length")
             return False
-        # `ids` begin in the stop token's place. If the template has another token there, that one was not sampled, so
-        # it is context only. The routes end just before it, and the next turn brings its own.
-        kept = ids[0] == stop
+        # `ids` begin in the stop token's place. If the template has another token there, that is the context, and the
+        # sampled one stays the label. The routes end just before it, and the next turn brings its own.
         self._completion = replace(
             before,
             ids=before.ids[:-1] + ids,
-            logprobs=before.logprobs if kept else before.logprobs[:-1],
-            mask=[*(before.mask or ())[:-1], kept, *[False] * (len(ids) - 1)],
+            mask=[*(before.mask or ()), *[False] * (len(ids) - 1)],
+            replaced=before.replaced | ({} if ids[0] == stop else {len(before.ids) - 1: stop}),
         )
         self._messages += messages
         return True

@@ -154,7 +154,7 @@ def build_pack(samples: Sequence[Sample], trees: list[Tree], share: bool, multip
             if len(tree) > 1:
                 add(sample, prompt, len(sample) - 1, trunk)
             positions += [start + i - 1 if i else prompt_end - 1 for i in sample.completion.sampled]
-            labels += [sample.completion.ids[i] for i in sample.completion.sampled]
+            labels += sample.completion.labels
     real_tokens = len(ids)
     if padding := -real_tokens % multiple if trees else multiple:
         ids += [0] * padding

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from postrain.errors import PostrainError
-from postrain.samples import Decoding
+from postrain.samples import Decoding, Sample
 from postrain.turns import converse
 from tests.tasks.chat_forms import DEEPSEEK, FORMS, GLM, GRANITE, QWEN, Chat, said
 
@@ -84,18 +84,22 @@ def test_the_context_is_the_templates_whichever_stop_token_is_sampled(tmp_path, 
         completion = episode.completion
         assert episode.prompt.ids + completion.ids == script.contexts[2] + script.turns[2].ids
         assert list(completion.routes) == episode.prompt.ids + completion.ids[:-1]
-        assert [-completion.ids[i] for i in completion.sampled] == completion.logprobs
+        assert [-token for token in completion.labels] == completion.logprobs
 
 
-def test_a_stop_token_is_trained_on_where_the_context_keeps_it(tmp_path):
+def test_the_trainer_predicts_the_sampled_stop_token_and_reads_the_templates(tmp_path):
+    from postrain.trainer.packing import build_pack
+
     model = Chat(tmp_path, GLM)
     task = model.task([{"messages": ASK, "replies": ["20"]}], REPLAY)
     _, user, observation = model.stops
-    for stop, kept in ((observation, [observation]), (user, [])):
-        first = model.turn("Hm.</think>Look.", stop)
-        last = model.turn("So.</think>20", user)
-        (episode,) = play(task, Script([first, last]))
-        assert [episode.completion.ids[i] for i in episode.completion.sampled] == first.ids[:-1] + kept + last.ids
+    first = model.turn("Hm.</think>Look.", user)
+    last = model.turn("So.</think>20", user)
+    (episode,) = play(task, Script([first, last]))
+    pack = build_pack([Sample(episode.prompt.ids, episode.completion, 1.0)], [[0]], False, 1, "cpu")
+    assert pack.labels.tolist() == first.ids + last.ids
+    place = pack.positions[len(first.ids) - 1]
+    assert pack.input_ids[0, place : place + 2].tolist() == [first.ids[-2], observation]
 
 
 def test_sampled_tokens_stay_as_they_were_sampled(tmp_path):
