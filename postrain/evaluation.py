@@ -4,6 +4,7 @@ import os
 import tempfile
 import uuid
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +12,15 @@ from postrain.algo.estimates import mean_reward, pass_at
 from postrain.batch import Collector
 from postrain.config import Config, changed, listed, value_of
 from postrain.errors import PostrainError
-from postrain.hydra_config import parse_overrides, saved_config
+from postrain.hydra_config import checked, saved_config
 from postrain.job import Job
+from postrain.overrides import parse_overrides
 from postrain.session import Session
+from postrain.tasks.reward_arguments import TrainerState, trainer_state
 from postrain.tasks.summary import rewards_of
 from postrain.tasks.user_code import has_run
 from postrain.tracking.console import say
 from postrain.tracking.run_folder import run_and_checkpoint
-from postrain.validation import validate
 
 
 def config_of_run(path: Path, overrides: Sequence[str]) -> Config:
@@ -69,7 +71,7 @@ def _estimates(rows: Sequence[tuple[bytes, list[float]]], samples: int, threshol
 
 def evaluate(session: Session, config: Config, samples: int | None, threshold: float) -> dict[str, Any]:
     """Of the adapter that `lora.init_from` names, or else of the base. A sample passes with `threshold` or more."""
-    validate(config)
+    config = checked(config)
     samples = config.rollout.group_size if samples is None else samples
     if samples < 1:
         raise PostrainError("--samples must be at least 1.")
@@ -77,6 +79,15 @@ def evaluate(session: Session, config: Config, samples: int | None, threshold: f
     temperature = config.eval.temperature or (config.rollout.temperature if samples > 1 else 0.0)
     folder = _own_folder(Path(config.run.dir).expanduser().absolute())
     job = Job(changed(config, {"run.dir": str(folder), "run.steps": 0}))
+    manifest = job.warm_start.manifest if job.warm_start else None
+    state = trainer_state(config, manifest.progress.step if manifest else 0)
+    with closing(job.task.reward):
+        return _evaluate(session, job, state, samples, temperature, threshold)
+
+
+def _evaluate(
+    session: Session, job: Job, state: TrainerState, samples: int, temperature: float, threshold: float
+) -> dict[str, Any]:
     if not (prompts := job.task.prompts.held_out):
         raise PostrainError("There is nothing to evaluate on. Set data.eval, and eval.size to the number of prompts.")
     engines = session.load(job).engines
@@ -84,7 +95,7 @@ def evaluate(session: Session, config: Config, samples: int | None, threshold: f
     if job.warm_start:
         engines.on_trainers("warm_start", job.warm_start.folder)
     engines.sync(0)
-    groups = Collector(job.config, job.task, engines).play(prompts, samples, temperature, "eval", {})
+    groups = Collector(job.config, job.task, engines).play(prompts, samples, temperature, "eval", {}, state)
     keys = job.task.prompts.held_out_keys.keys
     rows = list(zip(keys, map(rewards_of, groups), strict=True))
     if (estimates := _estimates(rows, samples, threshold)) is None:
@@ -92,7 +103,7 @@ def evaluate(session: Session, config: Config, samples: int | None, threshold: f
     seen = job.held_out_trained_on()
     unseen = [row for row, was_seen in zip(rows, seen, strict=True) if not was_seen] if seen else []
     return {
-        "adapter": config.lora.init_from,
+        "adapter": job.config.lora.init_from,
         "prompts": len(prompts),
         "distinct_prompts": len(set(keys)),
         "trained_on": None if seen is None else sum(seen),

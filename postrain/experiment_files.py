@@ -26,6 +26,7 @@ def _settings(path: Path, text: str) -> DictConfig:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         advice = " Indent with spaces, not tabs." if r"'\t'" in str(error.problem) else ""
+        advice += " The file has no-break spaces, which YAML takes for letters." if "\xa0" in text else ""
         raise PostrainError(f"{path}{line} is not valid YAML: {error.problem}.{advice}") from None
     except (yaml.YAMLError, OmegaConfBaseException) as error:
         raise PostrainError(f"{path} is not a valid config: {first_line(error)}") from None

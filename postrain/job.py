@@ -99,7 +99,7 @@ class Job:
         return self.resume is not None and step >= self.config.run.steps and not self.folder.awaits_evaluation(step)
 
     def _require_fit(self) -> None:
-        if (origin := self.resume or self.warm_start) and origin.manifest:
+        if (origin := self.resume) and origin.manifest:
             self.model.spec.require_settings(origin.manifest.lora, origin.folder)
             if (seed := self.progress.seed) != self.config.run.seed:
                 raise PostrainError(

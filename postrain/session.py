@@ -91,7 +91,9 @@ class Session:
             if config.run.rehearsal:  # it always starts afresh
                 for checkpoint in folder.checkpoints().values():
                     remove_checkpoint(checkpoint)
-            self._train(Job(config))
+            job = Job(config)
+            with closing(job.task.reward):
+                self._train(job)
 
     def _train(self, job: Job) -> None:
         if job.finished:

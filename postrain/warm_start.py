@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from postrain.adapter.options import PeftOptions
@@ -26,7 +25,7 @@ def find_warm_start(config: Config, spec: AdapterSpec) -> Origin | None:
         manifest = read_manifest(folder)
         spec.require_start(manifest.lora, folder)
         _name_fresh_targets(spec, manifest.lora["targets"], folder)
-        return Origin(folder, replace(manifest, lora=spec.settings()))  # with the fresh targets, it has the run's
+        return Origin(folder, manifest)
     if checkpoints := RunFolder(folder).checkpoints():
         raise PostrainError(f"lora.init_from names a whole run. Name a checkpoint: {checkpoints[max(checkpoints)]}")
     adapter = AdapterFile(folder, spec)

@@ -69,6 +69,7 @@ def test_an_experiment_may_build_on_another(tmp_path):
     [
         (EXPERIMENT.replace("  lr", "\tlr"), r"mine.yaml, line 7 .* not tabs"),
         (EXPERIMENT + "model:\n  dtype: float32\n", "mine.yaml, line 8 .*duplicate key model"),
+        (EXPERIMENT + "run:\n  name:\xa0mine\n  steps: 3\n", "no-break spaces"),
         (EXPERIMENT.encode("utf-16"), "mine.yaml is not UTF-8"),
         ("- model\n", "mine.yaml must hold settings by name"),
         ("7\n", "mine.yaml must hold settings by name"),

@@ -45,10 +45,15 @@ def has_path(row: Mapping[str, Any], path: str) -> bool:
     return _at_path(row, path) is not _ABSENT
 
 
+def is_nan_at(row: Mapping[str, Any], path: str | None) -> bool:
+    value = _at_path(row, path) if path else None
+    return isinstance(value, float) and math.isnan(value)
+
+
 def answer_at(row: Mapping[str, Any], path: str | None) -> Any:
     """Returns None for a missing answer, which pandas stores as NaN."""
     answer = _at_path(row, path) if path else None
-    return None if answer is _ABSENT or (isinstance(answer, float) and math.isnan(answer)) else answer
+    return None if answer is _ABSENT or is_nan_at(row, path) else answer
 
 
 def check_nesting(row: Any, where: str) -> None:

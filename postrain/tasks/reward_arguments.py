@@ -154,6 +154,10 @@ class Binding:
             )
         if self._needs_answer():
             self._check_answer(prompt)
+        if prompt.answer_is_nan and {"answer", "ground_truth", "ground_truths"} & set(self.signature.required):
+            raise PostrainError(
+                f"{prompt.where} has NaN as the answer that reward.fn={name} needs. Mend the row, or write null there."
+            )
         if name == "reasoning_gym":
             if not isinstance(about := row.get("metadata"), dict) or "source_dataset" not in about:
                 raise PostrainError(f"{prompt.where} is not from reasoning-gym, as reward.fn={name} needs.")

@@ -35,6 +35,7 @@ class Prompt:
     source: str = ""
     template_args: dict[str, Any] = field(default_factory=dict)  # the row's own, such as its tools
     notices: tuple[str, ...] = ()  # about input that the model does not see, although that is no error
+    answer_is_nan: bool = False
 
     def row(self, own_answer: bool) -> dict[str, Any]:
         """The columns with `answer`. One that has this name already stays as it is, unless `own_answer`."""
@@ -120,12 +121,14 @@ def read_prompt(source: Source, index: int, config: Config, tokenizer: Tokenizer
     if tools and "tools" not in tokenizer.template.variables and tools_are_described(tools, content):
         del arguments["tools"]
 
+    answer_path = config.reward.answer_column or _answer_column(source, row)
     return Prompt(
         content=content,
         ids=tokenizer.encode(content, where, arguments, config.rollout.max_prompt_tokens),
         columns={name: row.get(name) for name in source.columns if name != column},
         where=where,
-        answer=columns.answer_at(row, config.reward.answer_column or _answer_column(source, row)),
+        answer=columns.answer_at(row, answer_path),
+        answer_is_nan=columns.is_nan_at(row, answer_path),
         source=source.name,
         template_args=arguments,
         notices=tuple(notices),

@@ -62,13 +62,13 @@ def assert_same_end(run, undisturbed):
 
 
 def test_in_bfloat16_the_reward_rises_and_the_sampler_serves_the_saved_adapter(train, tmp_path):
-    train(tmp_path, "run.steps=8")
+    train(tmp_path, "run.steps=11", "eval.every=0")
     adapter = load_file(tmp_path / ADAPTER)
-    train(tmp_path, "run.steps=9")
+    train(tmp_path, "run.steps=12", "eval.every=0")
     _, *steps = lines(tmp_path / "metrics.jsonl")
     assert steps[-1]["reward/mean"] > steps[0]["reward/mean"] + 0.2
     assert 0 < max(line["mismatch/abs"] for line in steps) < 0.15
-    samples = lines(tmp_path / "samples/step_000009.jsonl")[::4]
+    samples = lines(tmp_path / "samples/step_000012.jsonl")[::4]
     pairs = [(sample["prompt_ids"], sample["completion_ids"]) for sample in samples]
     sampled = torch.tensor([value for sample in samples for value in sample["logprobs"]])
     reference = reference_for(store.locate("tiny-glm"))

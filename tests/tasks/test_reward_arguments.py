@@ -86,3 +86,15 @@ def score(data_sources, solution_strs, ground_truths, extra_infos):
 def test_an_argument_that_postrain_cannot_give_is_refused_by_name(task, source, message):
     with pytest.raises(PostrainError, match=message):
         task(reward=source, env__cls="examples/calculator.py:Calculator")
+
+
+@pytest.mark.parametrize(
+    ("row", "parameters"),
+    [
+        ('"answer": NaN', "completions, answer"),
+        ('"reward_model": {"ground_truth": NaN}', "solution_str, ground_truth"),
+    ],
+)
+def test_an_answer_of_nan_reaches_no_function_that_needs_an_answer(task, row, parameters):
+    with pytest.raises(PostrainError, match="line 1 has NaN as the answer"):
+        task(f'{{"prompt": "a", {row}}}\n', reward=f"def score({parameters}): ...", reward__workers=1)
