@@ -101,6 +101,22 @@ def test_a_kl_penalty_in_the_reward_is_the_whole_gradient_where_rewards_agree(ru
     (line,) = lines(run / "metrics.jsonl")
     assert line["grad_share/kl"] == pytest.approx(1)
     assert line["kl"] > 0.1
+    group = lines(run / "samples/step_000001.jsonl")[:8]
+    base = reference_for(store.locate("tiny-glm")).logprobs([(s["prompt_ids"], s["completion_ids"]) for s in group])
+    strayed = torch.tensor([sum(s["logprobs"]) - each.sum().item() for s, each in zip(group, base, strict=True)])
+    want = (strayed.mean() - strayed) / strayed.std()
+    assert [sample["advantage"] for sample in group] == pytest.approx(want.tolist(), abs=0.05)
+
+
+def test_rewards_that_turn_huge_stop_the_run_with_advice_that_lets_it_finish(runs):
+    settings = {"guard__action": "warn", "guard__tries": 1, "algo__kl__coef": 0.1}
+    runs("overflow", "late", run__steps=1, reward__fn="digit_share", **settings)
+    (warning, stop), run = runs("overflow", "late", run__steps=4, **settings)
+    assert (warning.step, stop.step, stop.action) == (2, 3, "stop")
+    assert "reward's scale" in stop.cause
+    events, _ = runs("overflow", "late", run__steps=4, **settings | {"guard__action": "rollback"})
+    assert [event.overrides for event in events if event.action == "rollback"] == [{"algo.scale_advantages": True}]
+    assert [line["updates"] for line in lines(run / "metrics.jsonl")] == [1, 2, 3, 4]
 
 
 @pytest.mark.parametrize("bound", [1, 2])
