@@ -18,7 +18,7 @@ class PolicyDiverged(PostrainError):
     def __str__(self) -> str:
         fault = "The sampler computed a logprob that is not finite"
         if self.version > 0:
-            return f"{fault} with the adapter of step {self.version}. Most likely optim.lr is too high."
+            return f"{fault} with the adapter of step {self.version}."
         return f"{fault} before any update. Check the weights in model.path, and in lora.init_from if that is set."
 
 

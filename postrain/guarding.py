@@ -1,6 +1,5 @@
 """Acts on what the guard finds, and knows which checkpoints a rollback could need."""
 
-import shlex
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NoReturn
@@ -13,9 +12,22 @@ from postrain.tracking.console import say
 from postrain.tracking.events import Event, read_events, write_events
 from postrain.tracking.run_folder import RunFolder
 
+_POSTPONED = "postponed"
+
 
 class GuardStop(PostrainError):
     """The run ends, and its engines are sound."""
+
+
+def has_open_alarm(config: Config, events: list[Event], step: int) -> bool:
+    """Whether a run that is saved at `step` has a postponed alarm, or a stop that a resume must not pass over."""
+    if not events or events[-1].step != step or events[-1].action not in ("stop", _POSTPONED):
+        return False
+    guard = config.guard
+    if events[-1].action == _POSTPONED or (step >= config.run.steps and guard.action != "warn"):
+        return True
+    rollbacks = sum(event.rolled_back_to is not None for event in events)
+    return guard.action == "rollback" and bool(events[-1].overrides) and rollbacks < guard.tries
 
 
 class Guard:
@@ -36,8 +48,6 @@ class Guard:
         """Adds the severities to `metrics`."""
         repeat = step == self._start + 1  # the user may have resumed with another guard.action
         severities, findings = examine([*self.history, {"step": step, **metrics}], self.config, repeat)
-        if repeat and self.config.guard.action == "rollback" and self._was_stopped:
-            findings = self._standing_findings() or findings  # the stop promised this, whatever one more step shows
         metrics |= severities
         self.history.append({"step": step, **metrics})
         return findings
@@ -46,9 +56,19 @@ class Guard:
         """All alarms of the last step in the history, also those that were raised before."""
         return examine(self.history, self.config, repeat=True)[1]
 
-    @property
-    def _was_stopped(self) -> bool:
-        return any(event.action == "stop" and event.step == self._start for event in self.events[-1:])
+    def postpone(self, findings: list[Finding]) -> None:
+        """Records the alarms of a step after which the run ends for another reason, for its resume to act on."""
+        for finding in findings:
+            say(str(finding))
+            self._record(Event(**asdict(finding), action="warn" if self.config.guard.action == "warn" else _POSTPONED))
+
+    def resume(self) -> Event | None:
+        """Acts on an alarm that is open, before the weights that it is about have to sample."""
+        if not has_open_alarm(self.config, self.events, self._start):
+            return None
+        self.events = [event for event in self.events if event.action != _POSTPONED]
+        write_events(self.folder.events, self.events)
+        return self.act(self._standing_findings())
 
     @property
     def _rollbacks(self) -> list[int]:
@@ -97,17 +117,14 @@ class Guard:
 
     def _way_on(self, finding: Finding) -> str:
         """Says how to resume a run that is saved as it was when the guard stopped it."""
-        where = shlex.quote(f"run.dir={self.config.run.dir}")
         if not finding.overrides:
-            return f"No setting cures that. To go on all the same, resume {where} with guard.action=warn"
+            return "No setting cures that. To go on all the same, resume with guard.action=warn"
         settings: dict[str, Any] = {"guard.action": "rollback"}
         if len(self._rollbacks) >= self.config.guard.tries:
             settings["guard.tries"] = len(self._rollbacks) + 1
-        if finding.step >= self.config.run.steps:  # the guard acts only after a step
-            settings["run.steps"] = finding.step + 1
         return (
             f"A rollback would return to before the signs, and set {as_overrides(finding.overrides)}\n"
-            f"For that, resume {where} with {as_overrides(settings)}"
+            f"For that, resume with {as_overrides(settings)}"
         )
 
     def _roll_back(self, finding: Finding) -> Event:

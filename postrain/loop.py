@@ -14,7 +14,7 @@ from postrain.cluster.faults import ActorLost
 from postrain.config import as_overrides
 from postrain.credit import compute_advantages
 from postrain.deadline import Deadline
-from postrain.ending import last_words
+from postrain.ending import DIVERGED, last_sound_version, last_words
 from postrain.errors import PolicyDiverged, PostrainError, first_line
 from postrain.guarding import Guard
 from postrain.job import Job
@@ -94,14 +94,18 @@ class Loop:
 
     def train(self) -> Event | None:
         """Trains up to the last step or a rollback. A signal and the job's end raise `CancelledError`."""
+        if rollback := self.guard.resume():
+            return rollback
         with closing(Rollouts(self.collector, self.recovery, self.progress)) as self.rollouts:
             self.evaluate_start()
             while (step := self.progress.step + 1) <= self.config.run.steps:
                 metrics = self.update(step)
                 try:
                     self.sync_and_evaluate(metrics)
-                finally:  # with its update the step is finished, and a checkpoint of it needs its line
-                    findings = self.log(step, metrics)
+                except Exception:  # with its update the step is finished, and a checkpoint of it needs its line
+                    self.guard.postpone(self.log(step, metrics))
+                    raise
+                findings = self.log(step, metrics)
                 self.checkpointer.finish(wait=bool(findings or metrics["not_finite"]))  # the guard may need that one
                 if rollback := self.guard.act(findings):
                     return rollback
@@ -205,17 +209,26 @@ class Loop:
                 end = signals.out_of_time(self.deadline.missed)
         elif failure and str(failure) != str(cause):
             end.add_note(f"Step {self.progress.step} could not be saved: {first_line(failure)}")
-        if isinstance(cause, PolicyDiverged) and cause.version > 0:
-            self.go_back_before(cause)
-        if words := last_words(self.job, cause, self.in_sweep):
+        went_back = isinstance(cause, PolicyDiverged) and self.go_back_before(cause)
+        if words := last_words(self.job, cause, went_back, self.in_sweep):
             end.add_note(words)
         if end is not cause:
             raise end from None
 
-    def go_back_before(self, divergence: PolicyDiverged) -> None:
-        """Keeps a resume, and whoever serves the run's adapter, from the weights that have diverged."""
-        for path in self.folder.set_aside("diverged", after=divergence.version - 1):
-            divergence.add_note(f"A checkpoint that has this update is set aside, as {path}")
-        self.job.find_start()
-        self.load_adapter()
-        self.engines.write_adapter(self.folder.adapter)
+    def go_back_before(self, divergence: PolicyDiverged) -> bool:
+        """Keeps a resume, and whoever serves the run's adapter, from the weights that an update has ruined, if any."""
+        sound = last_sound_version(self.job)
+        if divergence.version <= sound:
+            if divergence.version > 0:
+                divergence.add_note("That adapter has given finite ones before, so the sampler's GPU may be at fault.")
+            return False
+        divergence.add_note("Most likely optim.lr is too high.")
+        for path in self.folder.set_aside(DIVERGED, after=sound):
+            divergence.add_note(f"A checkpoint that may have the bad update is set aside, as {path}")
+        try:
+            self.job.find_start()
+            self.load_adapter()
+            self.engines.write_adapter(self.folder.adapter)
+        except PostrainError as failure:
+            divergence.add_note(f"Do not serve {self.folder.adapter}, which was not replaced: {first_line(failure)}")
+        return True

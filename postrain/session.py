@@ -6,7 +6,7 @@ from typing import Any, Self
 from postrain.cluster.faults import ActorCrashed, ActorLost, given_up
 from postrain.config import Config, flattened
 from postrain.deadline import Deadline
-from postrain.guarding import GuardStop
+from postrain.guarding import GuardStop, has_open_alarm
 from postrain.hydra_config import checked
 from postrain.job import Job
 from postrain.launch import Loaded, launched
@@ -14,6 +14,7 @@ from postrain.loop import Loop
 from postrain.resume import changes_since
 from postrain.tracking.checkpoints import remove_checkpoint
 from postrain.tracking.console import say
+from postrain.tracking.events import read_events
 from postrain.tracking.run_folder import folder_of
 from postrain.tracking.wandb_log import WandbLog
 
@@ -96,7 +97,7 @@ class Session:
                 self._train(job)
 
     def _train(self, job: Job) -> None:
-        if job.finished:
+        if job.finished and not has_open_alarm(job.config, read_events(job.folder.events), job.progress.step):
             say(f"{job.folder.path} is at step {job.progress.step} already. Raise run.steps to go on.")
             return
         self._deadline.recall(_comparable_steps(job))

@@ -19,6 +19,8 @@ def go_on(path, changes, action="rollback", **settings):
     config, folder = changed(Config(), {"guard.action": action, "checkpoint.keep": 1} | settings), RunFolder(path)
     folder.begin(config, start := max(folder.checkpoints(), default=0))
     guard = Guard(config, folder, start)
+    if event := guard.resume():
+        return event
     for step, change in enumerate(changes, start + 1):
         findings = guard.observe(step, metrics := HEALTHY | {"not_finite": 0} | change)
         folder.log_metrics(step, metrics)
@@ -65,9 +67,7 @@ def advice_at_the_stop(path, changes, **settings):
     folder = RunFolder(path)
     folder.checkpoint(folder.read_metrics()[-1]["step"]).mkdir(parents=True)
     pairs = [word.split("=") for word in shlex.split(str(stop.value).splitlines()[-1]) if "=" in word]
-    advice = {key: yaml.safe_load(value) for key, value in pairs}
-    assert advice.pop("run.dir") == str(path)
-    return advice
+    return {key: yaml.safe_load(value) for key, value in pairs}
 
 
 @pytest.mark.parametrize(
@@ -80,12 +80,11 @@ def advice_at_the_stop(path, changes, **settings):
         ([BROKEN], {"guard.action": "rollback", "guard.tries": 0}),
     ],
 )
-def test_the_advice_at_a_stop_undoes_the_collapse_even_if_the_next_step_looks_healthy(tmp_path, changes, settings):
+def test_the_advice_at_a_stop_undoes_the_collapse_before_another_step(tmp_path, changes, settings):
     path = tmp_path / "my run"
     settings = settings | {"run.dir": str(path)}
     settings |= advice_at_the_stop(path, [{}] * 15 + changes, **settings)
-    assert settings.get("run.steps", 100) > max(RunFolder(path).checkpoints())
-    event = go_on(path, [{"reward/mean": 2}], **settings)
+    event = go_on(path, [], **settings)
     assert (event.rolled_back_to, event.overrides) == (10, {"optim.lr": 5e-6})
 
 
@@ -93,3 +92,20 @@ def test_the_advice_at_a_stop_without_a_cure_lets_the_run_go_on(tmp_path):
     settings = {"guard.action": "stop", "algo.importance.mode": "truncate", "run.dir": str(tmp_path)}
     settings |= advice_at_the_stop(tmp_path, [{}] * 15 + [{"mismatch/abs": 0.3}] * 4, **settings)
     assert go_on(tmp_path, [{"mismatch/abs": 0.3}] * 5, **settings) is None
+
+
+def test_a_run_that_was_stopped_at_its_last_step_does_not_count_as_finished(tmp_path):
+    settings = {"guard.action": "stop", "run.steps": 16}
+    advice_at_the_stop(tmp_path, [{}] * 15 + [BROKEN], **settings)
+    with pytest.raises(GuardStop):
+        go_on(tmp_path, [], **settings)
+
+
+def test_an_alarm_that_a_signal_came_before_is_acted_on_by_the_resume(tmp_path):
+    go_on(tmp_path, [{}] * 15)
+    guard = Guard(changed(Config(), {"guard.action": "rollback"}), folder := RunFolder(tmp_path), 15)
+    guard.postpone(guard.observe(16, metrics := HEALTHY | BROKEN))
+    folder.log_metrics(16, metrics)
+    folder.checkpoint(16).mkdir()
+    assert go_on(tmp_path, []).rolled_back_to == 10
+    assert go_on(tmp_path, [{}] * 10) is None

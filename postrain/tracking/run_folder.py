@@ -100,6 +100,10 @@ class RunFolder:
         later = [path for step, path in self.checkpoints().items() if step > after]
         return [path.rename(path.with_name(f"{reason}_{path.name}_{now}")) for path in later]
 
+    def steps_set_aside(self, reason: str) -> list[int]:
+        paths = self._checkpoints.glob(f"{reason}_step_*")
+        return [int(match[1]) for path in paths if (match := _STEP.search(path.name))]
+
     def read_metrics(self) -> list[dict[str, Any]]:
         if not self.metrics.exists():
             return []
