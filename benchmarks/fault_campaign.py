@@ -87,7 +87,8 @@ def steps_lost(run: RunFolder, cause: str, struck: list[str], output: str) -> in
     lost = max(0, finished - max(run.checkpoints(), default=0))
     if cause not in ("kill-driver", "fill-disk"):
         assert not lost, f"step {finished} is not saved after\n{output}"
-        assert not (cause and finished) or output.endswith(f"run.dir={run.path} resumes the run.\n"), output
+        last_words = re.sub(f"{FINISHED}.*\n", "", output)
+        assert not (cause and finished) or last_words.endswith(f"run.dir={run.path} resumes the run.\n"), output
     return lost
 
 

@@ -58,10 +58,12 @@ fi
 
 python -m postrain.run "$@" &
 driver=$!
-for signal in HUP INT QUIT TERM USR1 USR2 XCPU; do
+for signal in HUP TERM USR1 USR2 XCPU; do
   # shellcheck disable=SC2064 # each trap keeps its own signal
   trap "kill -$signal $driver 2>/dev/null || true" "$signal"
 done
+# The run may have had this one itself, and would take it again for a second Ctrl-C, which does not wait for the save.
+trap 'kill -HUP "$driver" 2>/dev/null || true' INT QUIT
 while kill -0 "$driver" 2>/dev/null; do
   wait "$driver" || true # a signal ends the wait early
 done

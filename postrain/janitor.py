@@ -9,6 +9,7 @@ import os
 import select
 import shutil
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +18,7 @@ import psutil
 
 _POLL_S = 1.0
 _TERMINATE_S = 3.0
+_END_THEMSELVES = ("postrain.janitor", "multiprocessing.resource_tracker")  # once they have cleaned up
 
 
 def _while_needed(owner: int) -> Iterator[None]:
@@ -32,6 +34,14 @@ def _kill(processes: Iterable[psutil.Process]) -> None:
             process.kill()
 
 
+def _is_leftover(process: psutil.Process) -> bool:
+    try:
+        command = " ".join(process.cmdline())
+        return process.status() != psutil.STATUS_ZOMBIE and not any(name in command for name in _END_THEMSELVES)
+    except psutil.Error:
+        return False
+
+
 def end_descendants(owner: int) -> None:
     """It keeps a list, since the children of a killed owner no longer show whose they were."""
     family = {psutil.Process(owner)}  # a Process is not fooled if its id is used again
@@ -43,14 +53,14 @@ def end_descendants(owner: int) -> None:
             if process.info["ppid"] in known and process.info["create_time"] >= began:
                 family.add(process)
                 known.add(process.pid)
-    leftovers = []
-    for process in family:
+    leftovers = [process for process in family if process.pid != owner and _is_leftover(process)]
+    for process in leftovers:
         with suppress(psutil.Error):
-            ended = process.status() == psutil.STATUS_ZOMBIE
-            if process.pid != owner and not ended and "postrain.janitor" not in process.cmdline():
-                process.terminate()
-                leftovers.append(process)
-    _kill(psutil.wait_procs(leftovers, _TERMINATE_S)[1])
+            process.terminate()
+    give_up = time.monotonic() + _TERMINATE_S
+    while any(map(_is_leftover, leftovers)) and time.monotonic() < give_up:
+        time.sleep(0.02)
+    _kill(leftovers)
 
 
 def end_node(owner: int, folder: str, link: str, *pids: str) -> None:

@@ -1,6 +1,7 @@
 """Ends a command without leaving a process behind, whatever the user's rewards and environments have started."""
 
 import atexit
+import ctypes
 import os
 import subprocess
 import sys
@@ -10,10 +11,12 @@ from collections.abc import Callable
 from postrain import signals
 
 _EXIT_S = 20  # for Python to join the user's threads and pools
+_SET_CHILD_SUBREAPER = 36
 
 
 def run_and_leave(command: Callable[[], None]) -> None:
     """Runs a program's `main`. The processes that it starts end with it, even if it is killed."""
+    ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1)  # so that the server of `server &` stays a descendant
     with signals.shielding():
         janitor = subprocess.Popen(
             [sys.executable, "-m", "postrain.janitor", "descendants", str(os.getpid())], stdin=subprocess.PIPE

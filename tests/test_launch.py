@@ -40,7 +40,7 @@ def slurm(folder, nodes, *arguments, train="true", state="RUNNING", end="1800000
     (folder / "calls").touch()
     allocation = {"SLURM_JOB_NODELIST": "any", "SLURM_CPUS_ON_NODE": "4", "SLURM_JOB_ID": "7", "POSTRAIN_DEADLINE": "1"}
     environment = os.environ | allocation | {"PATH": f"{folder}:{os.environ['PATH']}"}
-    command = ["bash", ROOT / "launch/slurm.sh", *arguments]
+    command = ["env", "--default-signal", "bash", ROOT / "launch/slurm.sh", *arguments]
     result = subprocess.run(command, env=environment, capture_output=True, timeout=60)
     return result.returncode, (folder / "calls").read_text()
 
@@ -82,6 +82,12 @@ def test_slurm_fails_without_a_requeue_if_the_run_cannot_begin(tmp_path, stand_i
         ("trap 'exit 75' USR1; sleep 0.3; kill -USR1 $PPID; for _ in {1..50}; do sleep 0.1; done", "RUNNING", 75, True),
         ("trap 'exit 75' TERM; sleep 0.3; kill -TERM $PPID; for _ in {1..50}; do sleep 0.1; done", "RUNNING", 75, True),
         ("trap 'exit 75' USR2; sleep 0.3; kill -USR2 $PPID; for _ in {1..50}; do sleep 0.1; done", "RUNNING", 75, True),
+        (
+            "trap 'exit 129' HUP; sleep 0.3; kill -INT $PPID; for _ in {1..50}; do sleep 0.1; done",
+            "RUNNING",
+            129,
+            False,
+        ),
         ("exit 75", "COMPLETING", 75, False),
         ("exit 130", "RUNNING", 130, False),
         ("exit 1", "RUNNING", 1, False),

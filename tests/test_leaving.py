@@ -24,7 +24,7 @@ def main():
         from postrain.cluster.start import connected
         ray = connected(None, 1)
     with reported(), ray:
-        print(pool.submit(os.getpid).result(), subprocess.Popen(["sleep", "600"]).pid, flush=True)
+        print(pool.submit(os.getpid).result(), subprocess.getoutput("sleep 600 >/dev/null 2>&1 & echo $!"), flush=True)
         sys.stdin.readline()
         if ending == "hangs":
             pool.submit(time.sleep, 600)
