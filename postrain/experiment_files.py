@@ -14,6 +14,7 @@ from hydra.plugins.config_source import ConfigLoadError, ConfigResult, ConfigSou
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from postrain.config import Config
 from postrain.errors import PostrainError, first_line
 from postrain.files import read_text
 
@@ -48,7 +49,8 @@ def _load_config(source: ConfigSource, config_path: str) -> ConfigResult:
         raise ConfigLoadError(f"Config not found : {path}")
     text = read_text(path)
     declared = _PACKAGE.search(text)
-    usual = "_global_" if name.parent == Path("experiment") else None
+    # A file in a folder such as experiment/algo/ is Hydra's way to hold that section alone.
+    usual = "_global_" if name.parts[0] == "experiment" and name.parent.name not in vars(Config()) else None
     header = {"package": declared[1] if declared else usual}
     return ConfigResult(source.provider, source.full_path(), _settings(path, text), header)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from hydra import compose, initialize_config_module
 from hydra.core.config_store import ConfigStore
-from hydra.errors import HydraException
+from hydra.errors import HydraException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
@@ -19,7 +19,7 @@ from postrain.config import Config
 from postrain.errors import PostrainError, first_line
 from postrain.experiment_files import reading_experiments
 from postrain.files import read_yaml
-from postrain.overrides import check_key, parse_overrides, quote
+from postrain.overrides import check_key, parse_overrides, quote, unreadable
 from postrain.validation import validate
 
 ConfigStore.instance().store("schema", Config)
@@ -40,6 +40,8 @@ def explained() -> Iterator[None]:
         if isinstance(cause, OmegaConfBaseException):
             check_key(str(cause.full_key or "run"))
             raise PostrainError(f"{cause.full_key or 'The config'}: {first_line(cause)}") from None
+        if isinstance(error, OverrideParseException):  # from hydra.sweeper.params
+            raise unreadable(error.override) from None
         raise PostrainError(str(error).partition("Config search path")[0].strip()) from None
 
 

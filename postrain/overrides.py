@@ -17,6 +17,8 @@ _PATH_LISTS = {"data.train", "data.eval", "reward.fn"}
 _PATHS = {"model.path", "lora.init_from", "env.cls", *_PATH_LISTS}
 # A comma before `key=` is part of the name of a sweep's arm.
 _BETWEEN_PATHS = re.compile(r",(?![\w.]+=)")
+_LIST = re.compile(r"\[([^][]*)\]")
+_SWEEP_FUNCTION = re.compile(r"(choice|glob|sort|shuffle|tag)\(")
 _TEXT_KEYS = {
     f"{section.name}.{field.name}"
     for section in fields(Config)
@@ -52,7 +54,10 @@ def _parse(argument: str) -> Override | None:
 
 
 def _quote_paths(text: str) -> str:
-    return ",".join(quote(path.strip()) for path in _BETWEEN_PATHS.split(text))
+    """Quotes those of the paths between commas that Hydra cannot read, so that `null` keeps its meaning."""
+    paths = [path.strip() for path in _BETWEEN_PATHS.split(text)]
+    readable = [_parse(f"key={path}") and "," not in path for path in paths]
+    return ",".join(path if plain else quote(path) for path, plain in zip(paths, readable, strict=True))
 
 
 def with_quotes(argument: str, sweeping: bool = False) -> str:
@@ -66,13 +71,20 @@ def with_quotes(argument: str, sweeping: bool = False) -> str:
     if override := _parse(argument):
         brackets_are_text = key in _TEXT_KEYS and not override.is_sweep_override() and value.startswith(("[", "{"))
         return f"{prefix}={quote(value)}" if brackets_are_text else argument
-    if key in _PATH_LISTS and (listed := re.fullmatch(r"\[([^][]*)\]", value)):
-        return f"{prefix}=[{_quote_paths(listed[1])}]"
+    if key in _PATH_LISTS and value.startswith("["):
+        return f"{prefix}={_LIST.sub(lambda listed: f'[{_quote_paths(listed[1])}]', value)}"
     if key in _PATHS:
-        return f"{prefix}={_quote_paths(value)}"
+        return argument if _SWEEP_FUNCTION.match(value) else f"{prefix}={_quote_paths(value)}"
     if sweeping and "," in value and key != "run.dir":
         return argument  # one text or several: the user has to say
     return f"{prefix}={quote(value)}"
+
+
+def unreadable(argument: str) -> PostrainError:
+    return PostrainError(
+        f"Cannot read the argument {argument}. Write key=value, and quote a value that has commas, "
+        """brackets or other signs twice: key="'a, b'"."""
+    )
 
 
 def parse_overrides(arguments: Sequence[str], sweeping: bool = False) -> list[Override]:
@@ -80,10 +92,7 @@ def parse_overrides(arguments: Sequence[str], sweeping: bool = False) -> list[Ov
     overrides = []
     for argument in arguments:
         if (override := _parse(with_quotes(argument, sweeping))) is None:
-            raise PostrainError(
-                f"Cannot read the argument {argument}. Write key=value, and quote a value that has commas, "
-                """brackets or other signs twice: key="'a, b'"."""
-            )
+            raise unreadable(argument)
         if override.key_or_group.partition(".")[0].partition("/")[0] not in ("experiment", "hydra"):
             check_key(override.key_or_group)
         overrides.append(override)

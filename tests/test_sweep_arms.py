@@ -62,6 +62,12 @@ def test_each_path_of_a_sweep_gets_a_folder_of_its_own(trained, values):
         Path("sweep", name).mkdir()
 
 
+def test_null_and_lists_keep_their_meaning_beside_a_path_that_needs_quotes(trained):
+    assert [arm.lora.init_from for arm in trained("lora.init_from=null,s/a=1/x", "-m").values()] == [None, "s/a=1/x"]
+    arms = trained("data.train=[~/a,'b'],[~/c]", "-m")
+    assert [arm.data.train for arm in arms.values()] == [["~/a", "b"], ["~/c"]]
+
+
 def test_a_sweep_in_the_home_folder_makes_no_folder_named_tilde(trained, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     assert len(trained("run.dir=~/sweep", "run.seed=0,1", "-m")) == 2
@@ -73,6 +79,8 @@ def test_a_sweep_in_the_home_folder_makes_no_folder_named_tilde(trained, tmp_pat
     [
         (["run.dir=a,b"], "", "run.dir cannot be swept"),
         ([], GRID + "      +optim.lrr: 1,2\n", "no setting optim.lrr"),
+        (["data.train=choice(~/a,~/b)"], "", "Cannot read the argument"),
+        ([], GRID + "      lora.init_from: ~/a,~/b\n", "Cannot read the argument"),
         (["data.system_prompt=Oui, très"], "", "Cannot read the argument"),
     ],
 )
