@@ -10,27 +10,39 @@ Messages = list[dict[str, Any]]
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")  # chat templates silently leave out any other
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
-_SPELLINGS = (("role", "content"), ("from", "value"))
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
+_ROLE_KEY = r"""[{,]\s*["'](role|from)["']\s*:\s*["']"""
+_KNOWN_SPEAKER = re.compile(rf"""{_ROLE_KEY}({"|".join([*_ROLES, *_SHAREGPT_ROLES])})["']""", re.I)
+_STRING_OR_BRACKET = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|[][]""", re.S)
+JSON_ADVICE = "Write it with json.dumps. If it is meant as text, make it the content of a user's message."
+
+
+def resembles_messages(text: str) -> bool:
+    """Whether a text is a list of objects with a role, in JSON or nearly so, and nothing else. It may be cut short."""
+    if not (_LIST_OF_OBJECTS.match(text) and re.search(_ROLE_KEY, text)):
+        return False
+    depth = 0
+    for token in _STRING_OR_BRACKET.finditer(text):
+        depth += (token[0] == "[") - (token[0] == "]")
+        if depth == 0:
+            return not text[token.end() :].strip()
+    return True
+
+
+def is_conversation(text: str) -> bool:
+    """Whether a text is meant as messages, unlike `[{"from": "Oslo", "value": 3}]`."""
+    return resembles_messages(text) and _KNOWN_SPEAKER.search(text) is not None
 
 
 def from_json(value: Any, where: str) -> Any:
     """Returns the messages that a text holds in JSON. Any other value is returned as it is."""
-    if not isinstance(value, str) or not _LIST_OF_OBJECTS.match(value) or not value.rstrip().endswith("]"):
-        return value
-    if not any(_has_key(value, role) and _has_key(value, text) for role, text in _SPELLINGS):
+    if not (isinstance(value, str) and is_conversation(value)):
         return value
     try:
         return json.loads(value)
     except (ValueError, RecursionError) as error:
-        raise PostrainError(
-            f"{where}: a list of messages is not valid JSON: {error}. Write it with json.dumps."
-        ) from None
-
-
-def _has_key(text: str, key: str) -> bool:
-    return re.search(rf"""[{{,]\s*["']{key}["']\s*:""", text) is not None
+        raise PostrainError(f"{where}: a list of messages is not valid JSON: {error}. {JSON_ADVICE}") from None
 
 
 def is_sharegpt(message: Any) -> bool:

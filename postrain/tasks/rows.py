@@ -14,10 +14,18 @@ from postrain.tasks.messages import (
     ends_with_assistant,
     from_json,
     is_sharegpt,
+    resembles_messages,
     without_nulls,
 )
 from postrain.tasks.sources import Source
-from postrain.tasks.template_columns import SPECIAL_COLUMNS, refuse_media, template_arguments, tools_are_described
+from postrain.tasks.template_columns import (
+    SPECIAL_COLUMNS,
+    refuse_media,
+    special_columns,
+    template_arguments,
+    tools_are_described,
+    unused_notices,
+)
 from postrain.tasks.text import Tokenizer
 
 Row = dict[str, Any]
@@ -98,6 +106,11 @@ def _notices(content: str | Messages, arguments: Row, config: Config, tokenizer:
     return notices
 
 
+def _misses_system_column(row: Row, content: str | Messages) -> bool:
+    texts = [content] if isinstance(content, str) else [message["content"] for message in content]
+    return isinstance(system := row.get("system"), str) and not any(system.strip() in text for text in texts)
+
+
 def read_prompt(source: Source, index: int, config: Config, tokenizer: Tokenizer) -> Prompt:
     row = source[index]
     where = source.where(index)
@@ -110,10 +123,14 @@ def read_prompt(source: Source, index: int, config: Config, tokenizer: Tokenizer
     content = _content(value, row, where, data, chat=is_question)
 
     ordinary = {column, *(name for name, each in data.template_args.items() if each is None)}
-    special = {name: unpadded[name] for name in SPECIAL_COLUMNS if name in unpadded and name not in ordinary}
+    special = special_columns(unpadded, ordinary)
     refuse_media(special, content, where)
     arguments = template_arguments(special, where)
-    notices = _notices(content, arguments, config, tokenizer)
+    notices = _notices(content, arguments, config, tokenizer) + unused_notices(special, arguments)
+    if isinstance(value, str) and resembles_messages(value):
+        notices.append("The prompt is read as text, since none of its objects has a role such as user.")
+    if column != "system" and not config.env.cls and _misses_system_column(row, content):
+        notices.append("The model does not see the column system. Put its text into a system message of the prompt.")
     # Neither TRL nor verl hands a column of documents to the template, so one for a reward's use is no mistake.
     if "documents" in special and "documents" not in tokenizer.template.variables:
         arguments.pop("documents", None)

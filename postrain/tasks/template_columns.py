@@ -1,10 +1,12 @@
 """The columns that TRL, verl and transformers hand to the chat template, and those with images or other media."""
 
+import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from postrain.errors import PostrainError
+from postrain.tasks.columns import first_of
 from postrain.tasks.messages import Messages, parsed
 
 _MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
@@ -13,14 +15,41 @@ TEMPLATE_COLUMNS = ("tools", "documents", "enable_thinking", "chat_template_kwar
 SPECIAL_COLUMNS = TEMPLATE_COLUMNS + _MEDIA_COLUMNS
 
 _MEDIA_KEYS = {"bytes", "path", "url", "array", "image", "image_url", "video", "audio"}
-_MEDIA_FILE = re.compile(
-    r"^data:(image|video|audio)/|\.(png|jpe?g|gif|webp|bmp|tiff?|mp4|webm|mov|wav|mp3|flac)$", re.I
+_MEDIA_TEXT = re.compile(
+    r"^data:(image|video|audio)/"
+    r"|\.(?i:png|jpe?g|gif|webp|bmp|tiff?|mp4|webm|mov|wav|mp3|flac)($|[?#])"
+    r"|^(iVBORw0KGgo|/9j/|R0lGOD|UklGR)"  # how PNG, JPEG, GIF, WebP and WAV begin in base64
 )
+_FORMS = {
+    "tools": "a list of function schemas, each with a description or parameters",
+    "documents": 'a list of objects that each have a "text"',
+    "enable_thinking": "true or false",
+}
 _PLACEHOLDER = re.compile("<(image|video|audio)>")  # verl's
 
 
 def ordinary_advice(column: str) -> str:
     return f"If the column is not meant for the model, set +data.template_args.{column}=null."
+
+
+def special_columns(row: Mapping[str, Any], ordinary: Collection[str]) -> dict[str, Any]:
+    """Returns the special columns, in whichever case they are spelled, under their usual names. NaN is no value."""
+    names = [name for name in row if name not in ordinary and name.strip().casefold() in SPECIAL_COLUMNS]
+    values = {
+        name: row[found] for name in SPECIAL_COLUMNS if name not in ordinary and (found := first_of([name], names))
+    }
+    return {name: value for name, value in values.items() if not (isinstance(value, float) and math.isnan(value))}
+
+
+def unused_notices(special: Mapping[str, Any], arguments: Mapping[str, Any]) -> list[str]:
+    """Returns a notice for each special column that has a value, but not one that the template could be given."""
+    unused = [name for name in special if name not in (*arguments, "chat_template_kwargs") and parsed(special[name])]
+    reasons = {name: f"it is not {form}" for name, form in _FORMS.items()}
+    return [
+        f"The model does not see the column {name}, as {reasons.get(name, 'postrain trains on text alone')}. "
+        + ordinary_advice(name)
+        for name in unused
+    ]
 
 
 def _is_media(value: Any) -> bool:
@@ -29,7 +58,7 @@ def _is_media(value: Any) -> bool:
     if isinstance(value, dict):
         return any(value.get(key) is not None for key in _MEDIA_KEYS)
     if isinstance(value, str):
-        return _MEDIA_FILE.search(value) is not None
+        return _MEDIA_TEXT.search(value) is not None
     return not isinstance(value, int | float | None)  # bytes, or what the datasets library has decoded
 
 

@@ -1,5 +1,6 @@
 """What a row gives the chat template takes effect, or is refused by name."""
 
+import base64
 import csv
 import json
 from dataclasses import replace
@@ -50,6 +51,7 @@ def write(path, rows):
         (GLM, {"tools": TOOLS}, {"tools": TOOLS}),
         (QWEN, {"tools": json.dumps(TOOLS)}, {"tools": TOOLS}),
         (KIMI, {"tools": [json.dumps(TOOLS[0])]}, {"tools": TOOLS}),
+        (GLM, {"Tools": TOOLS}, {"tools": TOOLS}),
         (GRANITE, {"documents": DOCUMENTS}, {"documents": DOCUMENTS}),
         (GLM, {"enable_thinking": False}, {"enable_thinking": False}),
         (GLM, {"enable_thinking": "FALSE"}, {"enable_thinking": False}),
@@ -92,16 +94,33 @@ def test_parquets_padding_is_no_part_of_tools_calls_or_switches(chat, tmp_path):
         {"tools": ["saw", "hammer"]},
         {"tools": "a saw"},
         {"tools": [{"name": "saw", "price": 3}]},
-        {"tools": [], "images": [], "chat_template_kwargs": None},
+        {"tools": [{"name": "w"}]},
+        {"tools": "{'name': 'w', 'description': 'd'}"},
+        {"documents": [{"title": "Weather", "content": "It is 20 degrees."}]},
+        {"Enable_Thinking": "no"},
+        {"image": "https://example.org/picture/7"},
         {"documents": ["a.txt"]},
         {"documents": 3},
         {"image": "python:3.12"},
     ],
 )
-def test_a_column_that_only_shares_a_name_stays_a_column(chat, columns):
+def test_a_column_that_only_shares_a_name_stays_a_column_and_gets_one_notice(chat, columns):
     model = chat(GRANITE)
     (prompt,) = model.prompts([{"messages": ASK, **columns}])
     assert (prompt.ids, prompt.columns) == (model.ids(ASK), columns)
+    (name,) = map(str.lower, columns)
+    rows = [{"messages": ASK, **columns}] * 2
+    (notice,) = model.task(rows).notices
+    assert f"does not see the column {name}" in notice
+    assert f"+data.template_args.{name}=null" in notice
+    assert not model.task(rows, data__template_args={name: None}).notices
+
+
+def test_an_empty_column_gets_no_notice(chat):
+    model = chat(GRANITE)
+    row = {"messages": ASK, "tools": "[]", "images": [], "documents": float("nan"), "chat_template_kwargs": None}
+    assert model.prompts([row])[0].ids == model.ids(ASK)
+    assert not model.task([row]).notices
 
 
 @pytest.mark.parametrize(
@@ -111,6 +130,9 @@ def test_a_column_that_only_shares_a_name_stays_a_column(chat, columns):
         (GLM, {"tools": str(TOOLS)}, "the column tools is not valid JSON"),
         (GLM, {"images": [{"bytes": None, "path": "cat"}]}, "has the column images"),
         (GLM, {"image": "cat.PNG"}, "has the column image,"),
+        (GLM, {"image": "https://example.org/a.png?x=1"}, "has the column image,"),
+        (GLM, {"image": base64.b64encode(b"\x89PNG\r\n\x1a\n" + bytes(30)).decode()}, "has the column image,"),
+        (GLM, {"images": [base64.b64encode(b"\xff\xd8\xff\xe0" + bytes(30)).decode()]}, "has the column images"),
         (GLM, {"videos": ["clip.mp4"]}, "has the column videos"),
         (GRANITE, {"enable_thinking": False}, "line 1 has enable_thinking, which the model's chat template does not"),
         (GLM, {"chat_template_kwargs": {"thinking": False}}, "line 1 has thinking.*Did you mean enable_thinking"),
@@ -137,6 +159,8 @@ def test_tools_that_a_system_message_describes_need_no_place_in_the_template(cha
     [
         ({"prompt": "How warm?", "tools": TOOLS}, {}, "does not see the row's tools"),
         ({"messages": ASK, "documents": DOCUMENTS}, {}, "does not see the column documents"),
+        ({"question": "How warm?", "system": "Be brief."}, {}, "does not see the column system"),
+        ({"prompt": '[{"role": "cook", "content": "a"}]'}, {}, "is read as text"),
         ({"messages": [said("system", "Mine."), *ASK]}, {"data__system_prompt": "Ours."}, "system_prompt is not used"),
     ],
 )
@@ -271,9 +295,26 @@ def test_messages_may_be_json_text(chat, tmp_path, name, messages):
     assert model.prompts(path, 1)[0].ids == model.ids(TALK, tools=TOOLS)
 
 
-@pytest.mark.parametrize("text", ['[{"role": "cook"}]', '[{"role": "user", "content": "a"}] What is wrong here?'])
-def test_a_prompt_that_only_quotes_json_stays_text(chat, text):
-    assert chat(QWEN).prompts([{"prompt": text}])[0].content == text
+@pytest.mark.parametrize(
+    "text",
+    [
+        '[{"role": "cook"}]',
+        '[{"role": "user", "content": "a"}] What is wrong here?',
+        "[{'from': 'Oslo', 'value': 3}] is a list. Sum the values of [1]",
+        "[{'role': 'user', 'content': ']'}] isn't equal to [{'a': 1}]",
+        '[{"from": "Oslo", "value": 3}]',
+    ],
+)
+def test_a_prompt_that_only_quotes_json_stays_text(chat, tmp_path, text):
+    model = chat(QWEN)
+    assert model.prompts([{"prompt": text}])[0].content == text
+    assert model.prompts(write(tmp_path / "rows.csv", [{"prompt": text}]), 1)[0].content == text
+
+
+@pytest.mark.parametrize("text", [str(TALK), str(SHAREGPT), str(TALK).replace("}, {", "}\n {"), json.dumps(TALK)[:-9]])
+def test_messages_in_broken_json_are_refused(chat, text):
+    with pytest.raises(PostrainError, match=r"not valid JSON.*json\.dumps.*If it is meant as text"):
+        chat(QWEN).task([{"prompt": text}])
 
 
 @pytest.mark.parametrize("stored", [{"city": "Oslo"}, '{"city": "Oslo"}'])
