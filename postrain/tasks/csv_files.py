@@ -10,11 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from postrain.errors import PostrainError
+from postrain.tasks.messages import JSON_ADVICE, is_conversation
 from postrain.tasks.row_index import MAX_ROW_BYTES, Line, RowIndex
 from postrain.tasks.text_files import Row, parse_json
 
 _WRITTEN_CELL = r'(?:"(?:[^"]|"")*+"|[^"\t\n]*+)'
 _WRITTEN_TSV_ROW = re.compile(rf"{_WRITTEN_CELL}(?:\t{_WRITTEN_CELL})*\n?")  # as pandas or Excel would quote it
+_INCHES = re.compile(r'\b\d[\dx.]*"(\t|$)')
+_NUMBER = re.compile(r'[" ]*[-+]?\d[\d.,]*\s*')
+_MAX_TABLE_LINES = 20  # in a cell; more lines with the file's own columns are its rows
 
 
 class Csv:
@@ -104,11 +108,11 @@ class Csv:
 
     def _uses_quoting(self) -> bool:
         """Whether quotation marks enclose cells. In many TSV files they are only text."""
-        if '"' in self._header_line.text or not any('"' in line.text for line in self._body()):
+        if not any('"' in line.text for line in self._body()):
             return True
         without_quoting = self._trial(quoted=False)
         every_line_is_a_row, _ = without_quoting
-        if self._separator != "\t":
+        if self._separator != "\t" or '"' in self._header_line.text:
             if every_line_is_a_row and len(self._header) > 1 and (merged := self._first_merged()):
                 self._warn_of(merged, quoted=True)
             return True
@@ -125,15 +129,17 @@ class Csv:
         if not (merged := self._first_merged()):
             self._warn_of_needless_quotes()
             return True
-        is_indented_code = any(line.text.startswith("\t") for line in merged[1:])
         doubles_quotes = any('""' in line.text for line in self._body())
-        quoted = is_indented_code or doubles_quotes or len(self._header) == 1
+        quoted = doubles_quotes or len(self._header) == 1 or not all(_are_rows(*row) for row in self._merged())
         self._warn_of(merged, quoted)
         return quoted
 
+    def _merged(self) -> Iterator[tuple[list[Line], list[str]]]:
+        """The lines and cells of each row that quoting extends over several lines."""
+        return ((lines, cells) for lines, cells in self._records(quoted=True) if len(lines) > 1)
+
     def _first_merged(self) -> list[Line]:
-        """The lines of the first row that quoting extends over several."""
-        return next((lines for lines, _ in self._records(quoted=True) if len(lines) > 1), [])
+        return next((lines for lines, _ in self._merged()), [])
 
     def _warn_of(self, lines: list[Line], quoted: bool) -> None:
         reading = "one row with a quoted cell" if quoted else "rows of their own, with quotation marks as text"
@@ -193,11 +199,26 @@ def _joined(lines: list[Line]) -> str:
     return "".join(line.text for line in lines)
 
 
+def _are_rows(lines: list[Line], cells: list[str]) -> bool:
+    """Whether lines of a TSV file that quoting would join to these cells look like rows of their own.
+
+    They do if the closing quotation mark stands for inches or is far away, unless the lines are indented code, a
+    cell would be a quotation mark alone, or all lines but one have text where the joined row has a number.
+    """
+    if any(line.text.startswith("\t") for line in lines[1:]) or '"' in re.split("[\t\n]", _joined(lines)):
+        return False
+    numbers = [place for place, cell in enumerate(cells) if _NUMBER.fullmatch(cell)]
+    rows = [line.text.split("\t") for line in lines if line.text.count("\t") == len(cells) - 1]
+    fitting = sum(all(_NUMBER.fullmatch(row[place]) for place in numbers) for row in rows)
+    return fitting > 1 and (len(rows) > _MAX_TABLE_LINES or _INCHES.search(lines[-1].text) is not None)
+
+
 def _value(cell: str, where: str, is_prompt: bool) -> Any:
-    if not (re.match(r"\s*\[\s*\{", cell) and ('"role"' in cell or "'role'" in cell)):
+    has_roles = re.match(r"\s*\[\s*\{", cell) and ('"role"' in cell or "'role'" in cell)
+    if not has_roles or (is_prompt and not is_conversation(cell)):
         return cell if cell.strip(" ") else None
     try:
-        messages = parse_json(cell, f"{where}: a list of messages", "Write it with json.dumps.")
+        messages = parse_json(cell, f"{where}: a list of messages", JSON_ADVICE)
     except PostrainError:
         if is_prompt:
             raise

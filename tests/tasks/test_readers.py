@@ -50,6 +50,8 @@ def cells_of(source):
         [['    """A docstring."""', "1"], ["b", "2"]],
         [['"Hi"', "0"], ['"Hello', "1"], ['6"', "2"]],
         [['"Never closed', "1"], ["b", "2"]],
+        [['"Hello', "yes"], ["b", "2"], ['A board of 2x6"', "3"]],
+        [['"Hello.', "1"], *[["More.", "2"]] * 30, ['Bye."', "3"]],
     ],
 )
 def test_a_tsv_without_quoting_keeps_its_rows_and_quotation_marks(source, rows):
@@ -74,12 +76,30 @@ def test_what_pandas_writes_is_read_back(tmp_path, separator, quoting):
         ("a.tsv", 'prompt\tanswer\n"a\t1\nb\t2\n6"\t3\n', 3),
         ("a.csv", 'prompt,answer\n"a,1\nb,2\n6",3\n', 1),
         ("a.tsv", 'prompt\n"a\nb\n6"\n', 1),
+        ("a.tsv", '"prompt"\tanswer\n"a\t1\nb\t2\n6"\t3\n', 1),
     ],
 )
 def test_lines_that_may_be_one_row_or_several_are_pointed_out(source, name, text, rows):
     read = source(name, text)
     assert len(read) == rows
     assert "lines 2 to 4" in read.warnings[0]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [["line1\tx\nline2", "1"], ["b", "2"]],
+        [["line1\tx\nline2", "yes"], ["b", "no"]],
+        [["name\tsize\nIs it 6", "1"], ["b", "2"]],
+        [["a\t1\nb\t2\nWhat is the sum?", "3"]],
+        [["a", "x\ny\tz"]],
+        [["a", "\n6\t6"]],
+    ],
+)
+def test_a_cell_of_pandas_whose_lines_look_like_rows_is_read_back_and_pointed_out(tmp_path, rows):
+    pd.DataFrame(rows, columns=["prompt", "answer"]).to_csv(tmp_path / "a.tsv", sep="\t", index=False)
+    assert cells_of(read := opened(tmp_path / "a.tsv")) == rows
+    assert "lines 2 to" in read.warnings[0]
 
 
 def test_quotation_marks_that_may_be_text_are_pointed_out(source):
