@@ -92,6 +92,12 @@ class Job:
                 f"Warning: {self._checkpoint.folder} was trained on {sum(seen)} of the {len(seen)} held-out prompts, "
                 "so their scores are not held out. Set data.eval and eval.size to prompts that it has not seen."
             )
+        if similar := prompts.held_out_keys.count_similar(self._trained or ()):
+            say(
+                f"Warning: {self._checkpoint.folder} was trained on the text of {similar} of the "
+                f"{len(prompts.held_out)} held-out prompts, with other system messages, tools or columns for the "
+                "environment."
+            )
 
     @property
     def finished(self) -> bool:

@@ -9,12 +9,17 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from postrain.config import Config
+from postrain.tasks.messages import parsed
 from postrain.tasks.rows import Prompt
 from postrain.tasks.sources import GENERATOR
 
 _DIGEST_BYTES = 8
 _WORD_OR_SIGN = re.compile(r"\w+|\S")
 _INSTRUCTION_ROLES = ("system", "developer")
+# Not task_id, seed or the like, by which an environment may well choose its task.
+_ROW_NUMBER = re.compile(
+    r"(_|(row|sample|example|unique)_?)?(id|idx|index)|row(_number)?|u?uid|__index_level_\d+__|unnamed: \d+", re.I
+)
 
 
 class Identity(NamedTuple):
@@ -45,6 +50,15 @@ def _digest(text: str) -> bytes:
     return hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=_DIGEST_BYTES).digest()
 
 
+def _task_columns(columns: dict[str, Any]) -> dict[str, str]:
+    """Returns the columns as text, without those that only number the rows. verl has its number in `extra_info`."""
+    if isinstance(extra := parsed(columns.get("extra_info")), dict):
+        columns = columns | {"extra_info": _task_columns(extra)}
+    return {
+        name: _text(value) for name, value in columns.items() if value is not None and not _ROW_NUMBER.fullmatch(name)
+    }
+
+
 def identify(prompt: Prompt, config: Config) -> Identity:
     messages = [{"role": "user", "content": prompt.content}] if isinstance(prompt.content, str) else prompt.content
     turns = []
@@ -57,7 +71,7 @@ def identify(prompt: Prompt, config: Config) -> Identity:
             instructions.append(said)
     # A generator's other columns follow from its question, but for the item's number.
     has_own_columns = config.env.cls and not prompt.source.startswith(GENERATOR)
-    columns = {name: _text(value) for name, value in prompt.columns.items() if has_own_columns and value is not None}
+    columns = _task_columns(prompt.columns) if has_own_columns else {}
     question = _words(" ".join(turns))
     details = _text([_words(" ".join(instructions)), prompt.template_args, columns])
     return Identity(_digest(question), _digest(f"{question}\n{details}"))

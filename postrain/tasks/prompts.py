@@ -15,7 +15,7 @@ from postrain.errors import PostrainError
 from postrain.tasks import columns
 from postrain.tasks.identity import Identity, identify
 from postrain.tasks.mixture import Mixture
-from postrain.tasks.overlap import HeldOutKeys, Overlap, find_overlap
+from postrain.tasks.overlap import HeldOutKeys, Sample, find_overlaps
 from postrain.tasks.rows import Prompt, read_prompt
 from postrain.tasks.sources import GENERATOR, Source, open_source
 from postrain.tasks.text import Tokenizer
@@ -50,7 +50,7 @@ class Prompts:
             listed(config.data.eval) or [name for name in names if name.startswith(GENERATOR)]
         )
         self.held_out_keys = HeldOutKeys([identify(prompt, config) for prompt in self.held_out])
-        self.overlaps = list(map(self._overlap, self._train))
+        self.overlaps = find_overlaps(self.held_out_keys, list(map(self._sample, self._train)))
         self.held_out_is_clean = all(overlap.kept_out for overlap in self.overlaps)
 
     def _open(self, name: str, held_out: bool) -> Source:
@@ -71,14 +71,14 @@ class Prompts:
             raise self._nothing_fits(sources)
         return prompts
 
-    def _overlap(self, source: Source) -> Overlap:
+    def _sample(self, source: Source) -> Sample:
         """Looks at the same rows at every start, so that a resumed run decides as it did before."""
         limit = _OVERLAP_GENERATED_ROWS if source.name.startswith(GENERATOR) else _OVERLAP_ROWS
         count = min(limit, len(source)) if self.held_out else 0
         indices = sorted(np.random.default_rng(0).choice(len(source), count, replace=False).tolist())
-        sample = [identify(prompt, self._config) for prompt in self._usable((source, index) for index in indices)]
+        rows = [identify(prompt, self._config) for prompt in self._usable((source, index) for index in indices)]
         own = [identify(prompt, self._config) for prompt in self.held_out if prompt.source == source.name]
-        return find_overlap(self.held_out_keys, source.name, len(source), sample, count < len(source), own)
+        return Sample(source.name, len(source), rows, count < len(source), own)
 
     def _usable(self, rows: Iterable[tuple[Source, int]]) -> Iterator[Prompt]:
         """Passes over bad rows, which are named if and when they are drawn."""
@@ -137,7 +137,7 @@ class Prompts:
             prompt = self._read(self._train[source], index)
             if self._fits(prompt):
                 identity = identify(prompt, self._config)
-                if not (self.overlaps[source].kept_out and identity in self.held_out_keys):
+                if not self.overlaps[source].skips(identity):
                     self._drawn[position] = identity
                     prompts.append(prompt)
                     last_found = position + 1

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import shutil
 import tempfile
 from dataclasses import replace
@@ -133,7 +134,67 @@ def test_rows_with_one_text_are_told_apart_by_what_else_sets_their_task(prompt, 
         configured(f"data.eval={write('e.csv' if overrides else 'e.jsonl', rows([0, 1, 50], prompt))}", *overrides)
     )
     assert trained_numbers(job) == set(range(2, 40))
-    assert "1 of the 3 held-out prompts have the text of rows of d.jsonl" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert "2 of the 3 held-out prompts are also in d.jsonl, and are left out" in said
+    assert "3 of the 3 held-out prompts have the text of rows of d.jsonl that are still trained on" in said
+
+
+WITH_ENVIRONMENT = "env.cls=guess.py:Guess"
+
+
+@pytest.mark.parametrize("column", ["id", "seed"])
+def test_a_file_for_both_uses_keeps_out_every_row_with_a_held_out_text(column, capsys):
+    copies = [row | {column: index} for index, row in enumerate(rows([*range(100)] * 4))]
+    random.Random(1).shuffle(copies)
+    job = Job(configured(f"data.eval={write('d.jsonl', copies)}", "eval.size=32", WITH_ENVIRONMENT))
+    assert trained_numbers(job, 400) == set(range(100)) - {row["n"] for row in copies[:32]}
+    assert "still trained on" not in capsys.readouterr().out
+
+
+def test_a_file_for_both_uses_with_one_text_is_split_by_its_columns(capsys):
+    write("d.jsonl", rows(range(40), lambda _: "Guess"))
+    assert trained_numbers(Job(configured("data.eval=d.jsonl", WITH_ENVIRONMENT))) == set(range(16, 40))
+    assert "16 of the 16 held-out prompts have the text of rows" in capsys.readouterr().out
+
+
+def test_what_one_file_of_a_mixture_holds_out_is_skipped_in_another_that_has_little_else():
+    write("b.jsonl", rows([*range(16), 99]))
+    job = Job(configured("data.train=[d.jsonl,b.jsonl]", "data.eval=d.jsonl"))
+    assert trained_numbers(job) == {*range(16, 40), 99}
+
+
+def test_a_split_that_leaves_few_rows_says_so(capsys):
+    write("d.jsonl", rows([*range(4)] * 9 + [*range(4, 8)]))
+    assert trained_numbers(Job(configured("data.eval=d.jsonl"))) == set(range(4, 8))
+    assert "That leaves 10% of its rows" in capsys.readouterr().out
+
+
+def under(system, numbers):
+    return rows(numbers, lambda number: [{"role": "system", "content": system}, as_chat(number)[1]])
+
+
+@pytest.mark.parametrize("twice", [[], [0]])
+def test_a_question_with_several_system_messages_decides_for_no_other(twice, capsys):
+    write("d.jsonl", under("Be brief.", range(40)) + under("Be kind.", twice))
+    job = Job(configured(f"data.eval={write('e.jsonl', under('Think.', range(8)) + under('Other.', [0]))}"))
+    assert trained_numbers(job) == {*twice, *range(8, 40)}
+    assert ("2 of the 9 held-out prompts have the text of rows" in capsys.readouterr().out) == bool(twice)
+
+
+@pytest.mark.parametrize(
+    "numbered",
+    [
+        lambda index: {"id": index},
+        lambda index: {"Index": index, "uuid": f"u{index}", "__index_level_0__": index},
+        lambda index: {"extra_info": {"index": index, "level": 1}},
+        lambda index: {"extra_info": json.dumps({"index": index})},
+    ],
+)
+def test_a_column_that_numbers_the_rows_makes_no_other_task(numbered):
+    copies = [row | numbered(index) for index, row in enumerate(rows([0, 1, 2] * 5))]
+    job = Job(configured(f"data.eval={write('e.jsonl', copies)}", WITH_ENVIRONMENT))
+    assert len(set(job.task.prompts.held_out_keys.keys)) == 3
+    assert trained_numbers(job) == set(range(3, 40))
 
 
 def train(config, count):
@@ -155,6 +216,14 @@ def test_a_resume_counts_the_newly_held_out_prompts_that_any_earlier_start_train
         train(configured("data.eval=d.jsonl"), 1)
         assert f"trained on {len(seen & set(range(16)))} of the 16 held-out prompts" in capsys.readouterr().out
     assert f"{len(seen & set(range(16)))} of 16 prompts were trained on" in write_report(Path("run")).read_text()
+
+
+def test_a_resume_names_the_questions_that_were_trained_on_with_other_system_messages(capsys):
+    train(configured(), 40)
+    Job(configured(f"data.eval={write('e.jsonl', under('Think.', range(8)) + under('Other.', [0]))}"))
+    said = capsys.readouterr().out
+    assert "trained on 7 of the 9 held-out prompts" in said
+    assert "trained on the text of 2 of the 9 held-out prompts" in said
 
 
 def test_a_warm_start_inherits_what_was_trained_on_even_without_that_data(capsys):
