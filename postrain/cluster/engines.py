@@ -75,6 +75,10 @@ class Engines:
         try:
             self.finish(calls)
         except ActorLost as lost:
+            # Free the trainer, so that it can save: gloo gives up when a peer is gone, and NCCL when it is aborted.
+            for sampler in self.samplers:
+                ray.kill(sampler.handle)
+            start(self.trainers, "close_channel")
             raise type(lost)(str(lost), (actor.name for actor in self.actors)) from None
 
     def on_trainers(self, method: str, *args: Any) -> list[Any]:

@@ -113,9 +113,13 @@ class Trainer:
         return self.lora.shard(layers, probe).on_host(self.dtype)
 
     def open_channel(self, *arguments: Any) -> None:
+        self.close_channel()
+        self.channel: Channel = Channel(self.ranks.device, self.dtype, *arguments)
+
+    def close_channel(self) -> None:
         if hasattr(self, "channel"):
             self.channel.abort()
-        self.channel: Channel = Channel(self.ranks.device, self.dtype, *arguments)
+            del self.channel
 
     def post_adapter(self, layers: range, probe: Probe | None) -> Parcel:
         return self.channel.post(self.lora.shard(layers, probe))
