@@ -1,9 +1,10 @@
 """Reads answers as text: what follows the reasoning, and which number a spelling stands for."""
 
 import re
-from decimal import Decimal
+from decimal import MAX_PREC, Context, Decimal
 from fractions import Fraction
 from math import gcd
+from numbers import Number
 from typing import Any
 
 _OPEN, _CLOSE = "<think>", "</think>"
@@ -30,11 +31,25 @@ def final_line(text: str) -> str:
     return (match[1] if match else text).strip()
 
 
-def reference(answer: Any) -> str:
-    """Returns a row's answer as text. A float has the digits that its file has, and none after a whole number."""
-    if isinstance(answer, float):
-        return f"{Decimal(str(answer)).normalize():f}"
-    return final_line(str(answer))
+def decimal_of(value: Any) -> Decimal:
+    """Returns all the digits that a number prints with, without trailing zeros."""
+    return Decimal(str(value)).normalize(Context(prec=MAX_PREC))
+
+
+def references(answer: Any) -> list[str]:
+    """Returns the texts that a row's answer stands for.
+
+    A float has the digits that its file has. Its last two may be the noise of arithmetic, as in 0.30000000000000004, so
+    it also stands for its first 15.
+    """
+    if answer is None or isinstance(answer, list | dict) or (isinstance(answer, Number) and answer != answer):
+        raise ValueError(f"this reward needs one answer for each completion, not {answer!r:.60}")
+    if not isinstance(answer, float):
+        return [final_line(str(answer))]
+    written = decimal_of(answer)
+    may_be_noisy = not answer.is_integer() and written == decimal_of(float(answer))
+    rounded = decimal_of(f"{answer:.15g}") if may_be_noisy else written
+    return [f"{each:f}" for each in dict.fromkeys([written, rounded])]
 
 
 def plain_digits(text: str) -> str:

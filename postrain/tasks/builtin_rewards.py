@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from postrain.errors import PostrainError
-from postrain.tasks.answers import after_reasoning, reference, same_number
+from postrain.tasks.answers import after_reasoning, references, same_number
 from postrain.tasks.math_answers import is_right
 
 Completions = Sequence[str | list[dict[str, Any]]]
@@ -17,12 +17,13 @@ _RUNS_CODE = re.compile(r"\b(eval|exec)\(|\bsympy\b")  # SymPy parses text by ev
 
 
 class Ending(NamedTuple):
-    """What a completion's text does not show about its last turn."""
+    """What a built-in needs to judge a completion's last turn, beside its text."""
 
     truncated: bool = False
     in_reasoning: bool = False  # it ends in a reasoning block, which the chat template may have opened
     earlier_turns: str = ""  # with which the completion of a plain-text prompt begins
     text: str = ""
+    pattern: str | None = None  # reward.pattern, which as a keyword would clash with a wrapper's own
 
 
 class _Turn(NamedTuple):
@@ -58,15 +59,14 @@ def _last_turns(completions: Completions, columns: Mapping[str, Any]) -> list[_T
     return turns
 
 
-def _matches(said: str, answer: Any) -> bool:
-    right = reference(answer)
-    return said.strip() == right or same_number(said, right)
+def _matches(said: str | None, answer: Any) -> bool:
+    return any(said is not None and (said.strip() == right or same_number(said, right)) for right in references(answer))
 
 
 def exact_match(completions: Completions, answer: Sequence[Any], **columns: Any) -> list[float]:
     """Gives 1 if the text after any reasoning is the answer, or the same number in another spelling."""
     turns = zip(_last_turns(completions, columns), answer, strict=True)
-    return [float(turn.answer is not None and _matches(turn.answer, right)) for turn, right in turns]
+    return [float(_matches(turn.answer, right)) for turn, right in turns]
 
 
 def regex(
@@ -76,20 +76,22 @@ def regex(
 
     An answer is looked for after the reasoning, unless the pattern itself has the reasoning's marks.
     """
+    if not isinstance(pattern, str) and columns.get(ENDINGS):  # a list is a column of that name
+        pattern = columns[ENDINGS][0].pattern
     if pattern is None:
-        raise TypeError("regex needs a pattern")
+        raise TypeError("regex needs a pattern. Pass one, or set reward.pattern and pass on **kwargs")
     compiled = re.compile(pattern, re.DOTALL)
     if compiled.groups and answer is None:
         raise TypeError("regex needs an answer for the pattern's group")
     rewards = []
     answers = [None] * len(completions) if answer is None else answer
     for turn, right in zip(_last_turns(completions, columns), answers, strict=True):
-        if turn.answer is None:
-            rewards.append(0.0)
-            continue
         text = turn.answer if compiled.groups and not re.search(r"think\\?>", pattern) else turn.text
-        last = [None, *compiled.finditer(text)][-1]
-        rewards.append(float(last is not None and (not compiled.groups or _matches(last[1] or "", right))))
+        last = None if turn.answer is None else [None, *compiled.finditer(text or "")][-1]
+        if compiled.groups:
+            rewards.append(float(_matches(None if last is None else last[1] or "", right)))
+        else:
+            rewards.append(float(last is not None))
     return rewards
 
 
@@ -103,8 +105,9 @@ def math(
     >>> math(completions=[r"<think>Is it 2?</think> It is \\boxed{0.5}."], answer=["1/2"])
     [1.0]
     """
-    turns = zip(_last_turns(completions, columns | {"truncated": truncated}), answer, strict=True)
-    return [float(is_right("" if turn.truncated else turn.answer or "", reference(right))) for turn, right in turns]
+    turns = _last_turns(completions, columns | {"truncated": truncated})
+    pairs = zip(["" if turn.truncated else turn.answer or "" for turn in turns], answer, strict=True)
+    return [float(any(is_right(text, each) for each in references(right))) for text, right in pairs]
 
 
 @cache

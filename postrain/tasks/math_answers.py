@@ -8,9 +8,10 @@ import subprocess
 import sys
 import threading
 from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
-from postrain.tasks.answers import POWER_OF_TEN, final_line, number, plain_digits
+from postrain.tasks.answers import POWER_OF_TEN, decimal_of, final_line, number, plain_digits
 
 _LIMIT_S = 5  # as math-verify has for each of its own steps
 _LONGEST_NUMBER = 4000  # digits; Python reads no integer of more than 4,300
@@ -18,9 +19,18 @@ _LONGEST_NUMBER = 4000  # digits; Python reads no integer of more than 4,300
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _BRACE = re.compile(r"\\.|[{}]")
 _STATEMENT = re.compile(r"\banswer\b\**(?: is\b:?|:)[\s*]*", re.IGNORECASE)
-_ONE_VALUE = re.compile(
-    r"(\$[^$\n]+\$|\\\(.+?\\\)|\$?-?\d[\d,./]*?%?|yes|no|true|false)\**(?:[.!](?!\S)|$)", re.I | re.M
+# What follows a statement's start: a word, a formula or a number. `ends` is there if its sentence says no more.
+_STATED = re.compile(
+    r"(?:(?:actually|really|in fact) \**)?(?:"
+    r"(?P<word>(?:[A-Z][a-z]*|yes|no|true|false)(?=\**(?:[.!]|,? not\b|$)))"
+    r"|\$+(?P<dollars>[^$\n]{1,200})\$+(?!\d)|\\[(\[](?P<brackets>[\s\S]{1,200}?)\\[)\]]"
+    r"|\$?(?P<bare>\(?-?(?:\d|\\(?!text)[a-z]).{0,200}?)(?=\**(?:[.!?;](?!\S)|,? \(?[a-z]{2}|$))"
+    r")(?P<ends>\**(?: [a-z]+)?(?:[.!](?!\S)|,? not\b|$))?",
+    re.MULTILINE,
 )
+_SUPPOSITION = re.compile(r"\b(?:if|whether|suppose) (?:\w+ ){0,2}$", re.IGNORECASE)
+_RETRACTION = re.compile(r"\b(?:no[,.:!]|(?:wait|wrong|incorrect|actually|sorry|mistake|slip|oops)\b)", re.IGNORECASE)
+_HEADING = re.compile(r"^#{4,}[ *]*(?:\d+[.)][ *]+[a-z]|(?:step|part|case) \d)(?!.*(?:answer|boxed)).*\Z", re.I | re.M)
 _VALUE_START = re.compile(r"[-$\d]|\\[(\[]")
 _LISTING = re.compile(r"(?:[\s$]|\\[()\[\],; ]|\\q?quad|\\text|[{}]|(,|\band\b|\bor\b)|\w(?:_\w)?\s*=){0,40}")
 _CORRECTION = re.compile(r"\b(?:no|not|wait|wrong|actually|instead|rather|sorry|mistake)\b", re.IGNORECASE)
@@ -29,9 +39,11 @@ _MANTISSA = r"(?<![\w.^/])\d+(?:\.\d+)?"
 _E_NOTATION = re.compile(rf"{_MANTISSA}[eE][-+]?\d{{1,4}}(?!\w|\.\d)")
 _TIMES_TEN = re.compile(_MANTISSA + POWER_OF_TEN)
 _PERCENT = re.compile(r"(-?[\d,.]+)(?:\s|\\[,; ])*\\?%")
+_PERCENT_SIGN = re.compile(r"(?:\\[,; ])?\\?%")
+_UNIT = re.compile(r"\\\$|(?:\\[,; ])?\\text\{[^{}]*\}$|\^\\circ$")
 _EULER = re.compile(r"(?<![a-zA-Z\\])e(?![a-zA-Z])")
 
-_MARKUP = re.compile(r"\\(?:text|math)(?:bf|rm|it|sf|tt|normal)?\b|\\[(),; ]|[{}$*~\"]")
+_MARKUP = re.compile(r"\\(?:text|math|mbox|operatorname)(?:bf|rm|it|sf|tt|normal)?\b|\\[(),; ]|[{}$*~\"]")
 _WORDS = re.compile(r"[^\W\d_]{2,}(?:[ '-][^\W\d_]+)*")
 _TRUTH = {"yes": True, "true": True, "no": False, "false": False}
 _VERDICT = re.compile(r"(?:^|[.!?,:] |\b(?:is|or) )(yes|no|true|false)(?=$|[.,;:!]| or\b)")
@@ -59,6 +71,47 @@ def _boxes(text: str) -> list[tuple[str, str]]:
     return [(text[left:right], text[right + 1 : end]) for (_, left, right), end in zip(spans, ends, strict=False)]
 
 
+def _kind(answer: str) -> str:
+    words = _words(answer).strip("() ")
+    if words in _TRUTH:
+        return "truth"
+    if len(words) == 1 and words.isalpha():
+        return "choice"
+    return "words" if _WORDS.fullmatch(words) else "mathematics"
+
+
+def _contradicts(stated: str, boxed: str) -> bool:
+    """Whether a stated value is another of the box's kind, and not just its value as a decimal."""
+    if _kind(stated) != _kind(boxed):
+        return False
+    rough = number(stated)
+    exact = number(_UNIT.sub("", boxed))
+    if not isinstance(rough, Decimal):
+        return True
+    if exact is None:
+        return False
+    places = -int(rough.as_tuple().exponent)
+    if not 0 < places < _LONGEST_NUMBER or (isinstance(exact, Decimal) and abs(exact.adjusted()) > _LONGEST_NUMBER):
+        return True
+    return round(Fraction(exact), places) != rough
+
+
+def _overruling(boxed: str, rest: str) -> str | None:
+    """Returns the value of the last sentence that corrects or contradicts a box. `rest` is the text after the box."""
+    retraction = _RETRACTION.search(rest)
+    for statement in reversed(list(_STATEMENT.finditer(rest))):
+        stated = _STATED.match(rest, statement.end())
+        if not stated or _SUPPOSITION.search(rest, max(0, statement.start() - 40), statement.start()):
+            continue
+        value = stated["word"] or stated["dollars"] or stated["brackets"] or stated["bare"]
+        if _kind(value) in {"truth", "words"} - {_kind(boxed)}:  # it answers a question of the model's own
+            continue
+        is_correction = retraction is not None and retraction.start() < stated.end()
+        if is_correction or (stated["ends"] is not None and _contradicts(value, boxed)):
+            return value
+    return None
+
+
 def _last_answer(text: str, in_parts: bool = False) -> str | None:
     """Returns the last boxed answer, or a plain statement that overrules it. None means that there is no box.
 
@@ -67,9 +120,8 @@ def _last_answer(text: str, in_parts: bool = False) -> str | None:
     if not (boxes := _boxes(text)):
         return None
     content, rest = boxes.pop()
-    stated = [value[1] for each in _STATEMENT.finditer(rest) if (value := _ONE_VALUE.match(rest, each.end()))]
-    if stated:
-        return stated[-1].removeprefix("\\(").removesuffix("\\)").strip("$")
+    if stated := _overruling(content, rest):
+        return stated
     parts = [content + ("\\%" if re.match(r"\$? ?\\?%", rest) else "")]
     for content, between in reversed(boxes):
         listed = (listing := _LISTING.fullmatch(between)) and listing[1]
@@ -80,7 +132,7 @@ def _last_answer(text: str, in_parts: bool = False) -> str | None:
 
 
 def _words(text: str) -> str:
-    return " ".join(_MARKUP.sub(" ", text).split()).strip(" .!").casefold()
+    return " ".join(_MARKUP.sub(" ", text).split()).strip(" .!").replace(" - ", "-").casefold()
 
 
 def _says(text: str, words: str) -> bool:
@@ -88,7 +140,8 @@ def _says(text: str, words: str) -> bool:
     boxed = _last_answer(text)
     said = _words(_STATEMENT.split(final_line(text))[-1] if boxed is None else boxed)
     if words not in _TRUTH:
-        return words in (said, said.partition(". ")[0])
+        formulas = re.findall(r"\$([^$]+)\$", text) if boxed is None else []
+        return words in (said, said.partition(". ")[0], *map(_words, formulas[-1:]))
     verdicts = [_TRUTH[word] for word in _VERDICT.findall(said)]
     if boxed is None and not re.search(r"\b(?:yes|no|true|false),? or\b", said):
         verdicts = verdicts[-1:]
@@ -144,7 +197,7 @@ def _equal(gold: Any, said: Any) -> bool:
 
     if isinstance(gold, str) or isinstance(said, str):
         return verify(gold, said)
-    decimals = [[Decimal(str(each)).normalize() for each in side.atoms(sympy.Float)] for side in (gold, said)]
+    decimals = [[decimal_of(each) for each in side.atoms(sympy.Float)] for side in (gold, said)]
     places = [6, *(3 - each.adjusted() for side in decimals for each in side)]  # four digits of a small number
     if all(decimals):
         places += [-int(each.as_tuple().exponent) for side in decimals for each in side]
@@ -166,17 +219,27 @@ def _equal(gold: Any, said: Any) -> bool:
 
 def _judge(text: str, right: str) -> bool | None:
     """Returns None if the reference cannot be read."""
-    from math_verify.errors import TimeoutException
-    from sympy import FiniteSet, Tuple
-
-    text = plain_digits(text)
+    text = _HEADING.sub("", plain_digits(text).rstrip())
     right = plain_digits(right)
     words = _words(_last_answer(right) or right)
     if _WORDS.fullmatch(words):
         if _says(text, words):
             return True
-        if words in _TRUTH or "\\text" in right or (len(words) > 3 and "$" not in right):
-            return False  # as a product of letters, a word would equal its anagrams
+        # As a product of letters, a word would equal its anagrams. A hyphen may be a minus sign.
+        may_be_formula = len(words) <= 3 or "$" in right or "-" in words or words == "infinity"
+        if words in _TRUTH or "\\text" in right or not may_be_formula:
+            return False
+        return bool(_has_value(text, right))
+    verdict = _has_value(text, right)
+    if not verdict and "%" in text + right:  # either side may leave the sign out, as it would any unit
+        return _has_value(_PERCENT_SIGN.sub("", text), _PERCENT_SIGN.sub("", right)) or verdict
+    return verdict
+
+
+def _has_value(text: str, right: str) -> bool | None:
+    from math_verify.errors import TimeoutException
+    from sympy import FiniteSet, Tuple
+
     bare = right.strip("$")
     if number(bare) is not None or _PERCENT.fullmatch(bare) or not (right.count("$") > 1 or _BOX.search(right)):
         right = f"\\boxed{{{bare}}}"

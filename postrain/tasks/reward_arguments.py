@@ -82,11 +82,12 @@ def signature_of(name: str, function: Callable[..., Any], words: set[str]) -> Si
 
     body = inspect.unwrap(function if inspect.isroutine(function) else type(function).__call__)
     source = _source_of(body)
-    words = words | set(named) | set(re.findall(r"\w+", source))
-    extras = words & {"trainer_state", *LOGGERS, *_VERL_EXTRAS}
-    if name in BUILT_IN or "postrain" in words or getattr(function, "__module__", "").startswith("postrain."):
+    own_words = set(named) | set(re.findall(r"\w+", source))
+    extras = (words | own_words) & {"trainer_state", *LOGGERS, *_VERL_EXTRAS}
+    if name in BUILT_IN or "postrain.rewards" in words or getattr(function, "__module__", "").startswith("postrain."):
         extras.add(ENDINGS)
-    unavailable = {f"trainer_state.{each}" for each in _UNKNOWN_STATE & set(re.findall(r"state\W*\.(\w+)", source))}
+    state_fields = re.findall(r"state\W*\.(\w+)", source) if "trainer_state" in own_words else []
+    unavailable = {f"trainer_state.{each}" for each in _UNKNOWN_STATE.intersection(state_fields)}
     if "environments" in named or re.search(r"""(\[|\.get\()["']environments["']""", source):
         unavailable.add("environments")
     return Signature(
@@ -124,7 +125,8 @@ class Binding:
     def _row(self, prompt: "Prompt") -> Arguments:
         """Returns the arguments that come from the data."""
         if self.signature.form == "trl":
-            return prompt.row(self.name in BUILT_IN or self._config.answer_column is not None)
+            wraps = ENDINGS in self.signature.extras and "answer" in prompt.columns  # it needs a built-in's answer
+            return prompt.row(self.name in BUILT_IN or wraps or self._config.answer_column is not None)
         return {
             "data_source": prompt.columns.get("data_source") or prompt.source,
             "ground_truth": prompt.answer,
@@ -215,17 +217,18 @@ class Binding:
         if "trainer_state" in self.signature.extras:
             call.setdefault("trainer_state", state)
         if ENDINGS in self.signature.extras:
-            call[ENDINGS] = list(map(_ending, episodes))
+            call[ENDINGS] = [_ending(each, self._config.pattern) for each in episodes]
         if self.name in BUILT_IN:
-            call |= {"pattern": self._config.pattern, "generator": self._generator}
+            call["generator"] = self._generator
         return call
 
 
-def _ending(episode: "Episode") -> Ending:
+def _ending(episode: "Episode", pattern: str | None) -> Ending:
     text = episode.messages[-1]["content"]
     return Ending(
         truncated=episode.completion.finish_reason == "length",
         in_reasoning=after_reasoning(text, episode.starts_in_reasoning) is None,
         earlier_turns=episode.text.removesuffix(text),
         text=text,
+        pattern=pattern,
     )

@@ -48,8 +48,12 @@ class Caller:
         self._stop = threading.Event()
         self._threads = ThreadPoolExecutor(config.workers)
 
-    def close(self) -> None:
+    def cancel(self) -> None:
+        """Makes running and later calls raise `CancelledError`. Any thread may call it."""
         self._stop.set()
+
+    def close(self) -> None:
+        self.cancel()
         self._threads.shutdown(cancel_futures=True)
 
     def ask(self, worker: Call, episodes: Group, timeout: float | None = None) -> Reply:

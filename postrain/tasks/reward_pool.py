@@ -2,6 +2,8 @@
 
 import os
 import signal
+import socket
+import struct
 import subprocess
 import sys
 import threading
@@ -76,9 +78,7 @@ class _Worker:
     def ask(self, message: Any, timeout: float, cancelled: Callable[[], bool]) -> Any:
         """Returns the worker's reply, or `Lost`."""
         deadline = time.monotonic() + timeout
-        watchdog = threading.Timer(timeout, self.end)  # a frozen worker also blocks the sending of a long message
-        watchdog.daemon = True
-        watchdog.start()
+        self._limit_transfers(timeout + _POLL_S)
         try:
             self._pipe.send(message)
             while not self._pipe.poll(_POLL_S):
@@ -93,9 +93,14 @@ class _Worker:
             if time.monotonic() >= deadline:
                 return Lost(f"took more than {timeout:g} seconds", late=True)
             return Lost(f"ended its process, with status {self._process.wait()}", late=False)
-        finally:
-            watchdog.cancel()
-            watchdog.join()
+
+    def _limit_transfers(self, seconds: float) -> None:
+        """Makes the pipe raise when a frozen worker leaves a long message half sent, in either direction."""
+        limit = struct.pack("ll", *divmod(round(seconds * 1e6), 10**6))
+        with socket.fromfd(self._pipe.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as end:
+            end.setblocking(True)  # whatever the program's default for sockets is
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, limit)
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, limit)
 
 
 class Pool:

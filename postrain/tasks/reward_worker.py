@@ -72,7 +72,7 @@ class _Function:
         self._name = name
         self._snapshot = snapshot
         self._call = BUILT_IN.get(name) or user_code.load(name, "reward.fn", snapshot)
-        self.signature = signature_of(name, self._call, snapshot.words if snapshot else set())
+        self.signature = signature_of(name, self._call, user_code.words_of(name, snapshot) if snapshot else set())
 
     def __call__(self, calls: list[Arguments], count: int, runner: asyncio.Runner) -> list[Outcome] | str:
         log = _Log()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -16,6 +17,7 @@ from postrain.tasks.reward_groups import score_groups
 from postrain.tasks.reward_pool import Pool
 from postrain.tasks.reward_worker import Outcome
 from postrain.tasks.rows import Prompt
+from postrain.tasks.summary import Group
 
 _PATIENCE = 3  # batches in a row with too many failures
 _print = partial(print, flush=True)
@@ -64,11 +66,7 @@ class Reward:
         """Returns the episodes, each with a reward or a failure. Raises if so many fail that the run should stop."""
         state = state or trainer_state(self._config, 0)
         groups = list(batched(episodes, group_size))
-        present = list(filter(None, ([each for each in group if not each.failure] for group in groups)))
-        columns = []
-        for function, binding in enumerate(self._bindings):
-            with closing(Caller(self._pool, function, binding, self._config.reward, state, present, warn)) as caller:
-                columns.append(iter([outcome for group in score_groups(caller, groups) for outcome in group]))
+        columns = list(map(iter, self._outcomes(groups, state, warn)))
         scored = [
             ScoredEpisode(**vars(replace(each, reward=None)))
             if each.failure
@@ -77,6 +75,30 @@ class Reward:
         ]
         self._require_enough(scored, training)
         return scored
+
+    def _outcomes(
+        self, groups: Sequence[Group], state: TrainerState, warn: Callable[[str], None]
+    ) -> list[list[Outcome]]:
+        """Runs the functions side by side. Returns each one's outcomes, for the episodes that have not failed."""
+        present = list(filter(None, ([each for each in group if not each.failure] for group in groups)))
+        callers = [
+            Caller(self._pool, function, binding, self._config.reward, state, present, warn)
+            for function, binding in enumerate(self._bindings)
+        ]
+
+        def run(caller: Caller) -> list[Outcome]:
+            with closing(caller):
+                return [outcome for group in score_groups(caller, groups) for outcome in group]
+
+        with ThreadPoolExecutor() as threads:
+            try:
+                futures = [threads.submit(run, caller) for caller in callers]
+                for future in as_completed(futures):
+                    future.result()  # the first error ends the others' calls
+            finally:
+                for caller in callers:
+                    caller.cancel()
+        return [future.result() for future in futures]
 
     def _add_up(self, episode: Episode, outcomes: Sequence[Outcome]) -> ScoredEpisode:
         where = episode.prompt.where

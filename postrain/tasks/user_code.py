@@ -32,6 +32,10 @@ def folder_of(name: str) -> Path:
     return _path(name).resolve().parent
 
 
+def words_of(name: str, snapshot: Snapshot) -> set[str]:
+    return snapshot.words(_path(name))
+
+
 def load(name: str, key: str, snapshot: Snapshot | None = None) -> Callable[..., Any]:
     """Returns the function or class. Its file and that file's imports are read anew, unless `snapshot` has them."""
     file, _, attribute = name.rpartition(":")

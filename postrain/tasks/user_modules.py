@@ -1,4 +1,4 @@
-"""One version of a user's Python files, which imports as it would in a script, apart from other folders' files."""
+"""One version of a user's Python files, which import each other and are kept apart from other folders' files."""
 
 import ast
 import builtins
@@ -10,7 +10,7 @@ import site
 import sys
 import sysconfig
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from importlib.machinery import FrozenImporter, ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import decode_source, spec_from_file_location
@@ -37,11 +37,12 @@ class Snapshot:
     """
 
     def __init__(self, folder: Path) -> None:
-        self.words: set[str] = set()  # the names and strings in the files that are imported
+        self._words: dict[Path, set[str]] = {}
         self._folder = str(folder)
         self._loaded: dict[Path, str] = {}  # the module of each file that a setting names
         self._files: dict[str, _File] = {}  # by module
-        self._names: dict[str, str | None] = {}  # the module for a name in an import statement; None for a library
+        self._names: dict[str, str] = {}  # the module for a name in an import statement
+        self._hidden: dict[str, Path] = {}  # the files that have a library's name, until that has been reported
         self._added: list[str] = []  # what the files put on sys.path
         self._path_before: list[str] | None = None  # set while files are being read
         self._inactive: dict[str, ModuleType] = {}
@@ -52,6 +53,10 @@ class Snapshot:
     def has(self, path: Path) -> bool:
         return path in self._loaded
 
+    def words(self, path: Path) -> set[str]:
+        """Returns the imports, parameters and strings of a loaded file, and of the files that it imports."""
+        return self._words[path]
+
     def load(self, path: Path) -> ModuleType:
         """Imports a file of the folder. The first time, this reads all that it may import later."""
         self.activate()
@@ -60,15 +65,12 @@ class Snapshot:
         name = self._loaded[path] = _PRIVATE + path.stem.replace(".", "_")
         self._files.setdefault(name, _File(str(path), path.read_bytes()))
         self._path_before = list(sys.path)
-        if self._is_taken(path.stem):  # in regex.py, `import regex` means the library
-            self._names[path.stem] = None
         try:
-            module = importlib.import_module(name)
-            self._follow_imports(name)
+            return importlib.import_module(name)
+        finally:
+            self._words[path] = self._follow_imports(name)  # also after a failure, which its notices may explain
             for sibling in Path(self._folder).glob("*.py"):  # whose name may be computed
                 self._read(sibling.stem)
-            return module
-        finally:
             self._added += [entry for entry in sys.path if entry not in self._path_before]
             self._path_before = None
 
@@ -77,7 +79,9 @@ class Snapshot:
         with _lock:
             if _active is self:
                 return
-            if _active is not None:
+            if _active is None:
+                _watch_imports()
+            else:
                 _active._deactivate()
             sys.modules.update(self._inactive)
             sys.meta_path.insert(0, self)
@@ -106,37 +110,20 @@ class Snapshot:
             name, file.path, loader=_Loader(name, file, self), submodule_search_locations=inside
         )
 
-    def import_(
-        self,
-        name: str,
-        globals: Mapping[str, Any] | None = None,
-        locals: Mapping[str, Any] | None = None,
-        fromlist: Sequence[str] = (),
-        level: int = 0,
-    ) -> ModuleType:
-        """Carries out an import statement in one of the files."""
-        self.activate()
-        if not level:
-            first, dot, rest = name.partition(".")
-            self._read(first)
-            name = (self._names.get(first) or first) + dot + rest
-        return builtins.__import__(name, globals, locals, fromlist, level)
-
-    def _is_taken(self, name: str) -> bool:
-        """Whether a module of this name is installed or in use, so that other code in the process may mean that."""
-        if name in sys.modules:
-            return not self._made(sys.modules[name])
-        found = PathFinder.find_spec(name, [entry for entry in sys.path if _is_library(entry)])
-        return name in sys.stdlib_module_names or bool(found and found.origin)
+    def resolve(self, name: str) -> str:
+        """Returns the module that an absolute import in one of the files means."""
+        first, dot, rest = name.partition(".")
+        self._read(first)
+        return self._names.get(first, first) + dot + rest
 
     def _read(self, name: str) -> None:
         """Adds the top-level module or package of this name, if it is the user's own."""
         if self._path_before is None or name in self._names or not name.isidentifier() or name in self._files:
             return
         added = [entry for entry in sys.path if entry not in self._path_before]
-        ahead = takewhile(lambda entry: entry in added or entry == self._folder, sys.path)
+        ahead = list(takewhile(lambda entry: entry in added or entry == self._folder, sys.path))
         found = PathFinder.find_spec(name, [*ahead, self._folder, *self._added, *sys.path])
-        if found is None or name == "postrain" or _is_part_of_python(name):
+        if found is None or name == "postrain":
             return
         place = Path(found.origin or next(iter(found.submodule_search_locations or ())))
         package = found.submodule_search_locations is not None
@@ -148,7 +135,13 @@ class Snapshot:
             return
         if name in sys.modules and (not found.origin or getattr(sys.modules[name], "__file__", None) == found.origin):
             return  # the calling program has imported it, and shares its state
-        module = self._names[name] = _PRIVATE + name if self._is_taken(name) else name
+        # As in any program, a folder at the head of sys.path hides a library that is still to be imported.
+        is_ahead = root.parent.resolve() in {Path(entry).resolve() for entry in ahead}
+        if _is_installed(name) and (not is_ahead or name in sys.modules or _is_part_of_python(name)):
+            self._names[name] = name
+            self._hidden[name] = root
+            return
+        module = self._names[name] = _PRIVATE + name if name in sys.modules else name
         for path in root.rglob("*.py") if package else [root]:
             parts = path.relative_to(root).with_suffix("").parts if package else ()
             with suppress(OSError):  # such as an editor's dangling link
@@ -158,23 +151,45 @@ class Snapshot:
                 folder = _File(str(root.joinpath(*parts[:depth], "__init__.py")), None)
                 self._files.setdefault(".".join([module, *parts[:depth]]), folder)
 
-    def _follow_imports(self, start: str) -> None:
-        """Reads the modules that a file imports inside its functions, and theirs."""
+    def _follow_imports(self, start: str) -> set[str]:
+        """Reads the modules that a file imports inside its functions, and theirs. Returns the words of them all."""
         waiting = [start]
         seen = {start}
+        words = set()
         while waiting:
             first = waiting.pop()
-            sources = [file.source for name, file in self._files.items() if name.partition(".")[0] == first]
-            for word, may_be_module in (each for source in sources for each in words_in(source or b"")):
-                self.words.add(word)
-                if may_be_module:
-                    self._read(word)
-                    if (module := self._names.get(word)) and module not in seen:
+            for file in [file for name, file in self._files.items() if name.partition(".")[0] == first]:
+                for word, may_be_module in _words_in(file.source or b""):
+                    words.add(word)
+                    if not may_be_module:
+                        continue
+                    if (module := self.resolve(word)) not in seen:
                         seen.add(module)
                         waiting.append(module)
+                    if word != Path(file.path).stem and (hidden := self._hidden.pop(word, None)):
+                        print(f"{file.path} imports the library {word}. To get {hidden}, rename that.", file=sys.stderr)
+        return words
 
 
-def words_in(source: bytes) -> Iterator[tuple[str, bool]]:
+def _watch_imports() -> None:
+    """Makes each import statement in a user's file activate that file's snapshot. Other imports pass unchanged.
+
+    A file cannot have an `__import__` of its own without its own copy of the builtins, which no patch would reach.
+    """
+    original = builtins.__import__
+
+    def import_(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> ModuleType:
+        if isinstance(globals, dict) and isinstance(loader := globals.get("__loader__"), _Loader):
+            loader.snapshot.activate()
+            name = name if level else loader.snapshot.resolve(name)
+        return original(name, globals, locals, fromlist, level)
+
+    # `warnings` passes over the frames of such a file, and so still blames the code that has the import statement.
+    import_.__code__ = import_.__code__.replace(co_filename="<postrain's hook in importlib._bootstrap>")
+    builtins.__import__ = import_
+
+
+def _words_in(source: bytes) -> Iterator[tuple[str, bool]]:
     """Yields the imports, parameters and strings of a file, each with whether it may name a module."""
     try:
         nodes = list(ast.walk(ast.parse(source)))
@@ -184,9 +199,13 @@ def words_in(source: bytes) -> Iterator[tuple[str, bool]]:
     for node in nodes:
         match node:
             case ast.Import(names=names):
-                yield from ((alias.name.partition(".")[0], True) for alias in names)
-            case ast.ImportFrom(module=str(module), level=0):
+                for alias in names:
+                    yield alias.name.partition(".")[0], True
+                    yield alias.name, False
+            case ast.ImportFrom(module=str(module), names=names, level=0):
                 yield module.partition(".")[0], True
+                yield module, False
+                yield from ((f"{module}.{alias.name}", False) for alias in names)
             case ast.arg(arg=name):
                 yield name, False
             case ast.Constant(value=str(text)) if (word := text.partition(".")[0]).isidentifier():
@@ -196,6 +215,11 @@ def words_in(source: bytes) -> Iterator[tuple[str, bool]]:
 def _is_library(folder: str) -> bool:
     installed = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
     return any(map(Path(folder).absolute().is_relative_to, installed))
+
+
+def _is_installed(name: str) -> bool:
+    found = PathFinder.find_spec(name, list(filter(_is_library, sys.path)))
+    return name in sys.stdlib_module_names or bool(found and found.origin)
 
 
 def _is_part_of_python(name: str) -> bool:
@@ -218,10 +242,6 @@ class _Loader(SourceFileLoader):
         lines = io.StringIO(decode_source(self._source)).readlines()
         linecache.cache[self.path] = (len(self._source), None, lines, self.path)
         return code
-
-    def exec_module(self, module: ModuleType) -> None:
-        vars(module)["__builtins__"] = vars(builtins) | {"__import__": self.snapshot.import_}
-        super().exec_module(module)
 
 
 class _PathEntry(str):

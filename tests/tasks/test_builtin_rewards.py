@@ -4,6 +4,7 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from decimal import Decimal
+from functools import partial
 
 import pytest
 
@@ -28,6 +29,35 @@ from tests.support.tasks import answer, episodes_of, judged
         (r"\boxed{\{1, 2\}}", r"\{2,1\}", 2),
         ("\\boxed{5}\n#### 7", 7, 5),
         (r"\boxed{5 is a slip. \boxed{7}", 7, 5),
+        (r"\boxed{2\sqrt2}. So numerically the answer is 2.83.", r"2\sqrt{2}", 2.83),
+        (r"\boxed{\frac{1}{3}}. As a decimal the answer is 0.33.", "1/3", 0.33),
+        (r"\boxed{\frac{1}{3}}. The answer is 0.75.", 0.75, "1/3"),
+        (r"\boxed{B}. The answer is 42.", "B", 42),
+        (r"\boxed{42}. The answer is B.", 42, "B"),
+        (r"\boxed{B}. The answer is C.", "C", "B"),
+        (r"\boxed{12}. Does it check out? The answer is yes.", 12, "Yes"),
+        (r"\boxed{12}. Is there a mistake? The answer is no.", 12, "No"),
+        (r"\boxed{\text{Yes}}. The answer is no.", "No", "Yes"),
+        (r"\boxed{12}. Wait, if the answer is 20, it fails.", 12, 20),
+        (r"\boxed{12}. Wait, I will check. The answer is right.", 12, 20),
+        (r"\boxed{5}. Wait, I will check. The answer is 2 + 3 = 5.", 5, 2),
+        (r"\boxed{5}. Wait, that is wrong. The answer is 7 apples.", 7, 5),
+        (r"\boxed{5}. Wait, that is wrong. The answer is \frac{1}{2}.", 0.5, 5),
+        (r"\boxed{5}. Wait. The answer is 7, not 5.", 7, 5),
+        (r"\boxed{5}. The answer is actually 1,000 in all.", 1000, 5),
+        (r"\boxed{5}. Wait, I will check. The answer is (as shown) right.", 5, 7),
+        (r"\boxed{5}. Wait, I will check. The answer is 5 (five).", 5, 7),
+        (r"\boxed{5}. Wait, I will check. Answer: Correct.", 5, 7),
+        ("\\boxed{5}. Wait. The answer is:\n\\[\n7\n\\]", 7, 5),
+        (r"\boxed{5\text{ cm}}. The answer is 7.", 7, 5),
+        (r"\boxed{\sqrt2}. No, the answer is 7.", 7, r"\sqrt2"),
+        ("\\boxed{12}\n\n#### 3. Verification", 12, 3),
+        ("The answer is 12.\n\n#### Step 4\n", 12, 4),
+        (r"So the winner is $\text{Evelyn}$.", r"\text{Evelyn}", r"\text{Carla}"),
+        (r"\boxed{12.5}\%", "12.5", 125),
+        (r"\boxed{12.5}\%", 0.125, r"0.125\%"),
+        (r"$\boxed{62.5}$%", 62.5, 6.25),
+        (r"\boxed{\frac{100}{3}}\%", r"\frac{100}{3}", 33),
     ],
 )
 def test_the_last_answer_counts(text, right, wrong):
@@ -71,6 +101,19 @@ def test_the_last_answer_counts(text, right, wrong):
         (r"\text{No solution}", "no solution", "No"),
         ("listen", "Listen", "silent"),
         ("yx", "$xy$", "$xz$"),
+        ("12.5", r"12.5\%", r"1.25\%"),
+        (r"0.125\%", r"0.125\%", r"12.5\%"),
+        ("mn - m - n", "mn-m-n", "mn-m"),
+        ("pq - p", "pq-p", "pq-q"),
+        ("-bc+ad", "ad-bc", "bc-ad"),
+        (r"\text{One-to-one}", "one-to-one", "well-defined"),
+        (r"\mbox{Monday}", "Monday", "Sunday"),
+        (r"\infty", "infinity", "finite"),
+        ("0.3", 0.1 + 0.2, 0.3000001),
+        ("0.30000000000000004", 0.1 + 0.2, 0.3),
+        ("18", 17.999999999999996, "17.999999999999996"),
+        ("1234567890123460", 1234567890123460.0, 1234567890123456.0),
+        (f"(0.{'1' * 32}2, 2)", f"(0.{'1' * 32}20, 2)", f"(0.{'1' * 32}3, 2)"),
     ],
 )
 def test_a_value_is_the_same_in_every_spelling_and_no_other_is(said, right, wrong):
@@ -150,3 +193,39 @@ def test_the_built_ins_take_any_columns_in_any_thread():
         calls = [threads.submit(each, **arguments) for each in (math, math, exact_match)]
         calls.append(threads.submit(regex, pattern=r"(\d)", **arguments))
     assert [call.result() for call in calls] == [[1, 0]] * 4
+
+
+@pytest.mark.parametrize("name", ["math", "exact_match"])
+def test_a_number_in_a_file_keeps_all_its_digits(task, name):
+    long = "0." + "1234567891" * 4
+    made = task(f'{{"prompt": "a", "answer": {long}}}', reward__fn=name, reward__workers=1)
+    assert [each.reward for each in judged(made, [long, long[:-1], f"{Decimal(long):.15f}"])] == [1, 0, 0]
+
+
+@pytest.mark.parametrize("right", [None, float("nan"), ["7"], {"value": 7}])
+@pytest.mark.parametrize("text", ["7", "<think>"])
+def test_what_is_not_one_answer_is_an_error(right, text):
+    for function in (math, exact_match, partial(regex, pattern="(.+)")):
+        with pytest.raises(ValueError, match="one answer"):
+            function([text], [right])
+
+
+@pytest.mark.parametrize("statement", ["from postrain import rewards", "import postrain.rewards as rewards"])
+def test_a_wrapper_gets_the_runs_answer_and_pattern_unless_it_has_its_own(task, tmp_path, statement):
+    wrapper = f"""
+{statement}
+def math(completions, **kwargs):
+    return rewards.math(completions, **kwargs)
+def regex(completions, **kwargs):
+    return rewards.regex(completions, **kwargs)
+def own_answer(completions, answer, **kwargs):
+    return rewards.math(completions, answer=[3, 3], **kwargs)
+def own_pattern(completions, pattern, **kwargs):
+    return rewards.regex(completions, pattern="3", **kwargs)
+"""
+    (tmp_path / "plain.py").write_text("def column(answer, **kwargs): return answer")
+    names = [f"{tmp_path}/mine.py:{name}" for name in ("math", "regex", "own_answer", "own_pattern")]
+    row = '{"prompt": "a", "answer": 3, "pattern": "b", "reward_model": {"ground_truth": "7"}}'
+    names.append(f"{tmp_path}/plain.py:column")
+    made = task(row, reward=wrapper, reward__fn=names, reward__pattern=r"(\d)", reward__workers=1)
+    assert [list(each.parts.values()) for each in judged(made, "73")] == [[1, 1, 0, 0, 3], [0, 0, 1, 1, 3]]

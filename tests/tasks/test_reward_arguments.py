@@ -98,3 +98,15 @@ def test_an_argument_that_postrain_cannot_give_is_refused_by_name(task, source, 
 def test_an_answer_of_nan_reaches_no_function_that_needs_an_answer(task, row, parameters):
     with pytest.raises(PostrainError, match="line 1 has NaN as the answer"):
         task(f'{{"prompt": "a", {row}}}\n', reward=f"def score({parameters}): ...", reward__workers=1)
+
+
+def test_a_name_in_the_code_that_means_something_else_changes_nothing(task):
+    source = """
+from types import SimpleNamespace
+PROJECT = "postrain"
+state = SimpleNamespace(log_history=[])
+def score(completions, **kwargs):
+    state.log_history.append(PROJECT)
+    return [len(kwargs)]
+"""
+    assert judged(task(reward=source), "a")[0].reward == 3  # prompts, completion_ids and answer

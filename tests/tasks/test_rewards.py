@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import threading
 from concurrent.futures import CancelledError
 
@@ -86,6 +87,37 @@ def score(completions):
     assert [each.reward for each in judged(task(reward=source), "aabb", group_size=2)] == [1] * 4
 
 
+def test_functions_run_at_the_same_time(task, tmp_path):
+    source = f"""
+import os, pathlib, time
+def score(completions):
+    pathlib.Path("{tmp_path}", f"{{os.getpid()}}.here").touch()
+    while len(list(pathlib.Path("{tmp_path}").glob("*.here"))) < 2:
+        time.sleep(0.01)
+    return [1]
+"""
+    made = task(reward=source, reward__fn=[f"{tmp_path}/mine.py:score"] * 2, reward__timeout_s=10.0)
+    warnings = []
+    assert judged(made, "a", warn=warnings.append)[0].reward == 2
+    assert warnings == []
+
+
+def test_a_function_that_ends_the_run_does_not_wait_for_the_others(task, tmp_path):
+    source = "import os, time\ndef slow(completions): time.sleep(600)\ndef crash(completions): os._exit(3)"
+    made = task(reward=source, reward__fn=[f"{tmp_path}/mine.py:{name}" for name in ("slow", "crash")])
+    with pytest.raises(PostrainError, match="crash ended its process"):
+        judged(made, "a")
+
+
+def test_the_threads_of_a_batch_do_not_grow_with_its_samples(task, monkeypatch):
+    made = task(reward="def score(solution_str): return 1", reward__workers=1)
+    started = []
+    start = threading.Thread.start
+    monkeypatch.setattr(threading.Thread, "start", lambda thread: started.append(start(thread)))
+    assert [each.reward for each in judged(made, "a" * 32)] == [1] * 32
+    assert len(started) < 8
+
+
 def test_the_math_reward_compares_values_after_the_reasoning():
     completions = [r"So \boxed{0.5}", r"So \boxed{2}", r"\boxed{1/2}</think>It is \boxed{3}"]
     assert math(completions, [r"\frac{1}{2}"] * 3) == [1, 0, 0]
@@ -137,6 +169,15 @@ def test_a_frozen_worker_is_replaced_also_when_the_message_fills_its_pipe(task):
     os.kill(first := int(judged(made, ["a"])[0].reward), signal.SIGSTOP)
     long = Completion([65] * 10**6, [], "length", 0)
     assert judged(made, [long, "a"])[1].reward not in (first, None)
+
+
+def test_a_default_timeout_for_sockets_does_not_reach_the_workers_pipes(task):
+    socket.setdefaulttimeout(30)  # as an environment's file may do
+    try:
+        made = task(reward="def score(completions): return [{'score': 1, 'log': 'x' * 10**7}]")
+        assert judged(made, "a")[0].reward == 1
+    finally:
+        socket.setdefaulttimeout(None)
 
 
 def test_a_signal_does_not_wait_for_a_reward(task):
