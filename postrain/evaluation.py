@@ -19,7 +19,7 @@ from postrain.session import Session
 from postrain.tasks.reward_arguments import TrainerState, trainer_state
 from postrain.tasks.summary import rewards_of
 from postrain.tasks.user_code import has_run
-from postrain.tracking.console import say
+from postrain.tracking.console import figure, say
 from postrain.tracking.run_folder import run_and_checkpoint
 
 
@@ -117,7 +117,10 @@ def _evaluate(
 
 
 def _lines(estimates: dict[str, Any]) -> list[str]:
-    return [f"{name:<9}{e['value']:7.3f}  ({e['low']:.3f} to {e['high']:.3f})" for name, e in estimates.items()]
+    return [
+        f"{name:<9}{figure(e['value'], '7.3f')}  ({figure(e['low'], '.3f')} to {figure(e['high'], '.3f')})"
+        for name, e in estimates.items()
+    ]
 
 
 def as_text(result: dict[str, Any]) -> str:

@@ -152,7 +152,8 @@ def _validate_task(config: Config) -> None:
             raise PostrainError(f"{key}.weights must be {count} finite numbers, one for each of {key}.{names}.")
     if data.weights and min(data.weights) <= 0:
         raise PostrainError("data.weights must all be above 0.")
-    if ("regex" in listed(reward.fn)) != bool(reward.pattern):
+    may_wrap_regex = reward.pattern and any(".py:" in name for name in listed(reward.fn))
+    if ("regex" in listed(reward.fn)) != bool(reward.pattern) and not may_wrap_regex:
         raise PostrainError("reward.fn=regex and reward.pattern need each other.")
     try:
         re.compile(reward.pattern or "")

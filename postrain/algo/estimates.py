@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from postrain.algo.reward_scale import safe_unit
+
 _Z = NormalDist().inv_cdf(0.975)
 _RESAMPLES = 2000
 Keys = Sequence[Hashable] | None
@@ -42,7 +44,8 @@ def _share(values: Sequence[float], prompts: Keys) -> Estimate:
 
 def mean_reward(groups: Sequence[Sequence[float]], prompts: Keys = None) -> Estimate:
     """The mean over rows of each one's rewards. The interval is a bootstrap's, unless all rewards are 0 or 1."""
-    means = list(map(fmean, groups))
+    unit = safe_unit(max(abs(reward) for group in groups for reward in group))
+    means = [fmean(reward / unit for reward in group) for group in groups]
     if all(reward in (0, 1) for group in groups for reward in group):
         return _share(means, prompts)
     copies = _by_prompt(means, prompts)
@@ -51,7 +54,8 @@ def mean_reward(groups: Sequence[Sequence[float]], prompts: Keys = None) -> Esti
     generator = np.random.default_rng(0)
     draws = (generator.choice(len(copies), len(copies)) for _ in range(_RESAMPLES))
     resampled = [sums[draw].sum() / counts[draw].sum() for draw in draws]
-    return Estimate(float(np.mean(means)), *np.quantile(resampled, [0.025, 0.975]).tolist())
+    low, high = np.quantile(resampled, [0.025, 0.975]).tolist()
+    return Estimate(float(np.mean(means)) * unit, low * unit, high * unit)
 
 
 def pass_at(k: int, passed: Sequence[int], samples: int, prompts: Keys = None) -> Estimate:

@@ -12,6 +12,12 @@ _SAFE_EXPONENT = 400  # a run's sum of squares of numbers below 2**400 is finite
 _STATISTICS = itemgetter("reward/min", "reward/mean", "reward/max", "reward/error")
 
 
+def safe_unit(largest: float) -> float:
+    """A power of two, in units of which no statistic of rewards overflows. It is 1 for all but absurd ones."""
+    _, exponent = math.frexp(largest)
+    return 2.0 ** max(0, exponent - _SAFE_EXPONENT)
+
+
 @dataclass(frozen=True)
 class RewardCurve:
     """A row for each step: its lowest, mean and highest reward, and the mean's standard error."""
@@ -40,9 +46,7 @@ class RewardCurve:
 
     @property
     def unit(self) -> float:
-        """A power of two, in units of which no statistic of the rewards overflows. It is 1 for all but absurd ones."""
-        _, exponent = math.frexp(self.sizes.max(initial=0))
-        return 2.0 ** max(0, exponent - _SAFE_EXPONENT)
+        return safe_unit(self.sizes.max(initial=0))
 
     def in_units(self) -> np.ndarray:
         """`[4, steps]`: the columns, divided by `unit`."""

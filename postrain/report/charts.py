@@ -28,6 +28,7 @@ CURVES = {
     "lr": "Learning rate",
     "time/step": "Seconds per step",
 }
+_LARGEST = 1e300  # matplotlib overflows on the limits of an axis beyond this
 _TERM_COLOURS = ("#9aa5b1", "#0072b2", "#d55e00")
 
 
@@ -36,7 +37,8 @@ def colour(arm: int) -> str:
 
 
 def _points(lines: Lines, key: str) -> tuple[list[float], list[float]]:
-    return [line["step"] for line in lines if key in line], [line[key] for line in lines if key in line]
+    shown = [line for line in lines if key in line]
+    return [line["step"] for line in shown], [max(-_LARGEST, min(line[key], _LARGEST)) for line in shown]
 
 
 def _tidy(axes: Any, title: str) -> None:

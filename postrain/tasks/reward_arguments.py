@@ -122,6 +122,10 @@ class Binding:
             known = ", ".join(field.name for field in fields(TrainerState))
             raise PostrainError(f"reward.fn={name} reads {min(unknown)}, which postrain lacks. There are: {known}.")
 
+    @property
+    def may_match_pattern(self) -> bool:
+        return self.name == "regex" or (self.name not in BUILT_IN and ENDINGS in self.signature.extras)
+
     def _row(self, prompt: "Prompt") -> Arguments:
         """Returns the arguments that come from the data."""
         if self.signature.form == "trl":

@@ -42,6 +42,8 @@ class Reward:
         try:
             signatures = zip(self._names, self._pool.signatures, strict=True)
             self._bindings = [Binding(name, signature, config) for name, signature in signatures]
+            if config.reward.pattern and not any(binding.may_match_pattern for binding in self._bindings):
+                raise PostrainError("reward.pattern needs reward.fn=regex, or a wrapper of postrain.rewards.regex.")
         except PostrainError:
             self.close()
             raise

@@ -52,6 +52,11 @@ def reported() -> Iterator[None]:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
+def figure(value: float, spec: str) -> str:
+    """Formats a number, but not with hundreds of digits."""
+    return format(value, spec if abs(value) < 1e6 else ".2e")
+
+
 def duration(seconds: float) -> str:
     minutes, hours = round(seconds) // 60, round(seconds) // 3600
     return f"{hours}h{minutes % 60:02d}m" if hours else f"{minutes}m{round(seconds) % 60:02d}s"
@@ -64,7 +69,7 @@ class StepLines:
 
     def show(self, step: int, metrics: Mapping[str, float]) -> None:
         parts = [f"step {step:{len(str(self._last_step))}d}/{self._last_step}"]
-        parts += [f"{label} {metrics[key]:{spec}}" for label, key, spec in _COLUMNS if key in metrics]
+        parts += [f"{label} {figure(metrics[key], spec)}" for label, key, spec in _COLUMNS if key in metrics]
         if "time/step" in metrics:
             self._recent.append(metrics["time/step"] + metrics.get("time/eval", 0))
             parts += [
@@ -72,5 +77,5 @@ class StepLines:
                 f"{duration(fmean(self._recent) * (self._last_step - step))} left",
             ]
         if "eval/reward" in metrics:
-            parts.append(f"held-out {metrics['eval/reward']:.3f}")
+            parts.append(f"held-out {figure(metrics['eval/reward'], '.3f')}")
         say("  ".join(parts))

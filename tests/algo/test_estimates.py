@@ -1,3 +1,4 @@
+import sys
 from itertools import combinations
 from statistics import fmean
 
@@ -44,3 +45,8 @@ def test_an_interval_covers_the_truth_when_some_prompts_have_more_copies(scale, 
         assert value == pytest.approx(rewards.mean())
         covered += low < scale * 0.4 < high
     assert covered >= 52
+
+
+def test_the_lowest_rewards_that_a_float_can_hold_have_a_mean():
+    lowest = -sys.float_info.max
+    assert mean_reward([[lowest, lowest], [0.5, 0.5]] * 4).value == pytest.approx(lowest / 2)

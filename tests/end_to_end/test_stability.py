@@ -1,6 +1,5 @@
 """Real runs of the tiny model, healthy, collapsing and disturbed, one after another on the same engines."""
 
-import itertools
 import os
 import signal
 from pathlib import Path
@@ -25,6 +24,7 @@ from postrain.report.page import write_report
 from postrain.session import Session
 from postrain.signals import Interrupted
 from tests.support.commands import checkpoint_tensors, lines, untimed_metrics
+from tests.support.faults import before_call
 from tests.support.reference import reference_for
 
 SEED = 100
@@ -196,18 +196,6 @@ def test_a_call_that_never_ends_is_given_up_by_name(runs):
     never = Call(engines.samplers[0], "generate", ray.util.placement_group([{"none": 1}]).ready())
     with pytest.raises(ActorLost, match=r"rollout-0-0 did not finish generate within cluster\.timeout_s=4"):
         Wait(engines.actors, timeout_s=4, silence_s=3).finish([never])  # its pulse goes on meanwhile
-
-
-def before_call(monkeypatch, owner, name, number, action):
-    """Runs `action` on the instance before the method's `number`th call."""
-    real, calls = getattr(owner, name), itertools.count(1)
-
-    def watched(self, *args):
-        if next(calls) == number:
-            action(self)
-        return real(self, *args)
-
-    monkeypatch.setattr(owner, name, watched)
 
 
 def test_async_mode_replaces_a_sampler_and_loses_no_prompt(runs, monkeypatch):

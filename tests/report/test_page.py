@@ -1,3 +1,4 @@
+import sys
 from html.parser import HTMLParser
 
 import pytest
@@ -5,6 +6,7 @@ import pytest
 from postrain.config import Config
 from postrain.errors import PostrainError
 from postrain.report.page import write_report
+from postrain.tracking.console import StepLines
 from postrain.tracking.run_folder import RunFolder
 
 HOSTILE = '</div><script>alert(1)</script><img src="x">\x1b[2J'
@@ -41,3 +43,14 @@ def test_the_page_needs_no_other_file_and_shows_html_and_escapes_as_text(tmp_pat
 def test_a_folder_without_runs_is_refused(tmp_path):
     with pytest.raises(PostrainError, match="not the folder of a run or a sweep"):
         write_report(tmp_path)
+
+
+def test_the_lowest_reward_that_a_float_can_hold_is_shown_in_a_few_digits(tmp_path, capsys):
+    lowest = -sys.float_info.max
+    folder = RunFolder(tmp_path)
+    folder.begin(Config(), 0)
+    for step, reward in enumerate((0.5, lowest), 1):
+        folder.log_metrics(step, {"reward/mean": reward})
+    assert "svg" in Page(write_report(tmp_path)).tags
+    StepLines(2).show(2, {"reward/mean": lowest})
+    assert capsys.readouterr().out == "step 2/2  reward -1.80e+308\n"

@@ -7,6 +7,7 @@ import pytest
 
 from postrain.batch import Collector, records
 from postrain.errors import PostrainError
+from postrain.hydra_config import load_config
 from postrain.tasks.summary import summarize
 from tests.support.models import make_config
 from tests.support.tasks import answer, judged
@@ -110,3 +111,9 @@ def score(completions, **kwargs):
     return [len(kwargs)]
 """
     assert judged(task(reward=source), "a")[0].reward == 3  # prompts, completion_ids and answer
+
+
+def test_a_pattern_is_for_regex_or_a_wrapper_of_it(task):
+    assert load_config(["+experiment=smoke", "reward.fn=mine.py:score", "reward.pattern=a"]).reward.pattern == "a"
+    with pytest.raises(PostrainError, match=r"reward\.pattern needs"):
+        task(reward="def score(completions): ...", reward__pattern="a", reward__workers=1)
