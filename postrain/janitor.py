@@ -1,6 +1,6 @@
 """A process that cleans up after its owner, once that writes a line to its input or dies.
 
-`python -m postrain.janitor descendants OWNER` ends all that the owner has started.
+`python -m postrain.janitor descendants OWNER MARK` ends all that the owner has started.
 `python -m postrain.janitor node OWNER FOLDER LINK PID ...` ends a Ray node's processes and removes its folder. Left to
 themselves, Ray's agents spend a minute on reporting their daemon's death to its dead head.
 """
@@ -42,8 +42,11 @@ def _is_leftover(process: psutil.Process) -> bool:
         return False
 
 
-def end_descendants(owner: int) -> None:
-    """It keeps a list, since the children of a killed owner no longer show whose they were."""
+def end_descendants(owner: int, mark: str) -> None:
+    """Orphans do not show whose they were. So it lists descendants as they appear, and looks for the variable `mark`.
+
+    The list misses a `server &` whose shell is gone at once, and the variable does not show in a mere fork.
+    """
     family = {psutil.Process(owner)}  # a Process is not fooled if its id is used again
     began = psutil.Process().create_time()  # an older child is the shell's, as the `tee` of `> >(tee log)`
     for _ in _while_needed(owner):
@@ -53,6 +56,9 @@ def end_descendants(owner: int) -> None:
             if process.info["ppid"] in known and process.info["create_time"] >= began:
                 family.add(process)
                 known.add(process.pid)
+    for process in psutil.process_iter(["environ"]):
+        if (process.info["environ"] or {}).get(mark) == os.environ[mark]:
+            family.add(process)
     leftovers = [process for process in family if process.pid != owner and _is_leftover(process)]
     for process in leftovers:
         with suppress(psutil.Error):
@@ -83,4 +89,4 @@ if __name__ == "__main__":
         end_node(int(owner), *details)
     else:
         with suppress(psutil.NoSuchProcess):
-            end_descendants(int(owner))
+            end_descendants(int(owner), *details)

@@ -1,8 +1,8 @@
 """Ends a command without leaving a process behind, whatever the user's rewards and environments have started."""
 
 import atexit
-import ctypes
 import os
+import secrets
 import subprocess
 import sys
 import threading
@@ -10,16 +10,16 @@ from collections.abc import Callable
 
 from postrain import signals
 
+MARK = "POSTRAIN_COMMAND"  # in the environment of every program that a command starts
 _EXIT_S = 20  # for Python to join the user's threads and pools
-_SET_CHILD_SUBREAPER = 36
 
 
 def run_and_leave(command: Callable[[], None]) -> None:
     """Runs a program's `main`. The processes that it starts end with it, even if it is killed."""
-    ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1)  # so that the server of `server &` stays a descendant
+    os.environ[MARK] = secrets.token_hex(8)
     with signals.shielding():
         janitor = subprocess.Popen(
-            [sys.executable, "-m", "postrain.janitor", "descendants", str(os.getpid())], stdin=subprocess.PIPE
+            [sys.executable, "-m", "postrain.janitor", "descendants", str(os.getpid()), MARK], stdin=subprocess.PIPE
         )
     status = 1
 
