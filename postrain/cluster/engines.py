@@ -149,9 +149,8 @@ class Engines:
 
     def require_idle_trainers(self) -> None:
         """After a failure, raises unless every rank answers soon. One may be dead, or waiting for another for good."""
-        patience = min(_ANSWER_S, self.config.cluster.silence_s)
         try:
-            replace(self._wait, timeout_s=patience).finish(ask(self.trainers, "roll_call"))
+            replace(self._wait, timeout_s=_ANSWER_S).finish(ask(self.trainers, "roll_call"))
         except ActorLost as lost:
             raise ActorLost(f"{', '.join(sorted(lost.names))} did not answer.", lost.names) from None
 

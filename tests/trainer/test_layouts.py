@@ -153,9 +153,7 @@ def test_absent_targets_start_as_in_a_new_run_and_learn_whatever_ran_before(fold
 def test_a_checkpoint_starts_a_run_with_more_targets_but_not_with_fewer(folder, attention_only, capsys):
     def start(**overrides):
         config = make_config(lora__init_from=str(attention_only[1]), **overrides)
-        spec = spec_for(folder, config)
-        origin = find_warm_start(config, spec)
-        spec.require_settings(origin.manifest.lora, origin.folder)  # as a job does
+        assert find_warm_start(config, spec_for(folder, config)).folder == attention_only[1]
 
     start(lora__targets=["attention", "experts"], lora__expert_layout="shared_outer")
     assert re.search("experts.*fresh", capsys.readouterr().out)
