@@ -22,7 +22,7 @@ from postrain.leaving import run_and_leave
 
 # For each phase: the calls that begin its first and its second half, and about how many seconds a half takes.
 PHASES = {
-    "sampling": (("generate",), ("generate",), 0.2),
+    "sampling": (("generate", "advance"), ("generate", "advance"), 0.2),
     "training": (("train_step",), ("train_step",), 0.3),
     "sync": (("adapter_shard", "post_adapter"), ("load_adapter", "receive_adapter"), 0.005),
     "saving": (("begin_save",), ("begin_save",), 0.03),

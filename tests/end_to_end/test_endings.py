@@ -2,6 +2,7 @@
 
 import os
 import signal
+from statistics import median
 
 import pytest
 import torch
@@ -62,13 +63,13 @@ def assert_same_end(run, undisturbed):
 
 
 def test_in_bfloat16_the_reward_rises_and_the_sampler_serves_the_saved_adapter(train, tmp_path):
-    train(tmp_path, "run.steps=11", "eval.every=0")
+    train(tmp_path, "run.steps=17", "eval.every=0")
     adapter = load_file(tmp_path / ADAPTER)
-    train(tmp_path, "run.steps=12", "eval.every=0")
+    train(tmp_path, "run.steps=18", "eval.every=0")
     _, *steps = lines(tmp_path / "metrics.jsonl")
     assert steps[-1]["reward/mean"] > steps[0]["reward/mean"] + 0.2
-    assert 0 < max(line["mismatch/abs"] for line in steps) < 0.15
-    samples = lines(tmp_path / "samples/step_000012.jsonl")[::4]
+    assert 0 < median(line["mismatch/abs"] for line in steps) < 0.05
+    samples = lines(tmp_path / "samples/step_000018.jsonl")[::4]
     pairs = [(sample["prompt_ids"], sample["completion_ids"]) for sample in samples]
     sampled = torch.tensor([value for sample in samples for value in sample["logprobs"]])
     reference = reference_for(store.locate("tiny-glm"))
