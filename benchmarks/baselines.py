@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
 from postrain.config import Config
 from postrain.hydra_config import load_config
-from postrain.models import store
+from postrain.models import folders
 from postrain.tasks.task import Task
 
 SAMPLING_BATCH, SAMPLING_TOKENS = 32, 32
@@ -84,7 +84,7 @@ def generate(config: Config, task: Task, model: torch.nn.Module, repeats: int) -
 if __name__ == "__main__":
     name, dtype, repeats = sys.argv[1:]
     quickstart = load_config(["+experiment=quickstart"])
-    folder = store.locate(quickstart.model.path)
+    folder = folders.locate(quickstart.model.path)
     loaded = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
     measure = {"trl": trl, "generate": generate}[name]
     print("\n" + json.dumps(measure(quickstart, Task(quickstart, folder), loaded, int(repeats))))

@@ -12,7 +12,9 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import tomllib
 from collections.abc import Iterator
+from configparser import ConfigParser
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +29,18 @@ def _git(*arguments: str) -> bytes:
     return subprocess.run(["git", *arguments], cwd=_ROOT, check=True, stdout=subprocess.PIPE).stdout
 
 
+def _declare_entry_points(source: Path) -> None:
+    """vLLM finds postrain's CPU platform by an entry point, which must be the commit's and not the installed one."""
+    project = tomllib.loads((source / "pyproject.toml").read_text())["project"]
+    metadata = source / f"postrain-{project['version']}.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text(f"Name: postrain\nVersion: {project['version']}\n")
+    entry_points = ConfigParser()
+    entry_points.read_dict(project["entry-points"])
+    with (metadata / "entry_points.txt").open("w") as file:
+        entry_points.write(file)
+
+
 def record(revision: str, root: Path) -> Path:
     """Returns the folder with the commit's runs."""
     commit = _git("rev-parse", "--verify", f"{revision}^{{commit}}").decode().strip()
@@ -36,7 +50,9 @@ def record(revision: str, root: Path) -> Path:
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
     with tempfile.TemporaryDirectory() as source:
-        subprocess.run(["tar", "-x", "-C", source], input=_git("archive", commit, "postrain"), check=True)
+        archive = _git("archive", commit, "postrain", "pyproject.toml")
+        subprocess.run(["tar", "-x", "-C", source], input=archive, check=True)
+        _declare_entry_points(Path(source))
         script = [sys.executable, "-P", _ROOT / "benchmarks/recorded_runs.py"]
         subprocess.run(script, cwd=draft, env=os.environ | {"PYTHONPATH": source}, stdout=sys.stderr, check=True)
     return draft.rename(recording)

@@ -27,9 +27,9 @@ import psutil
 from benchmarks.faulty_task import FATAL, HARMLESS, FaultyTask
 from benchmarks.harness import NO_CHECKS
 from benchmarks.saboteur import FILLER, FINISHED, KINDS, PHASES, SIGNALS, SUSPEND, Fault, read_plan, write_plan
-from postrain.tensor_files import verify_tensors
-from postrain.tracking.checkpoints import read_manifest
-from postrain.tracking.run_folder import RunFolder
+from postrain.store.checkpoints import read_manifest
+from postrain.store.run_folder import RunFolder
+from postrain.support.tensor_files import verify_tensors
 
 _SMOKE = "+experiment=smoke cluster.device=cpu trainer.workers=2 trainer.ep=2 cluster.silence_s=8 checkpoint.every=2"
 _PER_RUN, _START_S, _EXIT_S = 14, 1800, 15

@@ -17,11 +17,11 @@ from statistics import fmean
 from typing import Any
 
 from postrain.config import Config, changed
-from postrain.guarding import GuardStop
+from postrain.guard.actions import GuardStop
 from postrain.hydra_config import load_config
 from postrain.session import Session
-from postrain.tracking.events import Event, read_events
-from postrain.tracking.run_folder import RunFolder
+from postrain.store.events import Event, read_events
+from postrain.store.run_folder import RunFolder
 
 REWARDS = Path(__file__).absolute().with_name("campaign_rewards.py")
 _MOST_EXTRA_STEPS = 80

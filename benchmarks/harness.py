@@ -12,7 +12,7 @@ import psutil
 
 from postrain.cluster.engines import Engines
 from postrain.hydra_config import load_config
-from postrain.job import Job
+from postrain.orchestrator.job import Job
 from postrain.session import Session
 
 NO_CHECKS = ("checks.serving=false", "checks.longest_step=false", "checks.audit=false")

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.harness import engines_for
-from postrain.batch import Collector
+from postrain.orchestrator.batch import Collector
 from postrain.samples import Sample
 
 if __name__ == "__main__":

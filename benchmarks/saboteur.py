@@ -18,7 +18,7 @@ from typing import Any
 import psutil
 
 from benchmarks.faulty_task import FATAL, HARMLESS, FaultyTask
-from postrain.leaving import run_and_leave
+from postrain.support.shutdown import run_and_leave
 
 # For each phase: the calls that begin its first and its second half, and about how many seconds a half takes.
 PHASES = {
@@ -125,7 +125,7 @@ class Saboteur:
 def main() -> None:
     from postrain import run
     from postrain.cluster import engines
-    from postrain.loop import Loop
+    from postrain.orchestrator.loop import Loop
 
     saboteur = Saboteur(Path(sys.argv.pop(1)), FaultyTask(Path(sys.argv.pop(1))))
     start, train = engines.start, Loop.train

@@ -14,9 +14,9 @@ import psutil
 from benchmarks.harness import NO_CHECKS
 from postrain.config import changed
 from postrain.hydra_config import load_config
-from postrain.job import Job
+from postrain.orchestrator.job import Job
 from postrain.session import Session
-from postrain.tracking.run_folder import RunFolder
+from postrain.store.run_folder import RunFolder
 
 _LONG_STEPS, _STRETCH = 500, 50
 

@@ -5,7 +5,7 @@ from statistics import fmean
 
 from benchmarks.harness import NO_CHECKS, baseline, watched
 from postrain.nvfp4.cpu import NATIVE_BF16
-from postrain.tracking.run_folder import RunFolder
+from postrain.store.run_folder import RunFolder
 
 _STEPS = 4
 

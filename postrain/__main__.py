@@ -8,14 +8,14 @@ from pathlib import Path
 
 from postrain import signals
 from postrain.errors import PostrainError
-from postrain.leaving import run_and_leave
-from postrain.tracking.console import reported, say
+from postrain.monitor.console import reported, say
+from postrain.support.shutdown import run_and_leave
 
 
 def quantize(arguments: argparse.Namespace) -> None:
     """Turn a 16-bit mixture-of-experts model into a ModelOpt NVFP4 checkpoint."""
+    from postrain.models.folders import locate, verify_weights
     from postrain.models.quantize import quantize_model
-    from postrain.models.store import locate, verify_weights
     from postrain.models.writing import require_empty
 
     destination = arguments.destination.expanduser().resolve()
@@ -30,11 +30,11 @@ def plan(arguments: argparse.Namespace) -> None:
     from postrain.hydra_config import load_config
 
     config = load_config(arguments.overrides, arguments.config_dir)
-    from postrain.blueprint import Blueprint
     from postrain.memory.hardware import described
     from postrain.memory.table import table
+    from postrain.orchestrator.model_info import ModelInfo
 
-    result, verdict = Blueprint(config).plan(described(config))
+    result, verdict = ModelInfo(config).plan(described(config))
     say(
         json.dumps(result.as_json() | {"verdict": verdict}, indent=2)
         if arguments.json

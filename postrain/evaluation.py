@@ -9,18 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from postrain.algo.estimates import mean_reward, pass_at
-from postrain.batch import Collector
 from postrain.config import Config, changed, listed, value_of
 from postrain.errors import PostrainError
 from postrain.hydra_config import checked, saved_config
-from postrain.job import Job
-from postrain.overrides import parse_overrides
+from postrain.hydra_config.overrides import parse_overrides
+from postrain.monitor.console import figure, say
+from postrain.orchestrator.batch import Collector
+from postrain.orchestrator.job import Job
 from postrain.session import Session
-from postrain.tasks.reward_arguments import TrainerState, trainer_state
+from postrain.store.run_folder import run_and_checkpoint
+from postrain.tasks.scoring.arguments import TrainerState, trainer_state
 from postrain.tasks.summary import rewards_of
 from postrain.tasks.user_code import has_run
-from postrain.tracking.console import figure, say
-from postrain.tracking.run_folder import run_and_checkpoint
 
 
 def config_of_run(path: Path, overrides: Sequence[str]) -> Config:

@@ -13,10 +13,10 @@ from omegaconf import DictConfig
 from postrain import signals
 from postrain.config import Config
 from postrain.hydra_config import explained, to_config
-from postrain.leaving import run_and_leave
-from postrain.overrides import parse_overrides, with_quotes
+from postrain.hydra_config.overrides import parse_overrides, with_quotes
+from postrain.monitor.console import reported, say
+from postrain.support.shutdown import run_and_leave
 from postrain.sweep import Sweep, declared_in_yaml
-from postrain.tracking.console import reported, say
 
 
 def train(config: Config) -> None:

@@ -5,18 +5,18 @@ from typing import Any, Self
 
 from postrain.cluster.faults import ActorCrashed, ActorLost, given_up
 from postrain.config import Config, flattened
-from postrain.deadline import Deadline
-from postrain.guarding import GuardStop, has_open_alarm
+from postrain.guard.actions import GuardStop, has_open_alarm
 from postrain.hydra_config import checked
-from postrain.job import Job
-from postrain.launch import Loaded, launched
-from postrain.loop import Loop
-from postrain.resume import changes_since
-from postrain.tracking.checkpoints import remove_checkpoint
-from postrain.tracking.console import say
-from postrain.tracking.events import read_events
-from postrain.tracking.run_folder import folder_of
-from postrain.tracking.wandb_log import WandbLog
+from postrain.monitor.console import say
+from postrain.monitor.wandb_log import WandbLog
+from postrain.orchestrator.deadline import Deadline
+from postrain.orchestrator.job import Job
+from postrain.orchestrator.loop import Loop
+from postrain.orchestrator.resume import changes_since
+from postrain.orchestrator.startup import RunningEngines, launched
+from postrain.store.checkpoints import remove_checkpoint
+from postrain.store.events import read_events
+from postrain.store.run_folder import folder_of
 
 # Settings that loaded engines, their memory plan and their checks do not depend on.
 _FREE_SECTIONS = ("run", "optim", "algo", "guard", "wandb", "checkpoint", "data", "reward", "env")
@@ -51,7 +51,7 @@ class Session:
 
     def __init__(self, group: str | None = None) -> None:
         self._group, self._stack = group, ExitStack()
-        self._running: tuple[dict[str, Any], Loaded] | None = None
+        self._running: tuple[dict[str, Any], RunningEngines] | None = None
         self._deadline = Deadline()
 
     def __enter__(self) -> Self:
@@ -64,7 +64,7 @@ class Session:
         self._running = None
         self._stack.close()
 
-    def load(self, job: Job) -> Loaded:
+    def load(self, job: Job) -> RunningEngines:
         settings = _engine_settings(job.config)
         if self._running is None or self._running[0] != settings:
             self._stop_engines()
@@ -72,7 +72,7 @@ class Session:
         job.require_base(self._running[1].fingerprint)
         return self._running[1]
 
-    def _launch(self, job: Job) -> Loaded:
+    def _launch(self, job: Job) -> RunningEngines:
         """Tries again if an actor dies or hangs. An exception this early is most likely a fault in the set-up."""
         failures, limit = 0, job.config.cluster.restarts
         while True:

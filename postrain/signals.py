@@ -4,7 +4,6 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
-from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 
 REQUEUE_STATUS, CTRL_C_STATUS = 75, 130
@@ -18,6 +17,10 @@ _deferring: list[bool] = []  # one for each `caught` that is open
 _progress = threading.Event()
 
 
+class StopRequested(Exception):
+    """Unwinds the work under way after a signal, so that the run can be saved. `caught` ends it as `Interrupted`."""
+
+
 class Interrupted(KeyboardInterrupt):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
@@ -26,6 +29,11 @@ class Interrupted(KeyboardInterrupt):
 
 def pending() -> bool:
     return bool(_received)
+
+
+def raise_if_pending() -> None:
+    if _received:
+        raise StopRequested
 
 
 def note_progress() -> None:
@@ -91,12 +99,11 @@ def caught(defer: bool) -> Iterator[None]:
     handlers = {number: signal.signal(number, _handle) for number in heeded}
     try:
         yield
-        if _received:
-            raise CancelledError
+        raise_if_pending()
     except (Exception, KeyboardInterrupt) as error:
         if not _received or isinstance(error, Interrupted):
             raise
-        fault = "" if isinstance(error, CancelledError | KeyboardInterrupt) else f"Error: {error}\n"
+        fault = "" if isinstance(error, StopRequested | KeyboardInterrupt) else f"Error: {error}\n"
         message = f"{fault}Stopped by {signal.Signals(_received[0]).name}."
         stop = _interruption(message)
         for note in getattr(error, "__notes__", ()):

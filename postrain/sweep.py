@@ -11,8 +11,8 @@ from typing import Any
 from postrain import signals
 from postrain.config import Config, changed
 from postrain.errors import PostrainError, with_notes
-from postrain.overrides import parse_overrides
-from postrain.tracking.console import say
+from postrain.hydra_config.overrides import parse_overrides
+from postrain.monitor.console import say
 
 _LONGEST_NAME = 255  # bytes, of a folder
 _OWN_PLUGINS = "hydra._internal.core_plugins."

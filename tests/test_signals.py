@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from postrain import signals
-from postrain.tracking.console import reported
+from postrain.monitor.console import reported
 
 STATUSES = {"HUP": 129, "INT": 130, "QUIT": 131, "TERM": 75, "USR1": 75, "USR2": 75, "XCPU": 75}
 

@@ -12,12 +12,12 @@ from postrain.config import changed
 from postrain.errors import PostrainError
 from postrain.evaluation import config_of_run
 from postrain.hydra_config import load_config
-from postrain.job import Job
+from postrain.monitor.console import say
+from postrain.monitor.wandb_log import WandbLog
+from postrain.orchestrator.job import Job
+from postrain.store.checkpoints import Manifest, Progress, SavedPart, file_checksum, read_manifest, write_manifest
+from postrain.store.run_folder import RunFolder
 from postrain.tasks.user_code import describe
-from postrain.tracking.checkpoints import Manifest, Progress, SavedPart, file_checksum, read_manifest, write_manifest
-from postrain.tracking.console import say
-from postrain.tracking.run_folder import RunFolder
-from postrain.tracking.wandb_log import WandbLog
 from tests.support.models import add_own_code, make_config, random_adapter, spec_for
 from tests.support.stored import STORED_RUN, stored_config
 

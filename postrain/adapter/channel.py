@@ -20,7 +20,7 @@ from postrain.adapter.spec import Shard
 
 
 @dataclass(frozen=True)
-class Parcel:
+class ShardHeader:
     """Announces a shard that the member `carrier` will broadcast."""
 
     shapes: dict[str, torch.Size]
@@ -59,7 +59,7 @@ class Channel:
         if not self._lends:
             self._group.abort()
 
-    def post(self, shard: Shard) -> Parcel:
+    def post(self, shard: Shard) -> ShardHeader:
         shapes = {name: tensor.shape for name, tensor in shard.tensors.items()}
         values, loan = self._empty(shapes), None
         for name, view in _views(values, shapes).items():
@@ -68,9 +68,9 @@ class Channel:
             self._outgoing = values
         elif len(values):
             loan = reduce_tensor(values) if values.is_cuda else (_copy, (values,))
-        return Parcel(shapes, shard.expert_offset, self._member, loan)
+        return ShardHeader(shapes, shard.expert_offset, self._member, loan)
 
-    def exchange(self, parcels: Iterable[Parcel]) -> list[Shard]:
+    def exchange(self, parcels: Iterable[ShardHeader]) -> list[Shard]:
         """Every member calls this with the parcels of all trainer ranks."""
         shards = []
         for parcel in parcels:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from postrain.errors import PostrainError
-from postrain.files import read_json
+from postrain.support.files import read_json
 
 KNOWN_PEFT = (0, 22)  # the release whose options are sorted below
 MERGE_ADVICE = "Merge it into its base with PEFT's merge_and_unload(), and train that model."

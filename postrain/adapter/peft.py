@@ -12,9 +12,9 @@ from torch import Tensor
 from postrain.adapter.options import MERGE_ADVICE, SELECTING_OPTIONS, TENSOR_OPTIONS, PeftOptions
 from postrain.adapter.spec import MOST_RANK, AdapterSpec, Factor
 from postrain.errors import PostrainError, some_of
-from postrain.files import staged, write_json
 from postrain.models.architecture import Projection
-from postrain.tensor_files import FLOATS, open_safetensors, write_tensors
+from postrain.support.files import staged, write_json
+from postrain.support.tensor_files import FLOATS, open_safetensors, write_tensors
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from postrain.cluster.calls import Actor, Call, ask, start
 from postrain.cluster.engines import Engines, threads_of
-from postrain.cluster.group import Actor, Call, ask, start
 from postrain.errors import PostrainError
 from postrain.memory.plan import Plan
 
 _TRAINER = "postrain.trainer.trainer:Trainer"
-_SAMPLER = "postrain.rollout.sampler:Sampler"
+_SAMPLER = "postrain.sampler.sampler:Sampler"
 
 
 @dataclass(frozen=True)

@@ -12,13 +12,13 @@ import ray
 
 from postrain import signals
 from postrain.adapter.spec import AdapterSpec, Probe
+from postrain.cluster.calls import Actor, Call, Wait, ask, start
 from postrain.cluster.faults import ActorLost
-from postrain.cluster.group import Actor, Call, Wait, ask, start
 from postrain.cluster.placement import Placement
 from postrain.config import Config
 from postrain.errors import PostrainError, first_line
 from postrain.samples import Completion, Decoding, Request, Sample
-from postrain.tracking.checkpoints import Order
+from postrain.store.checkpoints import SaveRequest
 
 _ANSWER_S = 60
 
@@ -143,7 +143,7 @@ class Engines:
         shards = self._from_trainers("adapter_shard", self.spec.layers)
         self.finish(start(self.trainers[:1], "write_adapter", folder, *shards))
 
-    def begin_save(self, order: Order) -> None:
+    def begin_save(self, order: SaveRequest) -> None:
         shards, (first, *others) = self._from_trainers("adapter_shard", self.spec.layers), self.trainers
         self.finish(start([first], "begin_save", order, *shards) + start(others, "begin_save", order))
 

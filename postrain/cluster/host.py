@@ -22,7 +22,7 @@ from postrain.cluster.pulse import start_beating
 from postrain.errors import PostrainError
 from postrain.memory.hardware import Hardware, this_machine
 from postrain.models.architecture import Architecture
-from postrain.redaction import redacted
+from postrain.support.redaction import redacted
 
 PINNED = ("postrain", "torch", "ray", "vllm", "megatron-core", "transformers")
 _STORES: list[object] = []  # each serves for as long as it is referenced
@@ -94,7 +94,7 @@ class Host:
         """Raises if this node lacks kernels that it cannot download, and warns if it can."""
         import torch
 
-        from postrain.rollout.downloads import check_kernel_downloads
+        from postrain.sampler.downloads import check_kernel_downloads
 
         torch.cuda.set_device(self.place().gpu)  # or FlashInfer might take memory on another rank's GPU
         return check_kernel_downloads(architecture, torch.cuda.get_device_capability())

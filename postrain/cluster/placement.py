@@ -10,8 +10,8 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from postrain.cluster.calls import Actor
 from postrain.cluster.faults import ActorLost, trainer_name
-from postrain.cluster.group import Actor
 from postrain.cluster.host import Host, Place
 from postrain.config import Config
 from postrain.errors import PostrainError, first_line

@@ -24,8 +24,8 @@ from ray._private.node import Node
 from ray._private.parameter import RayParams
 
 from postrain.errors import PostrainError, first_line
-from postrain.leaving import dismiss
 from postrain.signals import STOPS, shielding
+from postrain.support.shutdown import dismiss
 
 LOOPBACK = "127.0.0.1"
 _TOKEN = secrets.token_hex(32)  # Ray reads one once per process, however often it is started
@@ -163,7 +163,7 @@ def _cleaned_up(node: Node, folder: str) -> Iterator[None]:
     pids = [str(child.pid) for daemon in daemons for child in daemon.children(recursive=True)]
     parent = str(Path(folder).parent)
     link = "" if parent == tempfile.gettempdir() else parent
-    command = [sys.executable, "-m", "postrain.janitor", "node", str(os.getpid()), folder, link, *pids]
+    command = [sys.executable, "-m", "postrain.support.janitor", "node", str(os.getpid()), folder, link, *pids]
     janitor = subprocess.Popen(command, stdin=subprocess.PIPE)
     try:
         yield

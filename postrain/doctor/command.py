@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from postrain.checks.stages import Stage
 from postrain.config import ChecksConfig, Config
 from postrain.doctor import machine
 from postrain.doctor.page import Page
 from postrain.errors import PostrainError
-from postrain.redaction import HIDDEN, redacted
+from postrain.orchestrator.checks.stages import Stage
+from postrain.support.redaction import HIDDEN, redacted
 
 
 def _shown(override: str) -> str:
@@ -26,9 +26,9 @@ def _check(config: Config, folder: Path, page: Page) -> None:
     import torch
 
     from postrain.doctor.findings import finding
-    from postrain.job import Job
-    from postrain.launch import launched
-    from postrain.tracking.run_folder import RunFolder
+    from postrain.orchestrator.job import Job
+    from postrain.orchestrator.startup import launched
+    from postrain.store.run_folder import RunFolder
 
     page.passed(Stage.LIBRARIES, f"PyTorch for CUDA {torch.version.cuda}, and Ray")
     if config.cluster.device == "cpu" and machine.gpu_count():

@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from postrain.checks.serving import Served
-from postrain.checks.stages import Stage
+from postrain.cluster.calls import Actor
 from postrain.cluster.faults import is_trainer
-from postrain.cluster.group import Actor
-from postrain.job import Job
 from postrain.memory.hardware import GB
+from postrain.orchestrator.checks.serving import Served
+from postrain.orchestrator.checks.stages import Stage
+from postrain.orchestrator.job import Job
 
 
 def _nodes(actors: Sequence[Actor]) -> str:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from postrain.errors import PostrainError, first_line
 from postrain.memory.hardware import GB, host_memory
-from postrain.redaction import HIDDEN
+from postrain.support.redaction import HIDDEN
 
 _DRIVER = Path("/proc/driver/nvidia/version")
 _PACKAGES = ("postrain", "torch", "triton", "ray", "vllm", "megatron-core", "transformers")

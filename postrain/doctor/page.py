@@ -6,10 +6,10 @@ import traceback
 from contextlib import suppress
 from pathlib import Path
 
-from postrain.checks.stages import Stage
 from postrain.errors import PostrainError
-from postrain.files import writing
-from postrain.tracking.console import printable, say
+from postrain.monitor.console import printable, say
+from postrain.orchestrator.checks.stages import Stage
+from postrain.support.files import writing
 
 _LABEL_WIDTH = 11
 _STAGE_WIDTH = 17

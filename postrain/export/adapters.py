@@ -8,8 +8,8 @@ from torch import Tensor
 
 from postrain.adapter.peft import CONFIG_FILE, WEIGHTS_FILE, factor_tensors, fused_module, peft_config, tensor_key
 from postrain.export.stored import StoredAdapter
-from postrain.files import write_json
-from postrain.tensor_files import write_tensors
+from postrain.support.files import write_json
+from postrain.support.tensor_files import write_tensors
 
 
 def write_for_vllm(folder: Path, adapter: StoredAdapter, base_model: str) -> None:

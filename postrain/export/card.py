@@ -9,7 +9,7 @@ import yaml
 
 from postrain.adapter.spec import AdapterSpec
 from postrain.config import Config, listed
-from postrain.models.store import is_folder
+from postrain.models.folders import is_folder
 
 _KINDS = {
     "vllm": "A LoRA adapter for vLLM",

@@ -6,19 +6,19 @@ from pathlib import Path
 import psutil
 import torch
 
-from postrain.blueprint import Blueprint
 from postrain.errors import PostrainError
 from postrain.export import effect
 from postrain.export.adapters import write_for_peft, write_for_vllm
 from postrain.export.card import model_card, verdict
 from postrain.export.merge import Merge
 from postrain.export.stored import StoredAdapter
-from postrain.files import staged, write_json
 from postrain.hydra_config import saved_config
 from postrain.models.weights import BaseWeights
 from postrain.models.writing import require_empty, write_model
-from postrain.tracking.checkpoints import read_manifest
-from postrain.tracking.run_folder import run_and_checkpoint
+from postrain.orchestrator.model_info import ModelInfo
+from postrain.store.checkpoints import read_manifest
+from postrain.store.run_folder import run_and_checkpoint
+from postrain.support.files import staged, write_json
 
 MERGED = ("bf16", "nvfp4")
 
@@ -39,7 +39,7 @@ def export(source: Path, destination: Path, form: str, with_base: bool = False, 
     config, manifest = saved_config(run.config), read_manifest(checkpoint)
     if config.model.layers:
         raise PostrainError(f"{run.path} trained only the model's first {config.model.layers} layers.")
-    blueprint = Blueprint(config)
+    blueprint = ModelInfo(config)
     base, spec, step = blueprint.fetch(), blueprint.spec, manifest.progress.step
     spec.require_settings(manifest.lora, checkpoint)
     blueprint.require_base_of(checkpoint, manifest, base.fingerprint())

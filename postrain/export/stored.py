@@ -7,8 +7,8 @@ from torch import Tensor
 
 from postrain.adapter.spec import AdapterSpec
 from postrain.models.architecture import Projection
-from postrain.tensor_files import open_safetensors
-from postrain.tracking.checkpoints import shard_offsets
+from postrain.store.checkpoints import shard_offsets
+from postrain.support.tensor_files import open_safetensors
 
 
 class StoredAdapter:

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from postrain.errors import PostrainError
-from postrain.files import read_json
 from postrain.models import deepseek_v3, glm4_moe, glm_moe_dsa, granite_moe, qwen3_moe
 from postrain.models.architecture import Architecture, constants
+from postrain.support.files import read_json
 
 FAMILIES = {
     "deepseek_v3": deepseek_v3,

@@ -7,10 +7,10 @@ from rich.console import Console
 from rich.progress import track
 
 from postrain.errors import PostrainError
-from postrain.files import staged
 from postrain.models.weights import BaseWeights
 from postrain.models.writing import require_empty, write_model
 from postrain.nvfp4.codec import BLOCK, Weight, global_scale_for, quantize
+from postrain.support.files import staged
 
 
 def quantize_model(source: Path, destination: Path, scope: str = "experts") -> None:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from postrain.files import write_json
 from postrain.models import read_architecture
+from postrain.support.files import write_json
 
 SPECIAL_TOKENS = ("<|endoftext|>", "<|user|>", "<|observation|>", "<|assistant|>", "<|system|>")
 _CHAT_TEMPLATE = (

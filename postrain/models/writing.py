@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from postrain.errors import PostrainError
-from postrain.files import read_json, write_json
 from postrain.models.weights import module_list
 from postrain.nvfp4 import modelopt
 from postrain.nvfp4.codec import Packed, Weight
+from postrain.support.files import read_json, write_json
 
 # What a model needs beside its weights and config: tokenizer, chat template, generation settings and licence.
 COMPANION_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "LICENSE*")

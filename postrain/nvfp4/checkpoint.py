@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from postrain.errors import PostrainError
-from postrain.files import read_json
 from postrain.nvfp4.codec import BLOCK, Packed, Weight
-from postrain.tensor_files import FLOATS, open_safetensors
+from postrain.support.files import read_json
+from postrain.support.tensor_files import FLOATS, open_safetensors
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
-from postrain.files import write_json
 from postrain.nvfp4.checkpoint import INDEX_FILE
 from postrain.nvfp4.codec import BLOCK, Packed, Weight
-from postrain.tensor_files import write_tensors
+from postrain.support.files import write_json
+from postrain.support.tensor_files import write_tensors
 
 SHARD_BYTES = 1 << 30
 

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from postrain.errors import PostrainError
-from postrain.files import read_json
-from postrain.tracking.checkpoints import Manifest, peek_manifest
-from postrain.tracking.events import Event, read_events
-from postrain.tracking.run_folder import RunFolder
+from postrain.store.checkpoints import Manifest, peek_manifest
+from postrain.store.events import Event, read_events
+from postrain.store.run_folder import RunFolder
+from postrain.support.files import read_json
 
 Lines = list[dict[str, Any]]
 _SAMPLES = 3

@@ -5,10 +5,10 @@ from pathlib import Path
 import jinja2
 
 from postrain.config import as_overrides
-from postrain.files import staged
+from postrain.monitor.console import printable
 from postrain.report import charts
 from postrain.report.arms import read_arms
-from postrain.tracking.console import printable
+from postrain.support.files import staged
 
 
 def write_report(folder: Path) -> Path:

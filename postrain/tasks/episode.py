@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from postrain.samples import Completion
-from postrain.tasks.rows import Prompt
-from postrain.tasks.text import Messages
+from postrain.tasks.chat.tokenizer import Messages
+from postrain.tasks.data.rows import Prompt
 
 
 @dataclass(frozen=True)

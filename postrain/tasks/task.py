@@ -7,13 +7,13 @@ from pathlib import Path
 from postrain.config import Config
 from postrain.errors import PostrainError
 from postrain.samples import Completion
-from postrain.tasks.env_calls import in_a_thread
-from postrain.tasks.environment import Conversation, EnvironmentClass
+from postrain.tasks.chat.tokenizer import Tokenizer
+from postrain.tasks.data.prompts import Prompts
+from postrain.tasks.data.rows import Prompt
+from postrain.tasks.environments.calls import in_a_thread
+from postrain.tasks.environments.conversation import Conversation, EnvironmentClass
 from postrain.tasks.episode import Episode
-from postrain.tasks.prompts import Prompts
-from postrain.tasks.rewards import Reward
-from postrain.tasks.rows import Prompt
-from postrain.tasks.text import Tokenizer
+from postrain.tasks.scoring.reward import Reward
 
 
 class Task:

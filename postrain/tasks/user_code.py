@@ -5,9 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from postrain.cache import leave, note_of
 from postrain.errors import PostrainError, suggest
-from postrain.redaction import redacted
+from postrain.support.cache import leave, note_of
+from postrain.support.redaction import redacted
 from postrain.tasks.user_modules import Snapshot
 
 

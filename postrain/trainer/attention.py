@@ -13,12 +13,12 @@ from megatron.core.transformer.experimental_attention_variant.absorbed_mla impor
 from torch import Tensor, nn
 from torch.nn.attention.bias import causal_lower_right
 
+from postrain.compat.megatron import allow_latent_attention_without_transformer_engine
 from postrain.trainer.packing import Segment
 
 _MASKED_PACK_TOKENS = 512  # up to here, one call with a mask is cheaper than a call for each segment
 
-# Without Transformer Engine this type is None, which Megatron's latent attention hands to isinstance().
-multi_latent_attention.QuantizedTensor = multi_latent_attention.QuantizedTensor or ()
+allow_latent_attention_without_transformer_engine()
 
 
 def place_branches(_layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

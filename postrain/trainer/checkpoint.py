@@ -17,8 +17,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from postrain.errors import PostrainError
-from postrain.files import flush
-from postrain.tracking.checkpoints import SavedPart, file_checksum, read_digests, shard_metadata
+from postrain.store.checkpoints import SavedPart, file_checksum, read_digests, shard_metadata
+from postrain.support.files import flush
 from postrain.trainer.lora import Lora
 from postrain.trainer.optimizer import Optimizer
 

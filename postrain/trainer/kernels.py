@@ -7,16 +7,15 @@ from typing import Any
 import torch
 from megatron.core.extensions import transformer_engine
 from megatron.core.transformer.experimental_attention_variant import dsa_kernels
-from megatron.core.transformer.moe import moe_utils
 
+from postrain.compat.megatron import keep_router_off_transformer_engine
 from postrain.errors import PostrainError
 from postrain.trainer.attention import Norm, PackedAttention
 
 # The backend lacks this all-in-one hook. Megatron then calls the two separate ones, which is as good.
 _OPTIONAL_HOOK = "run_fused_dsa_attention"
 
-# Where Transformer Engine is installed, the router would use its GEMM, even for tensors on a CPU.
-moe_utils.te_general_gemm = None
+keep_router_off_transformer_engine()
 
 
 class _EngineNorm:

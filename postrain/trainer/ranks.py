@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 
-from postrain.cpu import megatron as cpu_megatron
+from postrain.compat.cpu import megatron as cpu_megatron
 from postrain.models.architecture import Architecture
 from postrain.models.layout import Layout, pipeline_stages
 from postrain.trainer import kernels

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from safetensors import SafetensorError
 
 from postrain.errors import PostrainError
-from postrain.files import draft_of, publish
-from postrain.tracking.checkpoints import Order, SavedPart, remove_checkpoint, write_manifest
+from postrain.store.checkpoints import SavedPart, SaveRequest, remove_checkpoint, write_manifest
+from postrain.support.files import draft_of, publish
 from postrain.trainer import checkpoint
 
 
@@ -23,7 +23,7 @@ class Saver:
         self._group: Any = None  # its own, as the training's collectives run at the same time
         self._writing: Future[None] | None = None
 
-    def begin(self, order: Order, state: checkpoint.State, write_adapter: Callable[[], None] | None) -> None:
+    def begin(self, order: SaveRequest, state: checkpoint.State, write_adapter: Callable[[], None] | None) -> None:
         self.finish(wait=True)
         self._group = self._group or dist.new_group(backend="gloo", timeout=self._timeout)
         self._writing = self._thread.submit(self._write, order, state, write_adapter)
@@ -35,7 +35,7 @@ class Saver:
             writing.result()
         return self._writing is None
 
-    def _write(self, order: Order, state: checkpoint.State, write_adapter: Callable[[], None] | None) -> None:
+    def _write(self, order: SaveRequest, state: checkpoint.State, write_adapter: Callable[[], None] | None) -> None:
         draft = draft_of(order.folder, "ranks")
         mine: SavedPart | str
         try:

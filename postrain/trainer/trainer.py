@@ -10,22 +10,22 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from postrain.adapter.channel import Channel, Parcel
+from postrain.adapter.channel import Channel, ShardHeader
 from postrain.adapter.peft import AdapterFile, save_adapter
 from postrain.adapter.spec import AdapterSpec, Probe, Shard
 from postrain.algo.loss import estimate_kl
 from postrain.algo.recipe import Recipe
 from postrain.config import Config, changed
-from postrain.cpu.sharing import share
 from postrain.errors import PostrainError
-from postrain.heap import return_free_memory
 from postrain.memory.audit import Audit, audit
 from postrain.memory.footprint import ADAPTER, GRADIENTS, OPTIMIZER
+from postrain.memory.sharing import share
 from postrain.models.layout import Layout
 from postrain.models.weights import BaseWeights
 from postrain.nvfp4.buffers import free_decode_buffers
 from postrain.samples import Divergence, Sample
-from postrain.tracking.checkpoints import Order, is_checkpoint
+from postrain.store.checkpoints import SaveRequest, is_checkpoint
+from postrain.support.heap import return_free_memory
 from postrain.trainer import checkpoint, ranks
 from postrain.trainer.layers import Context
 from postrain.trainer.lora import Lora
@@ -121,10 +121,10 @@ class Trainer:
             self.channel.abort()
             del self.channel
 
-    def post_adapter(self, layers: range, probe: Probe | None) -> Parcel:
+    def post_adapter(self, layers: range, probe: Probe | None) -> ShardHeader:
         return self.channel.post(self.lora.shard(layers, probe))
 
-    def send_adapter(self, *parcels: Parcel) -> None:
+    def send_adapter(self, *parcels: ShardHeader) -> None:
         self.channel.exchange(parcels)
 
     def write_adapter(self, folder: Path, *shards: Shard) -> None:
@@ -143,7 +143,7 @@ class Trainer:
         if self.optimizer.steps != count:
             raise PostrainError("The trainer has made a part of the next step's updates.")
 
-    def begin_save(self, order: Order, *shards: Shard) -> None:
+    def begin_save(self, order: SaveRequest, *shards: Shard) -> None:
         """Returns once the state is copied. The rank that is given all `shards` also writes the adapter."""
         return_free_memory()  # the copy would not fit into the gaps that the activations left
         adapter = partial(self.write_adapter, order.adapter, *shards) if shards else None

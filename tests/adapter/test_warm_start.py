@@ -18,7 +18,7 @@ from postrain.errors import PostrainError
 from postrain.export.adapters import write_for_peft
 from postrain.export.stored import StoredAdapter
 from postrain.hydra_config import parse_overrides
-from postrain.warm_start import find_warm_start
+from postrain.orchestrator.warm_start import find_warm_start
 from tests.support.models import make_config, random_adapter, spec_for
 from tests.support.reference import per_expert_names, reference_for
 from tests.support.stored import STORED_RUN

@@ -14,10 +14,10 @@ from transformers import TopPLogitsWarper
 
 from postrain.algo.recipe import Recipe
 from postrain.config import Config, changed
-from postrain.credit import compute_advantages
+from postrain.orchestrator.credit import compute_advantages
 from postrain.samples import Completion
+from postrain.tasks.data.rows import Prompt
 from postrain.tasks.episode import Episode
-from postrain.tasks.rows import Prompt
 from postrain.trainer.head import Head
 from postrain.trainer.policy import Policy
 from postrain.trainer.trainer import Trainer

@@ -8,14 +8,14 @@ from itertools import product
 import pytest
 
 from postrain.algo.advantages import group_advantages
-from postrain.algo.guard import examine
 from postrain.config import Config, changed
+from postrain.guard.diagnosis import examine
 from postrain.samples import Completion
+from postrain.tasks.data.rows import Prompt
 from postrain.tasks.episode import Episode
-from postrain.tasks.rows import Prompt
 from postrain.tasks.summary import summarize
 from tests.algo.table import Table, random_table
-from tests.algo.test_guard import HEALTHY
+from tests.guard.test_diagnosis import HEALTHY
 
 MAX = sys.float_info.max
 EXTREMES = (-MAX, -1e200, 0.0, 1.0, MAX)

@@ -6,11 +6,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from postrain import deadline, signals
-from postrain.batch import Collector
+from postrain import signals
 from postrain.hydra_config import load_config
+from postrain.orchestrator import deadline
+from postrain.orchestrator.batch import Collector
 from postrain.session import Session
-from postrain.tracking.run_folder import RunFolder
+from postrain.store.run_folder import RunFolder
 from tests.support.commands import NO_CHECKS, checkpoint_tensors, untimed_metrics
 
 END = 1_800_000_000
@@ -99,7 +100,7 @@ def test_a_job_that_only_makes_up_an_evaluation_is_requeued(job):
 
 
 def test_a_rehearsal_is_not_requeued_since_it_would_start_afresh(job, monkeypatch):
-    monkeypatch.setattr("postrain.blueprint.rehearsal_layers", lambda *_: None)  # so that the engines stay
+    monkeypatch.setattr("postrain.orchestrator.model_info.rehearsal_layers", lambda *_: None)  # the engines then stay
     assert job("run.rehearsal=true", over=lambda folder: logged(1)(RunFolder(folder.path / "rehearsal"))) == 1
 
 

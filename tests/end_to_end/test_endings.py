@@ -8,16 +8,16 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from postrain.batch import Collector
+from postrain.cluster.calls import ask
 from postrain.cluster.engines import Engines
 from postrain.cluster.faults import out_of_memory
-from postrain.cluster.group import ask
 from postrain.errors import PostrainError, with_notes
 from postrain.hydra_config import load_config
-from postrain.models import store
+from postrain.models import folders
+from postrain.orchestrator.batch import Collector
 from postrain.session import Session
 from postrain.signals import Interrupted
-from postrain.tracking.run_folder import RunFolder
+from postrain.store.run_folder import RunFolder
 from tests.support.commands import checkpoint_tensors, lines, untimed_metrics
 from tests.support.faults import before_call
 from tests.support.reference import reference_for
@@ -72,7 +72,7 @@ def test_in_bfloat16_the_reward_rises_and_the_sampler_serves_the_saved_adapter(t
     samples = lines(tmp_path / "samples/step_000018.jsonl")[::4]
     pairs = [(sample["prompt_ids"], sample["completion_ids"]) for sample in samples]
     sampled = torch.tensor([value for sample in samples for value in sample["logprobs"]])
-    reference = reference_for(store.locate("tiny-glm"))
+    reference = reference_for(folders.locate("tiny-glm"))
     in_float32 = {name: value.float() for name, value in adapter.items()}
     assert (sampled - torch.cat(reference.logprobs(pairs, in_float32, 2.0))).abs().median() < 0.05
     assert (sampled - torch.cat(reference.logprobs(pairs))).abs().median() > 0.5

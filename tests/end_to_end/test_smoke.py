@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from postrain.models import store
+from postrain.models import folders
 from tests.support.commands import NO_CHECKS, checkpoint_tensors, command, lines, passing_doctor, smoke, untimed_metrics
 from tests.support.reference import reference_for
 
@@ -66,7 +66,7 @@ def test_the_saved_adapter_is_the_policy_that_sampled_the_next_step(traced, resu
     samples = lines(traced.run / "samples/step_000009.jsonl")[::4]
     assert {sample["policy_version"] for sample in samples} == {8}
     reference, adapter = (
-        reference_for(store.locate("tiny-glm")),
+        reference_for(folders.locate("tiny-glm")),
         load_file(resumed / "adapter/adapter_model.safetensors"),
     )
     pairs = [(sample["prompt_ids"], sample["completion_ids"]) for sample in samples]

@@ -10,16 +10,16 @@ import torch
 from safetensors.torch import load_file
 
 from benchmarks.guard_campaign import SCENARIOS, configure, is_right, play
-from postrain.batch import Collector
+from postrain.cluster.calls import Call, Wait
 from postrain.cluster.engines import Engines
 from postrain.cluster.faults import ActorLost
-from postrain.cluster.group import Call, Wait
 from postrain.config import changed
 from postrain.errors import PostrainError
 from postrain.evaluation import config_of_run, evaluate
 from postrain.hydra_config import saved_config
-from postrain.job import Job
-from postrain.models import store
+from postrain.models import folders
+from postrain.orchestrator.batch import Collector
+from postrain.orchestrator.job import Job
 from postrain.report.page import write_report
 from postrain.session import Session
 from postrain.signals import Interrupted
@@ -102,7 +102,7 @@ def test_a_kl_penalty_in_the_reward_is_the_whole_gradient_where_rewards_agree(ru
     assert line["grad_share/kl"] == pytest.approx(1)
     assert line["kl"] > 0.1
     group = lines(run / "samples/step_000001.jsonl")[:8]
-    base = reference_for(store.locate("tiny-glm")).logprobs([(s["prompt_ids"], s["completion_ids"]) for s in group])
+    base = reference_for(folders.locate("tiny-glm")).logprobs([(s["prompt_ids"], s["completion_ids"]) for s in group])
     strayed = torch.tensor([sum(s["logprobs"]) - each.sum().item() for s, each in zip(group, base, strict=True)])
     want = (strayed.mean() - strayed) / strayed.std()
     assert [sample["advantage"] for sample in group] == pytest.approx(want.tolist(), abs=0.05)
@@ -172,7 +172,7 @@ def test_conversations_go_on_independently_and_only_the_models_tokens_are_scored
     assert metrics["reward/failed"] == len(failed)
     assert metrics["mismatch/abs"] < 1e-3
     assert "slow=" in {sample["prompt"] for sample in samples if sample["rewards"]["environment"] == 1}
-    reference, adapter = reference_for(store.locate("tiny-glm")), load_file(stopper / "adapter_model.safetensors")
+    reference, adapter = reference_for(folders.locate("tiny-glm")), load_file(stopper / "adapter_model.safetensors")
     for sample in [sample for sample in samples if 0 in sample["mask"]][:6]:
         (want,) = reference.logprobs([(sample["prompt_ids"], sample["completion_ids"])], adapter, 2.0)
         torch.testing.assert_close(

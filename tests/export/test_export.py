@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from postrain.errors import PostrainError
 from postrain.export.command import export
 from postrain.models.weights import BaseWeights
-from postrain.tracking.run_folder import RunFolder
+from postrain.store.run_folder import RunFolder
 from tests.support.models import make_config, random_adapter, random_samples, spec_for
 from tests.support.ranks import in_process_of, on_trainers
 from tests.support.reference import decoded_tensors, reference_for

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from postrain.memory.audit import audit
 from postrain.memory.copies import CopyFinder
 from postrain.nvfp4.codec import quantize
-from postrain.rollout.weights import base_weights
+from postrain.sampler.weights import base_weights
 from tests.support.reference import decode
 
 EXPERTS, HIDDEN, WIDTH = 3, 256, 192

@@ -6,10 +6,10 @@ from collections import Counter
 
 import pytest
 
-from postrain.blueprint import Blueprint
 from postrain.errors import PostrainError
 from postrain.hydra_config import load_config
 from postrain.memory.hardware import described
+from postrain.orchestrator.model_info import ModelInfo
 from tests.support import glm_5_2
 from tests.support.commands import command, smoke
 from tests.support.ranks import in_process_of
@@ -36,7 +36,7 @@ def recipe(folder, *overrides):
 
 def plan(folder, *overrides):
     config = recipe(folder, *overrides)
-    return Blueprint(config).plan(described(config))
+    return ModelInfo(config).plan(described(config))
 
 
 def test_every_rank_builds_with_the_planned_bytes_and_every_tensor_has_a_place(config_only, headers):
@@ -98,7 +98,7 @@ def test_a_run_that_cannot_fit_stops_before_loading(tmp_path):
 def test_what_a_gpu_has_no_kernels_for_is_refused_in_plain_words(dtype, cause):
     config = load_config(["+experiment=smoke", "cluster.device=cuda", "memory.gpu=H100", f"model.dtype={dtype}"])
     with pytest.raises(PostrainError, match=f"{cause}.*cluster.device=cpu"):
-        Blueprint(config).plan(described(config))
+        ModelInfo(config).plan(described(config))
 
 
 def test_the_cache_leaves_room_for_a_trainer_that_has_yet_to_load_and_keeps_a_size_that_is_set(config_only):

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import torch
 
-from postrain.cpu.sharing import share
+from postrain.memory.sharing import share
 
 
 def test_equal_bytes_come_from_one_file_and_a_tensor_that_only_starts_alike_keeps_its_own(tmp_path):

@@ -9,12 +9,12 @@ import torch
 from modelopt.torch.quantization.qtensor import NVFP4QTensor
 
 from postrain.errors import PostrainError
-from postrain.files import draft_of
-from postrain.models import store
+from postrain.models import folders
 from postrain.models.quantize import quantize_model
 from postrain.models.weights import BaseWeights, needed_files
 from postrain.nvfp4 import modelopt
 from postrain.nvfp4.codec import quantize
+from postrain.support.files import draft_of
 from tests.support.models import rewrite, stack_experts_as_granite
 from tests.support.reference import stored_tensors
 
@@ -111,19 +111,19 @@ def test_a_failed_quantization_leaves_nothing_and_overwrites_nothing(models, tmp
 
 
 def test_a_quantized_copy_is_made_once(models):
-    first = store.quantized_copy(models("qwen", "bf16"))
+    first = folders.quantized_copy(models("qwen", "bf16"))
     made = (first / "config.json").stat().st_mtime_ns
-    assert store.quantized_copy(models("qwen", "bf16")) == first == store.quantized_copy(first)
+    assert folders.quantized_copy(models("qwen", "bf16")) == first == folders.quantized_copy(first)
     assert (first / "config.json").stat().st_mtime_ns == made
 
 
 def test_runs_that_start_together_make_one_copy_and_clear_what_a_killed_one_left(models, tmp_path, monkeypatch):
     monkeypatch.setenv("POSTRAIN_CACHE", str(tmp_path))
     source, calls = models("granite", "bf16"), []
-    (first := store.quantized_copy(source)).rename(draft_of(first, "killed"))
-    monkeypatch.setattr(store, "quantize_model", lambda *paths: calls.append(paths) or quantize_model(*paths))
+    (first := folders.quantized_copy(source)).rename(draft_of(first, "killed"))
+    monkeypatch.setattr(folders, "quantize_model", lambda *paths: calls.append(paths) or quantize_model(*paths))
     with ThreadPoolExecutor(4) as threads:
-        assert set(threads.map(store.quantized_copy, [source] * 4)) == {first}
+        assert set(threads.map(folders.quantized_copy, [source] * 4)) == {first}
     assert len(calls) == 1
     assert [path for path in tmp_path.iterdir() if path.is_dir()] == [first]
     assert_same_bytes(stored_tensors(first), stored_tensors(models("granite", "experts")))

@@ -5,9 +5,9 @@ import pytest
 
 from postrain.config import Config
 from postrain.errors import PostrainError
+from postrain.monitor.console import StepLines
 from postrain.report.page import write_report
-from postrain.tracking.console import StepLines
-from postrain.tracking.run_folder import RunFolder
+from postrain.store.run_folder import RunFolder
 
 HOSTILE = '</div><script>alert(1)</script><img src="x">\x1b[2J'
 

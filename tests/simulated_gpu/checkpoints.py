@@ -3,7 +3,7 @@
 import json
 import shutil
 
-from postrain.models import store
+from postrain.models import folders
 from tests.support import glm_5_2
 
 QWEN3_30B = {
@@ -45,7 +45,7 @@ def _qwen_tensors(layers):
 
 
 def _add_tokenizer(folder):
-    for path in store.locate(store.TINY).glob("tokenizer*"):
+    for path in folders.locate(folders.TINY).glob("tokenizer*"):
         shutil.copy(path, folder)
     return folder
 

@@ -12,14 +12,14 @@ import pytest
 import torch
 
 from postrain.adapter.spec import Shard
-from postrain.blueprint import Blueprint
-from postrain.checks.text import as_sample
 from postrain.cluster.start import actor_environment
 from postrain.errors import PostrainError
 from postrain.hydra_config import load_config
 from postrain.memory import footprint
 from postrain.memory.hardware import this_machine
 from postrain.memory.plan import base_bytes
+from postrain.orchestrator.checks.text import as_sample
+from postrain.orchestrator.model_info import ModelInfo
 from postrain.samples import Decoding, Request
 from tests.simulated_gpu.device.environment import B200, Node
 from tests.support.commands import command
@@ -46,7 +46,7 @@ def _refuses_a_second_base(engine, model, phases):
 
 
 def _sampler_step(blueprint, plan, place):
-    from postrain.rollout.sampler import Sampler
+    from postrain.sampler.sampler import Sampler
 
     config, spec = blueprint.config, blueprint.spec
     sampler = Sampler(config, blueprint.folder, *place, plan.kv_cache_bytes, plan.cache_limits(before_trainer=True))
@@ -151,7 +151,7 @@ def check_trainer_step(driver, model, folder, *overrides):
 
 
 def main(engine, *overrides):
-    blueprint = Blueprint(load_config(overrides))
+    blueprint = ModelInfo(load_config(overrides))
     plan, _ = blueprint.plan(this_machine(0, 8))
     place = "cuda:0", 0, f"file://{tempfile.mkdtemp(dir=Path.cwd())}/store"
     step = {"sampler": _sampler_step, "trainer": _trainer_step}[engine]

@@ -31,7 +31,7 @@ LAYOUTS = {1: (), 2: ("trainer.workers=2", "trainer.ep=2")}
 # HOLD_AT lists, for each start of the job, the step that waits for the test. SLOW_STEP ends shortly before the job.
 REWARD = """
 import os, time
-from postrain.tasks.builtin_rewards import digit_share
+from postrain.tasks.builtin_rewards.functions import digit_share
 from pathlib import Path
 
 def digits(completions, **_):

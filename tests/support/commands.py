@@ -7,7 +7,7 @@ import sys
 
 from safetensors.torch import load_file
 
-from postrain.checks.stages import Stage
+from postrain.orchestrator.checks.stages import Stage
 
 TIMED = ("time/", "tokens_per_s/")
 NO_CHECKS = ("checks.serving=false", "checks.longest_step=false", "checks.audit=false")

@@ -6,9 +6,9 @@ import os
 import torch
 
 from postrain.adapter.spec import Shard
-from postrain.cpu import enable_vllm_platform
+from postrain.compat.cpu import enable_vllm_platform
 from postrain.errors import PostrainError
-from postrain.rollout.sampler import Sampler
+from postrain.sampler.sampler import Sampler
 from tests.support.ranks import KV_CACHE_BYTES
 
 if "POSTRAIN_TEST_DEVICE" not in os.environ:  # imported once, before the forks
@@ -19,7 +19,7 @@ if "POSTRAIN_TEST_DEVICE" not in os.environ:  # imported once, before the forks
         "vllm.models.deepseek_v4",
         "vllm.model_executor.models.granitemoe",
         "vllm.model_executor.models.qwen3_moe",
-        "postrain.cpu.vllm.worker",
+        "postrain.compat.cpu.vllm.worker",
         "vllm.v1.worker.cpu.standalone_model_runner",
     ):
         importlib.import_module(module)
@@ -93,7 +93,7 @@ def lose_one_expert(sampler, adapter):
 def audit_with_a_decoded_copy(sampler):
     from postrain.nvfp4.codec import Packed
     from postrain.nvfp4.ops import dequantize
-    from postrain.rollout.weights import base_weights
+    from postrain.sampler.weights import base_weights
 
     weights = base_weights(sampler.runner.get_model()).values()
     sampler.kept = [dequantize(weight, torch.bfloat16) for weight in weights if isinstance(weight, Packed)]
@@ -106,7 +106,7 @@ def gpu_engine_config(config, folder):
     from vllm.platforms import current_platform
 
     from postrain.models.weights import BaseWeights
-    from postrain.rollout.arguments import engine_arguments
+    from postrain.sampler.arguments import engine_arguments
 
     type(current_platform).is_sleep_mode_available = lambda _: True
     type(current_platform).check_and_update_config = lambda *_: None

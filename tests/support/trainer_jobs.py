@@ -14,7 +14,7 @@ from postrain.algo.recipe import Recipe
 from postrain.config import changed
 from postrain.errors import PostrainError
 from postrain.export.command import export
-from postrain.tracking.checkpoints import Manifest, Order, Progress, read_manifest
+from postrain.store.checkpoints import Manifest, Progress, SaveRequest, read_manifest
 from postrain.trainer import attention
 from postrain.trainer.trainer import Trainer
 
@@ -97,7 +97,7 @@ def _train(trainer, batches, adapter=None, warm_start=None, resume=None, save=No
     for step in range(len(batches) + 1):
         if save and step == save_after:
             manifest = Manifest(Progress(0, step, step), "", trainer.lora.spec.settings())
-            trainer.begin_save(Order(save, manifest, save.parent))  # the next step trains while it is written
+            trainer.begin_save(SaveRequest(save, manifest, save.parent))  # the next step trains while it is written
         if step < len(batches):
             trainer.train_step(_groups(trainer, batches[step]), step + 1)
     trainer.finish_save(wait=True)
@@ -242,7 +242,7 @@ def sparse_hooks_reached(trainer, samples):
 def save_and_score(trainer, adapter, folder, fingerprint, samples):
     set_adapter(trainer, adapter)
     manifest = Manifest(Progress(0, 1, 1), fingerprint, trainer.lora.spec.settings())
-    trainer.begin_save(Order(folder, manifest, folder.parent))
+    trainer.begin_save(SaveRequest(folder, manifest, folder.parent))
     trainer.finish_save(wait=True)
     return trainer.score(samples)
 
@@ -277,5 +277,5 @@ def warm_start_after_another_job(trainer, earlier, starts, samples):
 
 
 def save_onto_a_file(trainer, folder):
-    trainer.begin_save(Order(folder / "step_000001", Manifest(Progress(0), "", {}), folder))
+    trainer.begin_save(SaveRequest(folder / "step_000001", Manifest(Progress(0), "", {}), folder))
     trainer.finish_save(wait=True)

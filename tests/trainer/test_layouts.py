@@ -8,7 +8,7 @@ import torch
 
 from postrain.adapter.peft import save_adapter
 from postrain.errors import PostrainError
-from postrain.warm_start import find_warm_start
+from postrain.orchestrator.warm_start import find_warm_start
 from tests.support.models import make_config, random_adapter, random_samples, spec_for
 from tests.support.ranks import on_trainers
 
@@ -185,7 +185,7 @@ def test_a_fresh_adapter_is_the_same_at_every_layout(folder):
 
 @pytest.mark.parametrize("damage", ["flip", "truncate", "remove", "edit", "version"])
 def test_a_damaged_checkpoint_is_refused(numbered, tmp_path, damage):
-    from postrain.tracking.checkpoints import read_manifest
+    from postrain.store.checkpoints import read_manifest
 
     copy = shutil.copytree(numbered["checkpoint"], tmp_path / "copy")
     read_manifest(copy)

@@ -115,10 +115,10 @@ class Peer:
         self.channel = None if lends else self._join(rendezvous, member, size)
 
     def post_adapter(self, layers, probe):
-        from postrain.adapter.channel import Parcel
+        from postrain.adapter.channel import ShardHeader
 
         shard = self.adapter_shard(layers)
-        return Parcel(
+        return ShardHeader(
             {name: each.shape for name, each in shard.tensors.items()}, shard.expert_offset, self.member, None
         )
 

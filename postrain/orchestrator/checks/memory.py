@@ -1,0 +1,41 @@
+"""Holds the processes' real memory against the plan."""
+
+from dataclasses import asdict
+from typing import Any
+
+from postrain.cluster.engines import Engines
+from postrain.memory.plan import Plan, base_bytes
+from postrain.orchestrator.checks.text import as_sample, natural_text
+from postrain.orchestrator.job import Job
+from postrain.support.files import write_json
+
+
+def audit_memory(job: Job, engines: Engines, plan: Plan, report: dict[str, Any], moment: str) -> None:
+    """Adds to `report`, and writes it."""
+    audits = engines.on_trainers("audit") + engines.on_samplers("audit")
+    per_stage = len(engines.trainers) // len(plan.stages)
+    planned = [base_bytes(stage) for stage in plan.stages for _ in range(per_stage)]
+    planned += [base_bytes(plan.rollout)] * len(engines.samplers)
+    rows = list(zip(engines.actors, audits, planned, strict=True))
+    report[moment] = {
+        actor.name: {"base_bytes": audit.base_bytes, "planned_base_bytes": size, **asdict(audit)}
+        for actor, audit, size in rows
+    }
+    write_json(job.folder.memory, report)
+    for actor, audit, size in rows:
+        audit.require_within(size, actor.name)
+
+
+def check_longest_step(job: Job, engines: Engines) -> None:
+    """Computes the gradients of the fullest micro-batches that the run can meet, and applies nothing."""
+    rollout, trainer = job.config.rollout, job.config.trainer
+    replicas = trainer.workers // (trainer.tp * trainer.pp)
+    count = -(-trainer.micro_batch_tokens // rollout.max_length)
+    length = max(rollout.max_length, trainer.micro_batch_tokens)
+    lengths = [rollout.max_length] * (length // rollout.max_length) + [length % rollout.max_length + 1]
+    ids, samples = natural_text(job, rollout.max_length), []
+    for shift, size in enumerate([size for size in lengths[:count] if size > 1] * replicas * trainer.pp):
+        own = (ids[shift:] + ids[:shift])[:size]  # or the samples would share their prompt
+        samples.append(as_sample(own, max(1, size - rollout.max_tokens)))
+    with engines.training():
+        engines.on_trainers("compute_gradients", samples[: rollout.prompts_per_step * rollout.group_size])

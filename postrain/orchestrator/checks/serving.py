@@ -1,0 +1,111 @@
+"""A probe adapter on each target must move the sampler's logprobs as it moves the trainer's."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from postrain.adapter.spec import Probe
+from postrain.cluster.engines import Engines
+from postrain.cluster.faults import ActorLost
+from postrain.errors import PostrainError
+from postrain.models.architecture import SparseLatentAttention
+from postrain.orchestrator.checks.text import as_sample, natural_text
+from postrain.orchestrator.job import Job
+from postrain.samples import Decoding, Request
+
+_PREFILL_TOKENS, _DECODE_TOKENS, _DECODE_REQUESTS = 32, 12, 4  # that are compared
+# Probes grow until they move logprobs this far on average, which is well above the rounding of the compute type.
+_PROBE_SIZES = (0.1, 0.3, 1.0, 3.0, 10.0)
+_CLEAR_EFFECT = {"float32": 0.01, "bfloat16": 0.5}
+_ALLOWED_DEVIATION = {"float32": 0.02, "bfloat16": 0.3}  # of the served share from 1
+_ALLOWED_MISMATCH = {"float32": 0.05, "bfloat16": 0.5}
+
+
+@dataclass(frozen=True)
+class Served:
+    target: str
+    phase: str
+    effect: float  # how far the probe moves the trainer's logprobs, on average
+    share: float  # how much of that the sampler shows: 1 if it serves the target, 0 if it ignores or scrambles it
+
+
+def served_share(wanted: np.ndarray, got: np.ndarray) -> float:
+    """The slope of least absolute error, which the few tokens that change experts on one side only do not sway."""
+    moved = wanted != 0
+    if not moved.any():
+        return 0.0
+    return float(np.quantile(got[moved] / wanted[moved], 0.5, weights=abs(wanted[moved]), method="inverted_cdf"))
+
+
+class _ServingCheck:
+    """Logprobs are `[texts, tokens]`: the prompt's last tokens, and then the sampled ones."""
+
+    def __init__(self, job: Job, engines: Engines) -> None:
+        self.job, self.engines, self.dtype = job, engines, job.config.model.dtype
+        attention, longest = job.model.architecture.attention, job.config.rollout.max_length - 1
+        # Sparse attention only chooses among keys once there are more than it keeps.
+        lead = 2 * attention.index_topk if isinstance(attention, SparseLatentAttention) else 1
+        self.decoded = min(_DECODE_TOKENS, longest // 2)
+        self.prompt = natural_text(job, min(lead + _PREFILL_TOKENS, longest - self.decoded))
+        self.start = max(1, len(self.prompt) - _PREFILL_TOKENS)
+
+    def trainer_logprobs(self, texts: list[list[int]], probe: Probe) -> np.ndarray:
+        with self.engines.training():
+            return np.array(self.engines.on_trainers("score", [as_sample(ids, self.start) for ids in texts], probe)[0])
+
+    def sampler_logprobs(self, texts: list[list[int]]) -> np.ndarray:
+        return np.array(self.engines.on_samplers("score", texts)[0])[:, self.start - 1 :]
+
+    def size_probe(self, target: str, base: np.ndarray) -> Probe:
+        for size in _PROBE_SIZES:
+            if abs(self.trainer_logprobs([self.prompt], (target, size)) - base).mean() >= _CLEAR_EFFECT[self.dtype]:
+                break
+        return target, size
+
+    def sample(self, probe: Probe) -> tuple[list[list[int]], np.ndarray]:
+        self.engines.sync(-1, probe)
+        requests = [Request(self.prompt, seed) for seed in range(_DECODE_REQUESTS)]
+        completions = self.engines.generate([requests], Decoding(1.0, 1.0, self.decoded, stop_ids=()))
+        (prefill,) = self.sampler_logprobs([self.prompt])
+        return [self.prompt + c.ids for c in completions], np.array([[*prefill, *c.logprobs] for c in completions])
+
+    def run(self) -> list[Served]:
+        targets = self.job.model.spec.targets
+        nothing = (targets[0], 0.0)
+        base = self.trainer_logprobs([self.prompt], nothing)
+        probes = [self.size_probe(target, base) for target in targets]
+        sampled = [self.sample(probe) for probe in probes]
+        self.engines.sync(-1, nothing)
+        results = []
+        for probe, (texts, logprobs) in zip(probes, sampled, strict=True):
+            trainer_base, sampler_base = self.trainer_logprobs(texts, nothing), self.sampler_logprobs(texts)
+            if not (gap := np.median(abs(trainer_base - sampler_base))) <= _ALLOWED_MISMATCH[self.dtype]:
+                raise PostrainError(f"Without an adapter, the sampler's and trainer's logprobs differ by {gap:.3g}.")
+            wanted, got = self.trainer_logprobs(texts, probe) - trainer_base, logprobs - sampler_base
+            for phase, part in (("prefill", np.s_[0, : -self.decoded]), ("decode", np.s_[:, -self.decoded :])):
+                if wanted[part].size:
+                    effect = float(abs(wanted[part]).mean())
+                    results.append(Served(probe[0], phase, effect, served_share(wanted[part], got[part])))
+        return results
+
+
+def check_serving(job: Job, engines: Engines) -> list[Served]:
+    results = _ServingCheck(job, engines).run()
+    for result in results:
+        if not abs(result.share - 1) <= _ALLOWED_DEVIATION[job.config.model.dtype]:
+            raise PostrainError(
+                f"The sampler does not serve the adapter on {result.target}: in {result.phase}, a probe moves the "
+                f"trainer's logprobs by {result.effect:.3g}, and the sampler's by {result.share:.0%} of that. "
+                "Remove it from lora.targets."
+            )
+    return results
+
+
+def check_policy(job: Job, engines: Engines) -> None:
+    """After a sync, every sampler rank must give the trainer's logprobs."""
+    ids = natural_text(job, min(1 + _PREFILL_TOKENS, job.config.rollout.max_length - 1))
+    with engines.training():
+        wanted = np.array(engines.on_trainers("score", [as_sample(ids, 1)])[0])
+    for actor, got in zip(engines.samplers, engines.on_samplers("score", [ids]), strict=True):
+        if not (gap := np.median(abs(wanted - got))) <= _ALLOWED_MISMATCH[job.config.model.dtype]:
+            raise ActorLost(f"{actor.name}'s logprobs differ from the trainer's by {gap:.3g}.", [actor.name])

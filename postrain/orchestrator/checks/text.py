@@ -1,0 +1,17 @@
+"""Tokens for the checks to compute on."""
+
+from itertools import cycle, islice
+
+from postrain.orchestrator.job import Job
+from postrain.samples import Completion, Sample
+
+
+def natural_text(job: Job, length: int) -> list[int]:
+    """The run's own prompts, end to end: on natural text, rounding changes few routes."""
+    prompts = job.task.prompts.draw(0, 64).prompts
+    return list(islice(cycle(token for prompt in prompts for token in prompt.ids), length))
+
+
+def as_sample(ids: list[int], prompt_length: int) -> Sample:
+    completion = ids[prompt_length:]
+    return Sample(ids[:prompt_length], Completion(completion, [0.0] * len(completion), "length", 0), -1.0)

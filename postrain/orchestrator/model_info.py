@@ -1,0 +1,91 @@
+"""A run's model, as far as it is known without loading it."""
+
+import copy
+from pathlib import Path
+
+from postrain.adapter.spec import AdapterSpec
+from postrain.config import Config
+from postrain.errors import PostrainError
+from postrain.memory.advice import remedies
+from postrain.memory.hardware import Hardware
+from postrain.memory.plan import Plan, make_plan
+from postrain.memory.table import verdict
+from postrain.models import folders, read_architecture
+from postrain.models.architecture import constants
+from postrain.models.kernels import require_gpu_kernels
+from postrain.models.layout import check_layouts, rehearsal_layers
+from postrain.models.packed import packed_weights
+from postrain.models.weights import BaseWeights, has_weights
+from postrain.store.checkpoints import Manifest
+from postrain.store.run_folder import folder_of
+
+_REHEARSAL_STEPS, _REHEARSAL_EVAL_SIZE = 2, 8
+
+
+class ModelInfo:
+    """The model as its config describes it, and as its tensor headers do if they are on this machine."""
+
+    def __init__(self, config: Config) -> None:
+        self.folder = folders.locate(config.model.path, weights=False)
+        self.config = config = _rehearsal(config, self.folder) if config.run.rehearsal else config
+        self.architecture = read_architecture(self.folder, config.model.layers)
+        self.spec = AdapterSpec(self.architecture, config.lora)
+        check_layouts(self.architecture, config)
+        if config.rollout.max_length > self.architecture.max_positions:
+            raise PostrainError(
+                f"rollout.max_prompt_tokens + rollout.max_tokens is {config.rollout.max_length}, "
+                f"but the model has {self.architecture.max_positions} positions."
+            )
+        present = has_weights(self.folder, config.model.layers)
+        self.base = BaseWeights(self.folder, config.model.layers) if present else None
+
+    def plan(self, hardware: Hardware) -> tuple[Plan, str]:
+        """With the verdict in words."""
+        if hardware.gpu:
+            require_gpu_kernels(self.config, self.architecture)
+        is_packed = packed_weights(self.folder, self.base, self.config.model.quantize)
+        arguments = (self.config, self.architecture, is_packed, hardware)
+        plan = make_plan(*arguments)
+        return plan, verdict(plan, remedies(*arguments) if plan.faults() else [])
+
+    def fetch(self) -> BaseWeights:
+        """Downloads and quantizes what is missing."""
+        model = self.config.model
+        layers, verify = None if model.quantize else model.layers, self.config.checks.weights
+        folder = folders.locate(model.path, layers=layers)
+        if verify:
+            folders.verify_weights(folder, layers)
+        if model.quantize:
+            folder = folders.quantized_copy(folder)
+            if verify:
+                folders.verify_weights(folder, model.layers)
+        if self.base is None or self.base.folder != folder:
+            self.base = BaseWeights(folder, model.layers)
+        self.base.check_fused_scales()
+        return self.base
+
+    def constants(self) -> dict[str, float]:
+        """The numbers from config.json that decide what the weights compute."""
+        return {name: value for name, value in constants(self.architecture).items() if name != "max_positions"}
+
+    def require_base_of(self, checkpoint: Path, manifest: Manifest, fingerprint: str) -> None:
+        ours, theirs = self.constants(), manifest.base_constants
+        other = [f" Its {name} was {value}." for name, value in theirs.items() if ours.get(name, value) != value]
+        if other or manifest.base_fingerprint != fingerprint:
+            raise PostrainError(
+                f"{checkpoint} was trained on another base model than {self.config.model.path} as it is now set up."
+                f"{''.join(other[:1])} Restore model.path, model.quantize and model.layers, or warm-start a new run "
+                "from its adapter folder."
+            )
+
+
+def _rehearsal(recipe: Config, model_folder: Path) -> Config:
+    config = copy.deepcopy(recipe)
+    config.model.layers = config.model.layers or rehearsal_layers(read_architecture(model_folder), config.trainer.pp)
+    config.run.steps = min(config.run.steps, _REHEARSAL_STEPS)
+    config.run.dir = str(folder_of(recipe).path)
+    config.eval.size = min(config.eval.size, _REHEARSAL_EVAL_SIZE)
+    config.guard.action = "warn"
+    config.wandb.project = None
+    config.lora.init_from = None  # it has layers that the rehearsal lacks
+    return config

@@ -1,0 +1,187 @@
+"""One rank of a sampler. All ranks of a replica get the same calls and return the same results."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from postrain.adapter.channel import Channel, ShardHeader
+from postrain.adapter.spec import AdapterSpec, Shard
+from postrain.compat.cpu import enable_vllm_platform
+from postrain.config import Config
+from postrain.errors import PolicyDiverged
+from postrain.memory.audit import Audit, audit
+from postrain.memory.footprint import ADAPTER, KV_CACHE
+from postrain.memory.plan import CacheLimits
+from postrain.memory.sharing import share
+from postrain.models.weights import BaseWeights
+from postrain.samples import Completion, Decoding, Request
+from postrain.support.heap import keep_free_memory, return_free_memory
+
+
+def _settings(request: Request, decoding: Decoding) -> dict[str, Any]:
+    return {
+        "seed": request.seed,
+        "temperature": decoding.temperature,
+        "top_p": decoding.top_p,
+        "max_tokens": decoding.max_tokens,
+        "stop_token_ids": list(decoding.stop_ids),
+        "ignore_eos": True,  # `stop_ids` are all that end a completion
+        "logprobs": 0,
+    }
+
+
+def _parameters(settings: dict[str, Any]) -> Any:
+    from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+    return SamplingParams(**settings, detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY)
+
+
+class Sampler:
+    def __init__(
+        self,
+        config: Config,
+        model_folder: Path,
+        device: str,
+        rank: int,
+        rendezvous: str,
+        kv_cache_bytes: int,
+        limits: CacheLimits | None = None,
+    ) -> None:
+        self.device, self.offload = torch.device(device), config.cluster.offload
+        gpu = self.device.type == "cuda"
+        if gpu:
+            torch.cuda.set_device(self.device)
+            # CUDA graphs without torch.compile, as vLLM runs GLM anyway: no compiler has to work at start-up.
+            os.environ.update(VLLM_USE_BREAKABLE_CUDAGRAPH="1", TORCHDYNAMO_DISABLE="1")
+        else:
+            enable_vllm_platform()
+        os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", RANK=str(rank), LOCAL_RANK=str(self.device.index or 0))
+        # vLLM chooses its platform when it is first imported.
+        from vllm import LLM
+
+        from postrain.compat.vllm_routes import record_routes_on_every_rank
+        from postrain.sampler.arguments import engine_arguments
+        from postrain.sampler.loader import local_experts
+        from postrain.sampler.overlay import Overlay
+
+        base = BaseWeights(model_folder, config.model.layers)
+        dist.init_process_group("nccl" if gpu else "gloo", rendezvous, world_size=config.rollout.tp, rank=rank)
+        record_routes_on_every_rank()
+        self.llm = LLM(**engine_arguments(config, base, kv_cache_bytes, gpu, limits))
+        self.runner = self.llm.llm_engine.model_executor.driver_worker.worker.model_runner
+        experts = local_experts(self.runner.vllm_config, base.architecture)
+        spec = AdapterSpec(base.architecture, config.lora)
+        self.overlay = Overlay(self.runner.lora_manager._adapter_manager, spec, experts)
+        if config.lora.refuse_unserved:
+            self.overlay.require_slots()
+        self.version, self._released = -1, False
+        if not gpu:
+            keep_free_memory()
+
+    def share_weights(self, folder: Path) -> None:
+        share(self.runner.get_model().parameters(), folder)
+
+    def load_adapter(self, version: int, layers: range, *shards: Shard) -> None:
+        """Called for one run of layers after another. Nothing can be sampled in between."""
+        self.overlay.load(layers, self.overlay.spec.assemble(shards, self.overlay.experts, layers))
+        self.version = version
+
+    def open_channel(self, *arguments: Any) -> None:
+        if hasattr(self, "channel"):
+            self.channel.abort()
+        self.channel: Channel = Channel(self.device, self.runner.model_config.dtype, *arguments)
+
+    def receive_adapter(self, version: int, layers: range, *parcels: ShardHeader) -> None:
+        self.load_adapter(version, layers, *self.channel.exchange(parcels))
+
+    def generate(self, requests: Sequence[Request], decoding: Decoding) -> list[Completion]:
+        outputs = self._run([r.prompt_ids for r in requests], [_settings(r, decoding) for r in requests])
+        return list(map(self._completion, outputs))
+
+    def advance(self, new: Mapping[int, tuple[Request, Decoding]], steps: int) -> dict[int, Completion]:
+        """Adds requests to those under way, and decodes until one ends, but for `steps` at most."""
+        engine = self.llm.llm_engine
+        for number, (request, decoding) in new.items():
+            prompt, parameters = {"prompt_token_ids": request.prompt_ids}, _parameters(_settings(request, decoding))
+            engine.add_request(str(number), prompt, parameters, lora_request=self.overlay.request)
+        for _ in range(steps):
+            if ended := [output for output in engine.step() if output.finished]:
+                if not engine.has_unfinished_requests():
+                    return_free_memory()
+                return {int(output.request_id): self._completion(output) for output in ended}
+        return {}
+
+    def clear(self) -> None:
+        """What is cached decides the batches, and so the rounding. A resumed run must sample what the first would."""
+        if self.overlay.request is None:
+            raise RuntimeError("The sampler holds no adapter.")
+        self._drain()
+        self.llm.reset_prefix_cache()
+
+    def _drain(self) -> None:
+        """Aborts the requests under way, and steps until nothing is left of any.
+
+        The scheduler forgets a finished request only in the next step, and on a GPU it runs one batch ahead.
+        vLLM neither frees its cache nor resets its routes before then.
+        """
+        engine = self.llm.llm_engine
+        if abandoned := list(engine.output_processor.request_states):
+            engine.abort_request(abandoned, internal=True)
+        core = engine.engine_core.engine_core
+        while core.scheduler.has_requests() or core.batch_queue:
+            engine.step()
+
+    def _completion(self, result: Any) -> Completion:
+        (output,) = result.outputs
+        ids = list(output.token_ids)
+        routes = output.routed_experts if dist.get_rank() == 0 else None  # only the first rank's are read
+        return Completion(ids, self._logprobs(ids, output.logprobs), output.finish_reason, self.version, routes)
+
+    def score(self, texts: list[list[int]]) -> list[list[float]]:
+        """The logprobs of each text's tokens after the first, from its prefill, at temperature 1."""
+        outputs = self._run(texts, [{"max_tokens": 1, "prompt_logprobs": 0}] * len(texts))
+        return [self._logprobs(ids[1:], out.prompt_logprobs[1:]) for ids, out in zip(texts, outputs, strict=True)]
+
+    def release(self) -> None:
+        """Leaves the KV cache's memory to a trainer on the same GPU, and with offloading the weights' too."""
+        if self._released:
+            return
+        self._released = True
+        self._drain()
+        self.llm.sleep(level=int(self.offload))
+        if not self.offload:
+            self.llm.release_kv_cache_memory()
+        torch.cuda.empty_cache()
+
+    def restore(self) -> None:
+        if self._released:
+            self.llm.wake_up()
+        self._released = False
+
+    def audit(self) -> Audit:
+        from postrain.sampler.weights import base_weights
+
+        state = {ADAPTER: self.overlay.tensors(), KV_CACHE: self.runner.kv_caches}
+        return audit(base_weights(self.runner.get_model()), state)
+
+    def _run(self, prompts: list[list[int]], settings: list[dict[str, Any]]) -> Any:
+        self.clear()
+        outputs = self.llm.generate(
+            [{"prompt_token_ids": prompt} for prompt in prompts],
+            list(map(_parameters, settings)),
+            lora_request=self.overlay.request,
+            use_tqdm=False,
+        )
+        return_free_memory()  # for a trainer on the same machine
+        return outputs
+
+    def _logprobs(self, ids: list[int], tables: Any) -> list[float]:
+        logprobs = [table[token].logprob for token, table in zip(ids, tables, strict=True)]
+        if not all(map(math.isfinite, logprobs)):
+            raise PolicyDiverged(self.version)
+        return logprobs

@@ -1,0 +1,1 @@
+"""The rewards that `reward.fn` can name without a file."""

@@ -1,0 +1,185 @@
+"""Between a model's text and its token ids."""
+
+import re
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+from postrain.errors import PostrainError, first_line
+from postrain.samples import Completion
+from postrain.support.files import read_json
+from postrain.tasks.chat.messages import Messages
+from postrain.tasks.chat.switches import Switches
+from postrain.tasks.chat.template import MARKER_PATTERN, Arguments, ChatTemplate, marker
+from postrain.tasks.chat.template_columns import SPECIAL_COLUMNS, ordinary_advice
+
+__all__ = ["Messages", "Tokenizer"]
+
+_REASONING_MARKS = ("<think>", "</think>")
+_TAIL_TOKENS = 16  # enough for a mark that is spelled out byte by byte, and the spaces after it
+_CUT_TOKENS = 1024  # far more than cutting a text can add to the tokens before the cut
+_CHARACTERS_PER_TOKEN = 8  # a first guess
+_TURN = marker(10**9 - 1)  # no token has this id
+
+
+@contextmanager
+def _refusals(where: str, what: str) -> Iterator[None]:
+    try:
+        yield
+    except PostrainError:
+        raise
+    except Exception as error:  # a chat template can raise anything
+        raise PostrainError(f"{where}: the model's tokenizer refuses {what}: {first_line(error)}") from None
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, template_args: Mapping[str, Any]) -> None:
+        from transformers import AutoTokenizer
+
+        if not any((folder / name).exists() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")):
+            raise PostrainError(f"{folder} has no tokenizer. Copy the base model's tokenizer files there.")
+        try:
+            self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:  # tokenizers raises plain Exceptions
+            raise PostrainError(f"The tokenizer in {folder} does not load: {first_line(error)}") from None
+        # Each of these files may know an end-of-sequence id that the others lack.
+        declared = [read_json(path) for name in ("", "generation_") if (path := folder / f"{name}config.json").exists()]
+        found = [self._tokenizer.eos_token_id, *(config.get("eos_token_id") for config in declared)]
+        ids = {token for entry in found for token in (entry if isinstance(entry, list) else [entry])}
+        self.stop_ids = tuple(sorted(token for token in ids if token is not None))
+        self._lock = threading.Lock()
+
+        added = self._tokenizer.added_tokens_decoder.items()
+        self._special = {token: entry.content for token, entry in added if entry.special}
+        self._special_ids = {name: token for token, name in self._special.items()}
+        longest_first = sorted(self._special_ids, key=len, reverse=True)
+        self._special_name = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._hidden = {token for token, name in self._special.items() if name not in _REASONING_MARKS}
+
+        self.has_template = bool(self._tokenizer.chat_template)
+        self.template = ChatTemplate(self._tokenizer)
+        self._switches = Switches(self.template)
+        self._template_args = {
+            name: value
+            for name, value in template_args.items()
+            if value is not None or name not in SPECIAL_COLUMNS or name in self.template.variables
+        }
+        if self._template_args.get("add_generation_prompt") is True:  # as it always is
+            del self._template_args["add_generation_prompt"]
+        for name in self._template_args:
+            self._switches.require_known(name, "data.template_args")
+
+    def _tokenize(self, text: str, **settings: bool) -> Any:
+        with self._lock:  # the tokenizer keeps a call's settings as its own state
+            return self._tokenizer(text, verbose=False, **{"add_special_tokens": False} | settings)
+
+    def _ids(self, text: str, limit: int | None = None, **settings: bool) -> list[int]:
+        """Of a text far above `limit`, returns only the ids of a beginning that is above it too."""
+        return self._tokenize(self._beginning(text, limit), **settings)["input_ids"]
+
+    def _beginning(self, text: str, limit: int | None) -> str:
+        """Tokenizing takes 200 bytes for each character, and a token may stand for one character or for hundreds."""
+        if limit is not None:
+            length = (limit + _CUT_TOKENS) * _CHARACTERS_PER_TOKEN
+            while length < len(text):
+                if len(self._tokenize(text[:length])["input_ids"]) > limit + _CUT_TOKENS:
+                    return text[:length]
+                length *= 2
+        return text
+
+    def encode(
+        self,
+        prompt: str | Messages,
+        where: str = "A prompt",
+        row_args: Arguments | None = None,
+        limit: int | None = None,
+    ) -> list[int]:
+        """Returns a prompt's ids, and refuses one of which the chat template would leave something out.
+
+        `row_args` are the row's own arguments for the template. A prompt far above `limit` is not tokenized to its
+        end, but still gets more than `limit` ids.
+        """
+        with _refusals(where, "this prompt"):
+            if isinstance(prompt, str):
+                return self._ids(prompt, limit, add_special_tokens=True)
+            arguments = {**self._template_args, **(row_args or {})}
+            origins = {name: where if name in (row_args or {}) else "data.template_args" for name in arguments}
+            for name in arguments.keys() - {"tools", "documents"}:
+                self._switches.require_known(name, origins[name])
+            text = self.template.render(prompt, arguments)
+            self.template.require_whole(prompt, arguments, where, "the prompt")
+            for name, origin in origins.items():
+                if name not in ("tools", "documents"):
+                    self._switches.require_effect(name, prompt, arguments, origin)
+                elif arguments[name] and text == self.template.try_render(prompt, {**arguments, name: None}):
+                    advice = f" {ordinary_advice(name)}" if origin == where else ""
+                    raise PostrainError(
+                        f"{origin} has {name}, which the model's chat template leaves out of this prompt. "
+                        f"Describe them in a message instead.{advice}"
+                    )
+            return self._ids(text, limit)
+
+    def encode_text_reply(self, reply: str, limit: int) -> list[int]:
+        """Returns the ids of a reply outside a chat. A special token's name stays text."""
+        return self._ids(reply, limit, split_special_tokens=True)
+
+    def encode_between_turns(
+        self, before: Messages, turn: Completion, reply: Messages, where: str, row_args: Arguments, limit: int
+    ) -> list[int]:
+        """Returns the ids that the chat template puts between the text of `turn` and that of the model's next turn.
+
+        They begin with the template's end of a turn, which need not be the stop token that was sampled. `before` is
+        the conversation up to `turn`. A special token's name in the reply stays text.
+        """
+        arguments = {**self._template_args, **row_args}
+        history = [*before, {"role": "assistant", "content": _TURN}]
+        with _refusals(where, "the reply"):
+            _, found, between = self.template.render(history + self._escaped(reply), arguments).rpartition(_TURN)
+            if not found:
+                raise PostrainError(f"{where}: the model's chat template leaves out the model's earlier turns.")
+            self.template.require_whole(history + reply, arguments, where, "the reply", start=len(history))
+            # A template may close a message before its stop token. The model has then written that itself.
+            stops = [between.find(self._text([token])) for token in self.stop_ids]
+            closing = between[: min((place for place in stops if place >= 0), default=0)]
+            if closing and self.decode(turn, marks=True).endswith(closing):
+                between = between.removeprefix(closing)
+            return self._unescaped_ids(between, limit)
+
+    def _escaped(self, value: Any) -> Any:
+        """Replaces the name of each special token by a marker of its id."""
+        if isinstance(value, str):
+            return self._special_name.sub(lambda name: marker(self._special_ids[name[0]]), value)
+        if isinstance(value, dict):
+            return {self._escaped(key): self._escaped(inner) for key, inner in value.items()}
+        return list(map(self._escaped, value)) if isinstance(value, list) else value
+
+    def _unescaped_ids(self, text: str, limit: int) -> list[int]:
+        """Tokenizes all that lies between two special tokens together, since tokens merge across a reply's ends."""
+        if not re.search(MARKER_PATTERN, text):
+            return self._ids(text, limit)
+        ids: list[int] = []
+        for stretch, name in zip_longest(self._special_name.split(text), self._special_name.findall(text)):
+            plain = re.sub(MARKER_PATTERN, lambda mark: self._special[int(mark[1])], stretch)
+            ids += self._ids(plain, limit, split_special_tokens=True)
+            ids += [self._special_ids[name]] if name else []
+        return ids
+
+    def decode(self, completion: Completion, marks: bool = False) -> str:
+        """Returns the text without its stop token. Without `marks`, the only special tokens left are reasoning's."""
+        ids = completion.ids[:-1] if completion.finish_reason == "stop" else completion.ids
+        return self._text(ids if marks else [token for token in ids if token not in self._hidden])
+
+    def hidden_marks(self, completion: Completion) -> list[str]:
+        """Returns the names of the special tokens that `decode` leaves out from within the text."""
+        return [self._special[token] for token in completion.ids[:-1] if token in self._hidden]
+
+    def opens_reasoning(self, context: list[int]) -> bool:
+        """Whether the model's next token is inside a reasoning block that the context has just opened."""
+        return self._text(context[-_TAIL_TOKENS:]).rstrip().endswith(_REASONING_MARKS[0])
+
+    def _text(self, ids: list[int]) -> str:
+        with self._lock:
+            return self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)

@@ -1,0 +1,65 @@
+"""Which columns hold the prompt and the answer."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from postrain.config import DataConfig
+from postrain.errors import PostrainError
+from postrain.tasks.chat.messages import parsed
+
+QUESTION_COLUMNS = ("question", "problem")
+PROMPT_COLUMNS = ("prompt", "messages", *QUESTION_COLUMNS, "conversations")
+ANSWER_COLUMNS = ("answer", "label", "ground_truth", "solution")
+VERL_ANSWER = "reward_model.ground_truth"
+MAX_NESTING = 32
+_ABSENT = object()
+
+
+def _find(wanted: str, names: Iterable[str]) -> str | None:
+    """In any case, but exactly if possible."""
+    found = [name for name in names if name.strip().casefold() == wanted.casefold()]
+    return wanted if wanted in found else next(iter(found), None)
+
+
+def first_of(candidates: Iterable[str], names: list[str]) -> str | None:
+    """Returns the first of the candidates that is among the columns, spelled as it is there."""
+    return next((name for wanted in candidates if (name := _find(wanted, names))), None)
+
+
+def prompt_column(names: list[str], config: DataConfig) -> str | None:
+    return first_of([config.prompt_column] if config.prompt_column else PROMPT_COLUMNS, names)
+
+
+def _at_path(value: Any, path: str) -> Any:
+    value = parsed(value)
+    if not isinstance(value, Mapping):
+        return _ABSENT
+    if name := _find(path, value):
+        return value[name]
+    first, _, rest = path.partition(".")
+    return _at_path(value[name], rest) if rest and (name := _find(first, value)) else _ABSENT
+
+
+def has_path(row: Mapping[str, Any], path: str) -> bool:
+    return _at_path(row, path) is not _ABSENT
+
+
+def is_nan_at(row: Mapping[str, Any], path: str | None) -> bool:
+    value = _at_path(row, path) if path else None
+    return isinstance(value, float) and math.isnan(value)
+
+
+def answer_at(row: Mapping[str, Any], path: str | None) -> Any:
+    """Returns None for a missing answer, which pandas stores as NaN."""
+    answer = _at_path(row, path) if path else None
+    return None if answer is _ABSENT or is_nan_at(row, path) else answer
+
+
+def check_nesting(row: Any, where: str) -> None:
+    level = [row]
+    for _ in range(MAX_NESTING):
+        containers = (value.values() if isinstance(value, dict) else value for value in level)
+        if not (level := [inner for each in containers for inner in each if isinstance(inner, dict | list)]):
+            return
+    raise PostrainError(f"{where} is nested more than {MAX_NESTING} levels deep.")

@@ -1,0 +1,152 @@
+"""Makes a tokenized prompt of one row."""
+
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from postrain.config import Config, DataConfig
+from postrain.errors import PostrainError
+from postrain.tasks.chat.messages import (
+    Messages,
+    checked_messages,
+    ends_with_assistant,
+    from_json,
+    is_sharegpt,
+    resembles_messages,
+    without_nulls,
+)
+from postrain.tasks.chat.template_columns import (
+    SPECIAL_COLUMNS,
+    refuse_media,
+    special_columns,
+    template_arguments,
+    tools_are_described,
+    unused_notices,
+)
+from postrain.tasks.chat.tokenizer import Tokenizer
+from postrain.tasks.data import columns
+from postrain.tasks.data.arrow_files import Dataset
+from postrain.tasks.data.sources import Source
+
+Row = dict[str, Any]
+_ROWS_FOR_SCHEMA = 256
+_has_verl_answers: WeakKeyDictionary[Source, bool] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Prompt:
+    content: str | Messages
+    ids: list[int]  # of a prompt far above `rollout.max_prompt_tokens`, only those of a beginning that is above it too
+    columns: dict[str, Any]  # the rest of its row
+    where: str
+    answer: Any = None
+    source: str = ""
+    template_args: dict[str, Any] = field(default_factory=dict)  # the row's own, such as its tools
+    notices: tuple[str, ...] = ()  # about input that the model does not see, although that is no error
+    answer_is_nan: bool = False
+
+    def row(self, own_answer: bool) -> dict[str, Any]:
+        """The columns with `answer`. One that has this name already stays as it is, unless `own_answer`."""
+        answer = {} if self.answer is None and not own_answer else {"answer": self.answer}
+        return self.columns | answer if own_answer else answer | self.columns
+
+
+def _answer_column(source: Source, row: Row) -> str | None:
+    """The source decides, so that a row without an answer does not fall back to another column."""
+    if source not in _has_verl_answers:
+        first_rows = map(source.__getitem__, range(min(len(source), _ROWS_FOR_SCHEMA)))
+        named = columns.first_of(["reward_model", columns.VERL_ANSWER], source.columns) is not None
+        _has_verl_answers[source] = named and any(columns.has_path(each, columns.VERL_ANSWER) for each in first_rows)
+    if _has_verl_answers[source] or columns.has_path(row, columns.VERL_ANSWER):
+        return columns.VERL_ANSWER
+    return columns.first_of(columns.ANSWER_COLUMNS, source.columns)
+
+
+def _prompt_of(row: Row, names: list[str], where: str, data: DataConfig) -> tuple[str, Any]:
+    """Returns the prompt's column and its value. Beside a question, a conversation may be its worked solution."""
+    column = columns.prompt_column(names, data) or ""
+    value = from_json(row.get(column), where)
+    if not data.prompt_column and ends_with_assistant(value):
+        column = columns.first_of(columns.QUESTION_COLUMNS, names) or column
+        value = from_json(row.get(column), where)
+    if value is None:
+        raise PostrainError(f"{where} has no {column}.")
+    columns.check_nesting([value], where)
+    return column, value
+
+
+def _content(value: Any, row: Row, where: str, data: DataConfig, chat: bool) -> str | Messages:
+    if isinstance(value, str) and value.strip():
+        switches = [
+            name for name, each in data.template_args.items() if each is not None or name not in SPECIAL_COLUMNS
+        ]
+        if not (chat or data.chat or switches) and data.system_prompt is None:
+            return value
+        value = [{"role": "user", "content": value}]
+    messages = checked_messages(value, where, "prompt")
+    own = row.get("system") if is_sharegpt(value[0]) else None  # ShareGPT keeps it in a column
+    system = own if own and isinstance(own, str) else data.system_prompt
+    if system is not None and messages[0]["role"] != "system":
+        return [{"role": "system", "content": system}, *messages]
+    return messages
+
+
+def _notices(content: str | Messages, arguments: Row, config: Config, tokenizer: Tokenizer) -> list[str]:
+    if isinstance(content, str):
+        if arguments and not config.env.cls:
+            return [
+                f"The model does not see the row's {min(arguments)}, as the prompt is text. data.chat=true shows it."
+            ]
+        return []
+    notices = []
+    if "documents" in arguments and "documents" not in tokenizer.template.variables:
+        notices.append("The model does not see the column documents, as its chat template has no place for them.")
+    if config.data.system_prompt not in (None, content[0]["content"]):
+        notices.append("data.system_prompt is not used where a row has a system message of its own.")
+    return notices
+
+
+def _misses_system_column(row: Row, content: str | Messages) -> bool:
+    texts = [content] if isinstance(content, str) else [message["content"] for message in content]
+    return isinstance(system := row.get("system"), str) and not any(system.strip() in text for text in texts)
+
+
+def read_prompt(source: Source, index: int, config: Config, tokenizer: Tokenizer) -> Prompt:
+    row = source[index]
+    where = source.where(index)
+    data = config.data
+    columns.check_nesting(row, where)
+    unpadded = without_nulls(row) if isinstance(source, Dataset) else row
+
+    column, value = _prompt_of(unpadded, source.columns, where, data)
+    is_question = column.strip().casefold() in columns.QUESTION_COLUMNS and tokenizer.has_template
+    content = _content(value, row, where, data, chat=is_question)
+
+    ordinary = {column, *(name for name, each in data.template_args.items() if each is None)}
+    special = special_columns(unpadded, ordinary)
+    refuse_media(special, content, where)
+    arguments = template_arguments(special, where)
+    notices = _notices(content, arguments, config, tokenizer) + unused_notices(special, arguments)
+    if isinstance(value, str) and resembles_messages(value):
+        notices.append("The prompt is read as text, since none of its objects has a role such as user.")
+    if column != "system" and not config.env.cls and _misses_system_column(row, content):
+        notices.append("The model does not see the column system. Put its text into a system message of the prompt.")
+    # Neither TRL nor verl hands a column of documents to the template, so one for a reward's use is no mistake.
+    if "documents" in special and "documents" not in tokenizer.template.variables:
+        arguments.pop("documents", None)
+    tools = arguments.get("tools")
+    if tools and "tools" not in tokenizer.template.variables and tools_are_described(tools, content):
+        del arguments["tools"]
+
+    answer_path = config.reward.answer_column or _answer_column(source, row)
+    return Prompt(
+        content=content,
+        ids=tokenizer.encode(content, where, arguments, config.rollout.max_prompt_tokens),
+        columns={name: row.get(name) for name in source.columns if name != column},
+        where=where,
+        answer=columns.answer_at(row, answer_path),
+        answer_is_nan=columns.is_nan_at(row, answer_path),
+        source=source.name,
+        template_args=arguments,
+        notices=tuple(notices),
+    )

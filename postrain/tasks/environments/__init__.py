@@ -1,0 +1,1 @@
+"""Multi-turn episodes, in which the user's environment replies to the model."""

@@ -1,0 +1,1 @@
+"""Calls the reward functions, in processes of their own, on groups of episodes."""

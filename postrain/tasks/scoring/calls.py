@@ -1,0 +1,116 @@
+"""Spreads one function's calls for a batch over the workers, and gives up on a function that never returns."""
+
+import math
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, as_completed, wait
+
+from postrain.config import RewardConfig
+from postrain.errors import PostrainError
+from postrain.tasks.episode import Episode
+from postrain.tasks.scoring.arguments import Binding, TrainerState
+from postrain.tasks.scoring.pool import Call, Lost, Pool, Reply
+from postrain.tasks.summary import Group
+
+_LOSSES_BEFORE_A_TEST = 2
+_FALSE_ALARMS = 1e-4  # how often a test may end a run whose share of lost calls is only reward.max_failures
+
+
+def failure_of(reply: Reply) -> str | None:
+    """Returns why a call failed as a whole, if it did."""
+    result = reply.result
+    return result.reason if isinstance(result, Lost) else result if isinstance(result, str) else None
+
+
+class Caller:
+    """Calls one function for one batch. `close` abandons the calls that are still running."""
+
+    def __init__(
+        self,
+        pool: Pool,
+        function: int,
+        binding: Binding,
+        config: RewardConfig,
+        state: TrainerState,
+        groups: Sequence[Group],
+        warn: Callable[[str], None],
+    ) -> None:
+        self.binding = binding
+        self.timeout = config.timeout_s
+        self._pool = pool
+        self._function = function
+        self._config = config
+        self._state = state
+        self._groups = groups
+        self._warn = warn
+        self._has_warned = False
+        self._losses = 0  # in a row
+        self._stop = threading.Event()
+        self._threads = ThreadPoolExecutor(config.workers)
+
+    def cancel(self) -> None:
+        """Makes running and later calls raise `CancelledError`. Any thread may call it."""
+        self._stop.set()
+
+    def close(self) -> None:
+        self.cancel()
+        self._threads.shutdown(cancel_futures=True)
+
+    def ask(self, worker: Call, episodes: Group, timeout: float | None = None) -> Reply:
+        calls = self.binding.calls(episodes, self._state)
+        return worker(self._function, calls, len(episodes), timeout or self.timeout)
+
+    def submit[T](self, task: Callable[[Call, Group], T], episodes: Group) -> Future[T]:
+        """Runs a task with a worker to itself."""
+
+        def run() -> T:
+            with self._pool.lease(self._stop) as worker:
+                return task(worker, episodes)
+
+        return self._threads.submit(run)
+
+    def call_each(self, units: Sequence[Group]) -> list[Reply]:
+        """Makes one call for each list of episodes."""
+        replies: dict[int, Reply] = {}
+        running: dict[Future[Reply], int] = {}
+        while len(replies) < len(units):
+            while len(running) < self._config.workers and (index := len(replies) + len(running)) < len(units):
+                running[self.submit(self.ask, units[index])] = index
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                index = running.pop(future)
+                replies[index] = future.result()
+                self._observe(replies[index], units[index][0])
+        return [replies[index] for index in range(len(units))]
+
+    def _observe(self, reply: Reply, episode: Episode) -> None:
+        if not isinstance(lost := reply.result, Lost):
+            self._losses = 0
+            return
+        what = f"reward.fn={self.binding.name} {lost.reason}, for {episode.prompt.where}."
+        if lost.late and not self._has_warned:
+            self._has_warned = True
+            self._warn(f"{what} It is tried again. The limit of one call is reward.timeout_s={self.timeout:g}.")
+        self._losses += 1
+        if self._losses >= _LOSSES_BEFORE_A_TEST:
+            if not self._ever_returns():
+                advice = "Raise reward.timeout_s, or find where it hangs" if lost.late else "Find why it crashes"
+                raise PostrainError(
+                    f"No sample of this batch has a reward. {what}\n"
+                    f"Further calls, from all over the batch, did not return either. {advice}, and resume the run."
+                )
+            self._losses = 0
+
+    def _ever_returns(self) -> bool:
+        """Tries a few of the smallest calls, so that a function that always hangs need not hang for every sample."""
+        units = list(self._groups)
+        if self.binding.signature.independent is not False:
+            units = [[episode] for group in units for episode in group]
+        tolerated = max(self._config.max_failures, 0.1)
+        wanted = round(math.log(_FALSE_ALARMS, tolerated)) if tolerated < 1 else len(units)
+        count = len(units) if len(units) <= 2 * wanted else wanted
+        spread = [units[i * (len(units) - 1) // max(1, count - 1)] for i in range(count)]
+        futures = [self.submit(self.ask, unit) for unit in spread]
+        returned = any(not isinstance(future.result().result, Lost) for future in as_completed(futures))
+        for future in futures:
+            future.cancel()
+        return returned

@@ -1,0 +1,146 @@
+"""Scores a batch's episodes with the reward functions, and adds up what those return."""
+
+import math
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import batched
+
+from postrain.config import Config, listed
+from postrain.errors import PostrainError
+from postrain.tasks.data.rows import Prompt
+from postrain.tasks.episode import Episode
+from postrain.tasks.scoring.arguments import Binding, TrainerState, trainer_state
+from postrain.tasks.scoring.calls import Caller
+from postrain.tasks.scoring.groups import score_groups
+from postrain.tasks.scoring.pool import Pool
+from postrain.tasks.scoring.worker import Outcome
+from postrain.tasks.summary import Group
+
+_PATIENCE = 3  # batches in a row with too many failures
+_print = partial(print, flush=True)
+
+
+@dataclass(frozen=True)
+class ScoredEpisode(Episode):
+    info: dict[str, str] = field(default_factory=dict)  # what the functions returned or logged beside numbers
+
+
+class Reward:
+    """The run's reward functions, in their processes."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._bad_batches = 0
+        self._names = listed(config.reward.fn)
+        self._weights = config.reward.weights or [1.0] * len(self._names)
+        short = [name.rpartition(":")[2] for name in self._names]
+        self._labels = [label if short.count(label) == 1 else f"{label}_{i}" for i, label in enumerate(short, 1)]
+        self._pool = Pool(self._names, config.reward.workers)
+        try:
+            signatures = zip(self._names, self._pool.signatures, strict=True)
+            self._bindings = [Binding(name, signature, config) for name, signature in signatures]
+            if config.reward.pattern and not any(binding.may_match_pattern for binding in self._bindings):
+                raise PostrainError("reward.pattern needs reward.fn=regex, or a wrapper of postrain.rewards.regex.")
+        except PostrainError:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        """Ends the workers and the programs that they started. It may be called again, and from any thread."""
+        self._pool.close()
+
+    def check(self, prompt: Prompt) -> None:
+        """Refuses a row that a function could not be called with."""
+        for binding in self._bindings:
+            binding.check(prompt)
+
+    def __call__(
+        self,
+        episodes: Sequence[Episode],
+        group_size: int,
+        state: TrainerState | None = None,
+        training: bool = True,
+        warn: Callable[[str], None] = _print,
+    ) -> list[ScoredEpisode]:
+        """Returns the episodes, each with a reward or a failure. Raises if so many fail that the run should stop."""
+        state = state or trainer_state(self._config, 0)
+        groups = list(batched(episodes, group_size))
+        columns = list(map(iter, self._outcomes(groups, state, warn)))
+        scored = [
+            ScoredEpisode(**vars(replace(each, reward=None)))
+            if each.failure
+            else self._add_up(each, list(map(next, columns)))
+            for each in episodes
+        ]
+        self._require_enough(scored, training)
+        return scored
+
+    def _outcomes(
+        self, groups: Sequence[Group], state: TrainerState, warn: Callable[[str], None]
+    ) -> list[list[Outcome]]:
+        """Runs the functions side by side. Returns each one's outcomes, for the episodes that have not failed."""
+        present = list(filter(None, ([each for each in group if not each.failure] for group in groups)))
+        callers = [
+            Caller(self._pool, function, binding, self._config.reward, state, present, warn)
+            for function, binding in enumerate(self._bindings)
+        ]
+
+        def run(caller: Caller) -> list[Outcome]:
+            with closing(caller):
+                return [outcome for group in score_groups(caller, groups) for outcome in group]
+
+        with ThreadPoolExecutor() as threads:
+            try:
+                futures = [threads.submit(run, caller) for caller in callers]
+                for future in as_completed(futures):
+                    future.result()  # the first error ends the others' calls
+            finally:
+                for caller in callers:
+                    caller.cancel()
+        return [future.result() for future in futures]
+
+    def _add_up(self, episode: Episode, outcomes: Sequence[Outcome]) -> ScoredEpisode:
+        where = episode.prompt.where
+        parts = dict(episode.parts)
+        info = {}
+        terms = []
+        failure = None
+        for name, label, weight, outcome in zip(self._names, self._labels, self._weights, outcomes, strict=True):
+            if isinstance(outcome, str):
+                failure = failure or f"reward.fn={name} {outcome}, for {where}."
+                continue
+            for key, value in outcome.items():
+                if isinstance(value, str):
+                    info[f"{label}/{key}"] = value
+                elif key == "score":
+                    parts[label] = value
+                    terms.append(weight * value)
+                else:
+                    parts[f"{label}/{key}"] = value
+        # Not sum(), whose compensated rounding would change the last bit of a resumed run's rewards.
+        total = 0.0
+        for term in [*terms, episode.reward or 0.0]:
+            total += term
+        if not terms and not episode.parts:
+            failure = failure or f"Every reward.fn returned None for {where}."
+        if not math.isfinite(total):
+            failure = failure or f"The rewards add up to {total} for {where}. Scale them or reward.weights down."
+            parts = {name: value for name, value in parts.items() if math.isfinite(value)}
+        scored = ScoredEpisode(**vars(episode))
+        return replace(scored, reward=None if failure else total, parts=parts, failure=failure, info=info)
+
+    def _require_enough(self, scored: Sequence[Episode], training: bool) -> None:
+        failures = [episode.failure for episode in scored if episode.failure]
+        limit = self._config.reward.max_failures
+        if training:
+            self._bad_batches = self._bad_batches + 1 if len(failures) > limit * len(scored) else 0
+        if len(failures) == len(scored):
+            raise PostrainError(f"No sample of this batch has a reward. {failures[0]}\nMend that, and resume the run.")
+        if training and self._bad_batches >= _PATIENCE:
+            raise PostrainError(
+                f"In {_PATIENCE} batches in a row, more than reward.max_failures={limit:g} of the samples failed. "
+                f"{failures[0]}\nMend that or raise reward.max_failures, and resume the run."
+            )
