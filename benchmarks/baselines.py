@@ -17,7 +17,8 @@ from postrain.hydra_config import load_config
 from postrain.models import folders
 from postrain.tasks.task import Task
 
-SAMPLING_BATCH, SAMPLING_TOKENS = 32, 32
+SAMPLING_BATCH = 32
+SAMPLING_TOKENS = 32
 
 
 def trl(config: Config, task: Task, model: torch.nn.Module, steps: int) -> dict[str, list[float]]:
@@ -25,7 +26,9 @@ def trl(config: Config, task: Task, model: torch.nn.Module, steps: int) -> dict[
     from peft import LoraConfig
     from trl import GRPOConfig, GRPOTrainer
 
-    rollout, marks, lengths = config.rollout, [], []
+    rollout = config.rollout
+    marks = []
+    lengths = []
     prompts = task.prompts.draw(0, steps * rollout.prompts_per_step).prompts
     tokenizer = AutoTokenizer.from_pretrained(model.name_or_path)
     texts = [tokenizer.decode(prompt.ids) for prompt in prompts]
@@ -70,7 +73,8 @@ def trl(config: Config, task: Task, model: torch.nn.Module, steps: int) -> dict[
 
 
 def generate(config: Config, task: Task, model: torch.nn.Module, repeats: int) -> dict[str, list[float]]:
-    tokenizer, seconds = AutoTokenizer.from_pretrained(model.name_or_path, padding_side="left"), []
+    tokenizer = AutoTokenizer.from_pretrained(model.name_or_path, padding_side="left")
+    seconds = []
     batch = tokenizer.pad(
         {"input_ids": [p.ids for p in task.prompts.draw(0, SAMPLING_BATCH).prompts]}, return_tensors="pt"
     )

@@ -23,7 +23,8 @@ SHAPES = {"granite": (1024, 512), "qwen3": (2048, 768), "glm": (6144, 2048)}  # 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")
 TOKENS = (8, 16, 64, 256, 1024, 2048, 4096) if GPU else (8, 64, 512, 4096)
-_RANK, _EXPERTS = 16, 32
+_RANK = 16
+_EXPERTS = 32
 _CPU_PRODUCTS = 1 << 33  # per pass; a CPU gets fewer experts to stay near this
 _ENOUGH_S = 1.0
 Layer = Callable[[], Sequence[Tensor]]
@@ -47,7 +48,8 @@ def _weight(experts: int, height: int, width: int) -> Packed:
 
 class Case:
     def __init__(self, hidden: int, width: int, counts: list[int]) -> None:
-        experts, self.counts = len(counts), counts
+        experts = len(counts)
+        self.counts = counts
         sides = [(hidden, width), (hidden, width), (width, hidden)]
         shapes = [shape for inputs, outputs in sides for shape in ((_RANK, inputs), (outputs, _RANK))]
         with DEVICE:  # not around the passes, where it would make each copy of the counts wait for the GPU
@@ -56,7 +58,8 @@ class Case:
             self.x, self.grad = torch.randn(2, sum(counts), hidden).bfloat16()
 
     def _run(self, x: Tensor, weights: Sequence[object], linear: Callable, lora: Callable) -> Sequence[Tensor]:
-        x, factors = x.detach().requires_grad_(), self.factors
+        x = x.detach().requires_grad_()
+        factors = self.factors
         gate, up = linear(x, weights[0]).chunk(2, 1)
         inner = F.silu(gate + lora(x, *factors[:2])) * (up + lora(x, *factors[2:4]))
         out = linear(inner, weights[1]) + lora(inner, *factors[4:])
@@ -69,7 +72,8 @@ class Case:
         )
 
     def plain(self, dtype: torch.dtype) -> Layer:
-        weights, x = [dequantize(weight, dtype) for weight in self.packed], self.x.to(dtype)
+        weights = [dequantize(weight, dtype) for weight in self.packed]
+        x = self.x.to(dtype)
         ends = torch.tensor(self.counts).cumsum(0).to(DEVICE, torch.int32)
 
         def linear(x: Tensor, weight: Tensor) -> Tensor:

@@ -32,9 +32,12 @@ from postrain.store.run_folder import RunFolder
 from postrain.support.tensor_files import verify_tensors
 
 _SMOKE = "+experiment=smoke cluster.device=cpu trainer.workers=2 trainer.ep=2 cluster.silence_s=8 checkpoint.every=2"
-_PER_RUN, _START_S, _EXIT_S = 14, 1800, 15
+_PER_RUN = 14
+_START_S = 1800
+_EXIT_S = 15
 _STATUSES = {"kill-driver": -9, "fill-disk": 1, **SIGNALS, **dict.fromkeys(FATAL, 1)}  # of the faults that end a run
-_INSIDE, _SET_CHILD_SUBREAPER = "POSTRAIN_OWN_MOUNTS", 36
+_INSIDE = "POSTRAIN_OWN_MOUNTS"
+_SET_CHILD_SUBREAPER = 36
 _ADAPTER = "adapter/adapter_model.safetensors"
 
 
@@ -143,7 +146,8 @@ def show_table(pairs: list[tuple[str, str]], losses: dict[str, list[int]]) -> No
 
 
 def campaign(arguments: argparse.Namespace, root: Path) -> None:
-    rng, first = random.Random(arguments.seed), max(RunFolder(arguments.start).checkpoints()) if arguments.start else 0
+    rng = random.Random(arguments.seed)
+    first = max(RunFolder(arguments.start).checkpoints()) if arguments.start else 0
     pairs = [tuple(fault.split(":")) for fault in arguments.faults.split(",")] if arguments.faults else drawn(rng)
     in_episodes = tuple(pair for pair in pairs if pair[0].startswith("env-"))
     others = [pair for pair in pairs if pair not in in_episodes]
@@ -157,7 +161,8 @@ def campaign(arguments: argparse.Namespace, root: Path) -> None:
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=32m", "none", disk], check=True)
 
     def run(name: str, faults: list[Fault], *settings: str) -> dict[str, object]:
-        folder, began = RunFolder(disk / name), time.monotonic()
+        folder = RunFolder(disk / name)
+        began = time.monotonic()
         if arguments.start:
             shutil.copytree(arguments.start, folder.path)
         try:

@@ -53,7 +53,8 @@ SCENARIOS = {
 
 
 def configure(root: Path, name: str, seed: int) -> Config:
-    scenario, prompts = SCENARIOS[name], root / "prompts.jsonl"
+    scenario = SCENARIOS[name]
+    prompts = root / "prompts.jsonl"
     if not prompts.exists():
         prompts.write_text("".join(json.dumps({"prompt": f"{number}="}) + "\n" for number in range(100)))
     start = None if scenario.start is None else str(root / str(seed) / scenario.start / "adapter")
@@ -93,7 +94,9 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs=2, default=(200, 210), metavar=("FIRST", "END"))
     parser.add_argument("--dir", type=Path, help="keeps the runs there")
     arguments = parser.parse_args()
-    seeds, right, kinds = range(*arguments.seeds), Counter[str](), {name: Counter[str]() for name in SCENARIOS}
+    seeds = range(*arguments.seeds)
+    right = Counter[str]()
+    kinds = {name: Counter[str]() for name in SCENARIOS}
     with tempfile.TemporaryDirectory() as scratch, Session() as session:
         (root := arguments.dir or Path(scratch)).mkdir(exist_ok=True)
         for seed in seeds:

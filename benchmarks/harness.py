@@ -16,7 +16,8 @@ from postrain.orchestrator.job import Job
 from postrain.session import Session
 
 NO_CHECKS = ("checks.serving=false", "checks.longest_step=false", "checks.audit=false")
-_POLL_S, _NOTABLE_RISE = 0.1, 1.005
+_POLL_S = 0.1
+_NOTABLE_RISE = 1.005
 
 
 @contextmanager
@@ -46,7 +47,8 @@ def watched(module: str, *arguments: object) -> tuple[str, float]:
             with suppress(psutil.Error, subprocess.TimeoutExpired):
                 family = [child, *child.children(recursive=True)]
                 if (resident := _total(family, exact=False)) > highest * _NOTABLE_RISE:
-                    highest, peak = resident, max(peak, _total(family, exact=True))
+                    highest = resident
+                    peak = max(peak, _total(family, exact=True))
                 child.wait(_POLL_S)
         log.seek(0)
         output = log.read()

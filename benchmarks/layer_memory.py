@@ -62,7 +62,8 @@ def measure(config: Config, folder: Path, tokens: int) -> int:
     from postrain.nvfp4.ops import linear
     from postrain.trainer.trainer import Trainer
 
-    codes, scales = torch.zeros(4, 8, dtype=torch.uint8), torch.ones(4, 1).to(torch.float8_e4m3fn)
+    codes = torch.zeros(4, 8, dtype=torch.uint8)
+    scales = torch.ones(4, 1).to(torch.float8_e4m3fn)
     linear(torch.ones(1, BLOCK), Packed(codes, scales, torch.tensor(1.0)))  # the kernels' compiler is runtime, too
     before = resident("VmRSS")
     trainer = Trainer(config, folder, "cpu", 0, f"file://{folder}/store")
@@ -77,9 +78,11 @@ def measure(config: Config, folder: Path, tokens: int) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=1024)
-    tokens, config = parser.parse_args().tokens, Config()
+    tokens = parser.parse_args().tokens
+    config = Config()
     config.lora.targets = ["attention", "experts", "shared_experts"]
-    config.rollout.max_prompt_tokens, config.rollout.max_tokens = 1, tokens - 1
+    config.rollout.max_prompt_tokens = 1
+    config.rollout.max_tokens = tokens - 1
     config.trainer.micro_batch_tokens = tokens
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     with tempfile.TemporaryDirectory() as scratch, multiprocessing.get_context("spawn").Pool(1) as pool:

@@ -15,7 +15,8 @@ from postrain.samples import Sample
 
 if __name__ == "__main__":
     with engines_for(*sys.argv[1:], "algo.routing_replay=true", "rollout.temperature=1") as (job, engines):
-        config, rollout = job.config, job.config.rollout
+        config = job.config
+        rollout = job.config.rollout
         if config.lora.init_from:
             engines.on_trainers("warm_start", Path(config.lora.init_from).absolute())
         engines.sync(0)

@@ -68,7 +68,8 @@ class Saboteur:
             self.fill_disk()
         if not self.faults or self.loop is None or self.ending:
             return
-        fault, loop = self.faults[0], self.loop
+        fault = self.faults[0]
+        loop = self.loop
         *halves, seconds = PHASES[fault.phase]
         step = loop.progress.step + (fault.phase in ("sampling", "training"))
         if (method, len(args)) == ("adapter_shard", 1):  # for a save, which must find the disk full from its start
@@ -128,7 +129,8 @@ def main() -> None:
     from postrain.orchestrator.loop import Loop
 
     saboteur = Saboteur(Path(sys.argv.pop(1)), FaultyTask(Path(sys.argv.pop(1))))
-    start, train = engines.start, Loop.train
+    start = engines.start
+    train = Loop.train
 
     def watched_start(actors: Any, method: str, *args: Any) -> Any:
         calls = start(actors, method, *args)
@@ -139,7 +141,8 @@ def main() -> None:
         saboteur.loop = loop
         return train(loop)
 
-    engines.start, Loop.train = watched_start, watched_train
+    engines.start = watched_start
+    Loop.train = watched_train
     try:
         run.main()
     finally:

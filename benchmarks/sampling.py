@@ -11,7 +11,8 @@ _REPEATS = 3
 
 
 def main() -> None:
-    tokens, seconds = SAMPLING_BATCH * SAMPLING_TOKENS, []
+    tokens = SAMPLING_BATCH * SAMPLING_TOKENS
+    seconds = []
     with engines_for("+experiment=quickstart", "cluster.device=cpu", f"rollout.max_tokens={SAMPLING_TOKENS}") as (
         job,
         engines,

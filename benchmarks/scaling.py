@@ -18,7 +18,8 @@ from postrain.orchestrator.job import Job
 from postrain.session import Session
 from postrain.store.run_folder import RunFolder
 
-_LONG_STEPS, _STRETCH = 500, 50
+_LONG_STEPS = 500
+_STRETCH = 50
 
 
 def _megabytes(process: psutil.Process) -> float:
@@ -38,10 +39,13 @@ def _run(prompts: int, steps: int) -> tuple[list[float], list[dict[str, float]]]
         config = changed(
             load_config(["+experiment=smoke", *NO_CHECKS, *settings]), {"run.dir": run, "run.steps": steps}
         )
-        engines, folder, done = session.load(Job(config)).engines, RunFolder(Path(run)), threading.Event()
+        engines = session.load(Job(config)).engines
+        folder = RunFolder(Path(run))
+        done = threading.Event()
         trainer, sampler = (psutil.Process(actor.place.pid) for actor in engines.actors)
         processes = {"trainer": trainer, "sampler": sampler, "driver": psutil.Process()}
-        ends, peaks = [time.perf_counter()], [dict.fromkeys(processes, 0.0) for _ in range(steps)]
+        ends = [time.perf_counter()]
+        peaks = [dict.fromkeys(processes, 0.0) for _ in range(steps)]
 
         def watch() -> None:
             while not done.wait(0.02) and len(ends) <= steps:

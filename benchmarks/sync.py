@@ -14,7 +14,8 @@ _NARROW_GLM = TINY_GLM | {
     "hidden_size": 96,
     "moe_intermediate_size": 48,
 }
-_RANK, _REPEATS = 64, 3
+_RANK = 64
+_REPEATS = 3
 
 
 def main() -> None:
@@ -22,7 +23,8 @@ def main() -> None:
         write_random_model(Path(model), _NARROW_GLM)
         settings = f"model.path={model}", "model.dtype=bfloat16", f"lora.rank={_RANK}", "memory.try_anyway=true"
         with engines_for("+experiment=smoke", *settings) as (job, engines):
-            spec, seconds = job.model.spec, []
+            spec = job.model.spec
+            seconds = []
             for version in range(_REPEATS):
                 start = time.perf_counter()
                 engines.sync(version)

@@ -10,7 +10,8 @@ _INSTRUCTIONS = "Repeat the user's expression, and nothing else. A tool replies 
 
 class Calculator:
     def reset(self, prompt: list[dict], row: dict) -> list[dict]:
-        self.expression, self.used = row["metadata"]["expression"], False
+        self.expression = row["metadata"]["expression"]
+        self.used = False
         return [{"role": "system", "content": _INSTRUCTIONS}, {"role": "user", "content": self.expression}]
 
     def step(self, text: str) -> tuple[str | None, float]:

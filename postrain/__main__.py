@@ -76,7 +76,8 @@ def export(arguments: argparse.Namespace) -> None:
 
     if arguments.merge and arguments.with_base:
         raise PostrainError("--with-base is for an adapter. A merged model needs no base.")
-    destination, form = arguments.destination.expanduser().resolve(), arguments.merge or arguments.consumer or "vllm"
+    destination = arguments.destination.expanduser().resolve()
+    form = arguments.merge or arguments.consumer or "vllm"
     notes = command.export(arguments.source, destination, form, arguments.with_base, not arguments.no_measure)
     say("\n".join([f"Wrote {destination}. Its README.md says how to load it.", *notes]))
 

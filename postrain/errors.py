@@ -31,7 +31,8 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 def some_of(names: Iterable[str]) -> str:
     """The first few of possibly thousands of names."""
-    listed, limit = sorted(names), 3
+    listed = sorted(names)
+    limit = 3
     return ", ".join(listed[:limit]) + (f" and {len(listed) - limit} more" if len(listed) > limit else "")
 
 

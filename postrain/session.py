@@ -50,7 +50,8 @@ class Session:
     """A context manager. `group` names the sweep that its jobs belong to."""
 
     def __init__(self, group: str | None = None) -> None:
-        self._group, self._stack = group, ExitStack()
+        self._group = group
+        self._stack = ExitStack()
         self._running: tuple[dict[str, Any], RunningEngines] | None = None
         self._deadline = Deadline()
 
@@ -74,7 +75,8 @@ class Session:
 
     def _launch(self, job: Job) -> RunningEngines:
         """Tries again if an actor dies or hangs. An exception this early is most likely a fault in the set-up."""
-        failures, limit = 0, job.config.cluster.restarts
+        failures = 0
+        limit = job.config.cluster.restarts
         while True:
             try:
                 return self._stack.enter_context(launched(job))

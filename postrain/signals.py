@@ -6,7 +6,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-REQUEUE_STATUS, CTRL_C_STATUS = 75, 130
+REQUEUE_STATUS = 75
+CTRL_C_STATUS = 130
 DEADLINE_VARIABLE = "POSTRAIN_DEADLINE"  # when the scheduler ends the job
 _FROM_KEYS = (signal.SIGINT, signal.SIGQUIT)
 _FROM_TERMINAL = (*_FROM_KEYS, signal.SIGHUP)
@@ -50,7 +51,8 @@ def out_of_time(message: str) -> Interrupted:
 
 
 def _handle(number: int, _frame: object) -> None:
-    first, insists = not _received, number in _FROM_KEYS and any(key in _received for key in _FROM_KEYS)
+    first = not _received
+    insists = number in _FROM_KEYS and any(key in _received for key in _FROM_KEYS)
     _received.append(number)
     if insists or (first and not _deferring[-1]):
         raise KeyboardInterrupt

@@ -16,7 +16,8 @@ if importlib.util.find_spec("hypothesis"):
 def pytest_configure(config):
     """Gives each pytest-xdist worker its own cores: engines that contend for them are several times slower."""
     if worker := getattr(config, "workerinput", None):
-        cores, number = sorted(os.sched_getaffinity(0)), int(worker["workerid"].removeprefix("gw"))
+        cores = sorted(os.sched_getaffinity(0))
+        number = int(worker["workerid"].removeprefix("gw"))
         os.sched_setaffinity(0, cores[number :: worker["workercount"]] or cores)
         torch.set_num_threads(len(os.sched_getaffinity(0)))
 

@@ -48,7 +48,8 @@ EXPERIMENTS = "smoke quickstart second_largest calculator qwen3_30b_nvfp4 glm_nv
 
 @pytest.mark.parametrize("name", PYTHON)
 def test_a_python_name_keeps_its_arguments(name):
-    target, arguments = pkgutil.resolve_name(name), PYTHON[name]
+    target = pkgutil.resolve_name(name)
+    arguments = PYTHON[name]
     assert f"`{name}" in (ROOT / "docs/python.md").read_text()
     if arguments is None:
         assert issubclass(target, BaseException)

@@ -20,7 +20,8 @@ def with_a_terminal():
 @pytest.mark.parametrize(("number", "status"), [(signal.Signals[f"SIG{name}"], STATUSES[name]) for name in STATUSES])
 @pytest.mark.parametrize("defer", [False, True])
 def test_a_signal_ends_the_program_with_its_status_at_once_or_after_the_block(number, status, defer):
-    before, went_on = signal.getsignal(number), False
+    before = signal.getsignal(number)
+    went_on = False
     with pytest.raises(SystemExit) as end, reported(), signals.caught(defer=False), signals.caught(defer):
         signal.raise_signal(number)
         went_on = signals.pending()

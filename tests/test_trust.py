@@ -92,7 +92,8 @@ def test_secrets_reach_neither_the_saved_config_nor_the_console_nor_wandb(tmp_pa
     monkeypatch.setenv("JUDGE_API_KEY", secrets[0])
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setattr("sys.argv", ["run.py", *overrides])
-    config, folder = load_config(["+experiment=smoke", "wandb.project=test", *overrides]), RunFolder(tmp_path)
+    config = load_config(["+experiment=smoke", "wandb.project=test", *overrides])
+    folder = RunFolder(tmp_path)
     folder.begin(config, 0)
     with closing(WandbLog(config, folder, None)) as log:
         log.log(1, {"reward/mean": 0.5})

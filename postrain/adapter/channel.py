@@ -46,7 +46,10 @@ class Channel:
         lends: bool,
         wait: float,
     ) -> None:
-        self._device, self._dtype, self._member, self._lends = device, dtype, member, lends
+        self._device = device
+        self._dtype = dtype
+        self._member = member
+        self._lends = lends
         self._outgoing: Tensor | None = None
         if not lends:
             timeout = timedelta(seconds=wait)
@@ -61,7 +64,8 @@ class Channel:
 
     def post(self, shard: Shard) -> ShardHeader:
         shapes = {name: tensor.shape for name, tensor in shard.tensors.items()}
-        values, loan = self._empty(shapes), None
+        values = self._empty(shapes)
+        loan = None
         for name, view in _views(values, shapes).items():
             view.copy_(shard.tensors[name])
         if not self._lends:

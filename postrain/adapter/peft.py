@@ -157,7 +157,8 @@ class AdapterFile:
 
     def _require_selected(self) -> None:
         """PEFT drops the tensors of a module that its options do not select, and vLLM uses them."""
-        targeted, dropped = False, []
+        targeted = False
+        dropped = []
         for layer in self._spec.layers:
             for projection in self._spec.architecture.layer_projections(layer):
                 if projection.target not in self.targets:
@@ -192,8 +193,10 @@ class AdapterFile:
 
     def _require_shapes(self, projection: Projection) -> None:
         for pair, side in product(self._pairs(projection), "AB"):
-            key, rank = pair.key(side), self.options.rank(pair.name)
-            stored, allowed = self._file.get_slice(key), self._allowed_shapes(projection, side, rank)
+            key = pair.key(side)
+            rank = self.options.rank(pair.name)
+            stored = self._file.get_slice(key)
+            allowed = self._allowed_shapes(projection, side, rank)
             if stored.get_dtype() not in FLOATS:
                 raise PostrainError(f"{self._path}: {key} is {stored.get_dtype()}, not a 16- or 32-bit float.")
             if (shape := stored.get_shape()) not in allowed:
@@ -213,7 +216,8 @@ class AdapterFile:
         return self._stacked and all(self._file.get_slice(key).get_shape()[0] == 1 for key in keys)
 
     def _require_settings(self) -> None:
-        spec, options = self._spec, self.options
+        spec = self._spec
+        options = self.options
         names = (pair.name for projection in self._projections for pair in self._pairs(projection))
         widest = max(names, key=options.rank)
         rank = options.rank(widest)

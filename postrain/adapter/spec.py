@@ -108,7 +108,8 @@ def resolve_targets(config: LoraConfig, architecture: Architecture) -> list[str]
 class AdapterSpec:
     def __init__(self, architecture: Architecture, config: LoraConfig) -> None:
         self.architecture = architecture
-        self.rank, self.alpha = config.rank, config.alpha
+        self.rank = config.rank
+        self.alpha = config.alpha
         self.targets = resolve_targets(config, architecture)
         self.shared_outer = config.expert_layout == "shared_outer" and "experts" in self.targets
         self._by_layer = [
@@ -180,7 +181,8 @@ class AdapterSpec:
         self, shards: Iterable[Shard], experts: range | None = None, layers: range | None = None
     ) -> dict[str, Tensor]:
         """All experts and layers, or those given, as views where one shard has them. Each must arrive exactly once."""
-        experts, factors = experts or range(self.architecture.experts.count), self.factors_of(layers or self.layers)
+        experts = experts or range(self.architecture.experts.count)
+        factors = self.factors_of(layers or self.layers)
         pieces: dict[str, list[tuple[int, Tensor]]] = {}
         for shard in shards:
             for name, tensor in shard.tensors.items():
@@ -201,7 +203,8 @@ class AdapterSpec:
 
 
 def require_names(expected: Iterable[str], present: Iterable[str], origin: object) -> None:
-    wanted, found = set(expected), set(present)
+    wanted = set(expected)
+    found = set(present)
     if unknown := found - wanted:
         raise PostrainError(f"{origin} has tensors that lora.targets does not cover: {some_of(unknown)}.")
     if missing := wanted - found:

@@ -59,7 +59,8 @@ def _surrogate(tokens: Tokens, objective: Objective) -> tuple[Tensor, Tensor]:
     bounded = ratio.clamp(1 - objective.clip_low, 1 + objective.clip_high)
     if objective.surrogate == "cap":  # only the weight is bounded, so every token keeps a gradient
         return bounded.detach() * tokens.advantages * tokens.logprobs, bounded != ratio
-    plain, clipped = ratio * tokens.advantages, bounded * tokens.advantages
+    plain = ratio * tokens.advantages
+    clipped = bounded * tokens.advantages
     return torch.minimum(plain, clipped), clipped < plain
 
 

@@ -62,7 +62,9 @@ class Recipe:
 
     @classmethod
     def at(cls, config: Config, step: int) -> "Recipe":
-        algo, optim, steps = config.algo, config.optim, config.run.steps
+        algo = config.algo
+        optim = config.optim
+        steps = config.run.steps
         kl = algo.kl.coef * scheduled(algo.kl.schedule, step, steps)
         return cls(
             objective=objective_of(config),

@@ -60,7 +60,8 @@ class Builder:
                 )
 
     def _build(self, ranks: list[Actor], peers: list[Actor], factory: str, *args: Any) -> list[Call]:
-        rendezvous, calls = self._rendezvous(ranks[0]), []
+        rendezvous = self._rendezvous(ranks[0])
+        calls = []
         for rank, actor in enumerate(ranks):
             device = "cpu" if actor.place.gpu is None else f"cuda:{actor.place.gpu}"
             arguments = (self.engines.config, self.model_folder, device, rank, rendezvous, *args)
@@ -74,12 +75,14 @@ class Builder:
 
     def _open_channel(self) -> None:
         """Colocated ranks of the same number share a device."""
-        engines, cluster = self.engines, self.engines.config.cluster
+        engines = self.engines
+        cluster = self.engines.config.cluster
         engines.finish(ask(engines.actors, "roll_call"))  # the others would wait in vain for one that is gone
         lenders = min(len(engines.trainers), len(engines.samplers)) if cluster.colocate else 0
         members = engines.samplers + engines.trainers[lenders:]
         ends = [(actor, number, False) for number, actor in enumerate(members)]
         ends += [(actor, number, True) for number, actor in enumerate(engines.trainers[:lenders])]
-        rendezvous, wait = self._rendezvous(members[0]), cluster.timeout_s
+        rendezvous = self._rendezvous(members[0])
+        wait = cluster.timeout_s
         calls = [start([actor], "open_channel", rendezvous, n, len(members), lends, wait) for actor, n, lends in ends]
         engines.finish_together([call for (call,) in calls])

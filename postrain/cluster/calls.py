@@ -13,7 +13,8 @@ from postrain.cluster.pulse import last_beat
 from postrain.errors import PostrainError, first_line
 from postrain.signals import StopRequested
 
-_POLL_S, _ROLL_CALL_S = 0.5, 2.0
+_POLL_S = 0.5
+_ROLL_CALL_S = 2.0
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,9 @@ class Wait:
 
     def finish(self, calls: Sequence[Call], fetch: bool = True) -> list[Any]:
         """The results in order, or references to them. The first failure is raised at once: others may wait for it."""
-        waiting, results, waited = {call.result: call for call in calls}, {}, 0.0
+        waiting = {call.result: call for call in calls}
+        results = {}
+        waited = 0.0
         beats: dict[str, tuple[bytes | None, float]] = {}
         while waiting:
             if self.cancelled():
@@ -64,7 +67,8 @@ class Wait:
                 continue
             waited += _POLL_S
             for call in waiting.values():
-                name, beat = call.actor.name, last_beat(call.actor.place.pulse, min(self.silence_s, self.timeout_s))
+                name = call.actor.name
+                beat = last_beat(call.actor.place.pulse, min(self.silence_s, self.timeout_s))
                 if name not in beats or beats[name][0] != beat:
                     beats[name] = beat, waited
                 elif waited - beats[name][1] >= self.silence_s:
@@ -94,7 +98,8 @@ class Wait:
         raise cause from None
 
     def _deaths(self, method: str) -> PostrainError | None:
-        asked, reasons = {call.result: call.actor.name for call in ask(self.actors, "roll_call")}, {}
+        asked = {call.result: call.actor.name for call in ask(self.actors, "roll_call")}
+        reasons = {}
         for answer in ray.wait(list(asked), num_returns=len(asked), timeout=_ROLL_CALL_S)[0]:
             try:
                 ray.get(answer)

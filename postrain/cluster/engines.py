@@ -30,7 +30,9 @@ def threads_of(actor: Actor, peers: Sequence[Actor]) -> int:
 
 class Engines:
     def __init__(self, config: Config, spec: AdapterSpec, placement: Placement) -> None:
-        self.config, self.spec, self.placement = config, spec, placement
+        self.config = config
+        self.spec = spec
+        self.placement = placement
         self.dropping = threading.Event()  # while it is set, sampling gives up
         self.on_gpus = self.trainers[0].place.gpu is not None
         self.take_turns = config.cluster.colocate
@@ -144,7 +146,8 @@ class Engines:
         self.finish(start(self.trainers[:1], "write_adapter", folder, *shards))
 
     def begin_save(self, order: SaveRequest) -> None:
-        shards, (first, *others) = self._from_trainers("adapter_shard", self.spec.layers), self.trainers
+        shards = self._from_trainers("adapter_shard", self.spec.layers)
+        first, *others = self.trainers
         self.finish(start([first], "begin_save", order, *shards) + start(others, "begin_save", order))
 
     def require_idle_trainers(self) -> None:
@@ -156,7 +159,8 @@ class Engines:
 
     def generate(self, groups: Sequence[Sequence[Request]], decoding: Decoding) -> list[Completion]:
         """A group's requests share a prompt, so they go to the same replica."""
-        count, tp = len(self.replicas), self.config.rollout.tp
+        count = len(self.replicas)
+        tp = self.config.rollout.tp
         shares = [[request for group in groups[i::count] for request in group] for i in range(min(count, len(groups)))]
         calls = [
             call

@@ -54,7 +54,8 @@ class Host:
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
             gpu = visible.split(",").index(str(assigned[0])) if visible else int(assigned[0])
         node = ray.get_runtime_context().get_node_id()
-        address, started = ray.util.get_node_ip_address(), psutil.Process().create_time()
+        address = ray.util.get_node_ip_address()
+        started = psutil.Process().create_time()
         return Place(node, address, usable_cores(), gpu, os.getpid(), started, self._pulse)
 
     def succeed(self, before: Place) -> Place:

@@ -25,8 +25,12 @@ _START_S = 300
 
 class Placement:
     def __init__(self, config: Config, environment: dict[str, str], resource: str, group: Any, logs: Path) -> None:
-        self._config, self._environment, self._resource, self._group = config, environment, resource, group
-        workers, rollout = config.trainer.workers, config.rollout
+        self._config = config
+        self._environment = environment
+        self._resource = resource
+        self._group = group
+        workers = config.trainer.workers
+        rollout = config.rollout
         samplers = [f"rollout-{replica}-{rank}" for replica in range(rollout.workers) for rank in range(rollout.tp)]
         names = [*map(trainer_name, range(workers)), *samplers]
         self._await_slots()
@@ -65,13 +69,15 @@ class Placement:
         return list(new.values())
 
     def _await_slots(self) -> None:
-        wait, resource = self._config.cluster.wait_s, self._resource
+        wait = self._config.cluster.wait_s
+        resource = self._resource
         try:
             ready = self._group.wait(wait)
         except Exception as error:  # Ray raises a plain one
             raise PostrainError(f"Ray has dropped this job, as when its own node fails: {first_line(error)}") from None
         if not ready:
-            has, free = ray.cluster_resources().get(resource, 0), ray.available_resources().get(resource, 0)
+            has = ray.cluster_resources().get(resource, 0)
+            free = ray.available_resources().get(resource, 0)
             raise PostrainError(
                 f"This layout needs {self._config.devices} {resource}s. After cluster.wait_s={wait:g}, the cluster has "
                 f"{has:g}, of which {free:g} are free. Add nodes, or lower trainer.workers and rollout.workers."
@@ -93,7 +99,8 @@ class Placement:
 
 @contextmanager
 def placed(config: Config, environment: dict[str, str], logs: Path) -> Iterator[Placement]:
-    cluster, slots = config.cluster, config.devices
+    cluster = config.cluster
+    slots = config.devices
     gpus = ray.cluster_resources().get("GPU", 0)
     gpu = cluster.device == "cuda" or (cluster.device == "auto" and gpus > 0)
     if gpu and gpus < slots and cluster.address is None:

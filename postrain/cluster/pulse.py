@@ -10,7 +10,8 @@ from ray.experimental import internal_kv
 
 from postrain.errors import PostrainError, first_line
 
-_NAMESPACE, _BEAT_S = b"postrain", 1.0
+_NAMESPACE = b"postrain"
+_BEAT_S = 1.0
 
 
 def start_beating(key: str) -> None:

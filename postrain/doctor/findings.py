@@ -30,7 +30,8 @@ def _fullest(audits: dict[str, dict[str, Any]]) -> str:
     for trainers in (True, False):
         side = [name for name in audits if is_trainer(name) == trainers]
         name = max(side, key=lambda name: audits[name]["base_bytes"] / audits[name]["planned_base_bytes"])
-        held, planned = audits[name]["base_bytes"], audits[name]["planned_base_bytes"]
+        held = audits[name]["base_bytes"]
+        planned = audits[name]["planned_base_bytes"]
         lines.append(f"{name} holds {held / GB:.3g} GB of base weights, {held / planned:.1%} of the plan")
     return "\n".join(lines)
 

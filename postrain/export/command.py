@@ -36,14 +36,18 @@ def export(source: Path, destination: Path, form: str, with_base: bool = False, 
     """`form` is `vllm` or `peft` for an adapter, or one of `MERGED`. Returns what the user should know."""
     require_empty(destination)
     run, checkpoint = run_and_checkpoint(source)
-    config, manifest = saved_config(run.config), read_manifest(checkpoint)
+    config = saved_config(run.config)
+    manifest = read_manifest(checkpoint)
     if config.model.layers:
         raise PostrainError(f"{run.path} trained only the model's first {config.model.layers} layers.")
     blueprint = ModelInfo(config)
-    base, spec, step = blueprint.fetch(), blueprint.spec, manifest.progress.step
+    base = blueprint.fetch()
+    spec = blueprint.spec
+    step = manifest.progress.step
     spec.require_settings(manifest.lora, checkpoint)
     blueprint.require_base_of(checkpoint, manifest, base.fingerprint())
-    adapter, base_name = StoredAdapter(checkpoint, spec, getattr(torch, config.model.dtype)), config.model.path
+    adapter = StoredAdapter(checkpoint, spec, getattr(torch, config.model.dtype))
+    base_name = config.model.path
     with staged(destination) as draft:
         if form in MERGED:
             merge = Merge(base, adapter, nvfp4=form == "nvfp4")

@@ -18,13 +18,15 @@ from postrain.errors import PostrainError
 from postrain.export.stored import StoredAdapter
 from postrain.samples import Completion, Sample
 
-_MOST_TOKENS, _LONGEST = 4096, 1024
+_MOST_TOKENS = 4096
+_LONGEST = 1024
 _RESULT_FILE = "logprobs.npy"
 
 
 def recent_samples(lines: list[dict[str, Any]]) -> list[Sample]:
     """The first that fit the budget, each cut to a length that a CPU can attend over."""
-    samples, tokens = list[Sample](), 0
+    samples = list[Sample]()
+    tokens = 0
     for line in lines:
         prompt = line["prompt_ids"][-_LONGEST // 2 :]
         if (ids := line["completion_ids"][: _LONGEST - len(prompt)]) and tokens < _MOST_TOKENS:

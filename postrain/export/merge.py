@@ -21,7 +21,10 @@ class Merge:
     """In NVFP4, what the base has quantized is quantized again; of a 16-bit base, the routed experts."""
 
     def __init__(self, base: BaseWeights, adapter: StoredAdapter | None, nvfp4: bool) -> None:
-        self._base, self._adapter, self._nvfp4, self._quantized = base, adapter, nvfp4, base.quantized
+        self._base = base
+        self._adapter = adapter
+        self._nvfp4 = nvfp4
+        self._quantized = base.quantized
         # Sums over all weights, of the adapter's change times itself, times the written change, and of the error.
         self._wanted = self._kept = self._error = 0.0
 
@@ -36,7 +39,8 @@ class Merge:
         yield from ((name, self._base.read(name)) for name in architecture.plain_tensors())
         stacked_names = {ours: theirs for theirs, ours in architecture.stored_suffixes.items()}
         for siblings in architecture.siblings():
-            experts, (block, _, _) = self._experts(siblings), siblings[0].parent.rpartition(".")
+            experts = self._experts(siblings)
+            block, _, _ = siblings[0].parent.rpartition(".")
             suffix = stacked_names.get(".experts.gate_up_proj" if len(siblings) > 1 else ".experts.down_proj")
             if siblings[0].experts and suffix and not self._nvfp4:  # the only form in which transformers reads them
                 yield (

@@ -15,7 +15,8 @@ class StoredAdapter:
     """Of a checkpoint whose checksums have been checked. Values are rounded to `dtype`, as the engines used them."""
 
     def __init__(self, folder: Path, spec: AdapterSpec, dtype: torch.dtype) -> None:
-        self.spec, self.dtype = spec, dtype
+        self.spec = spec
+        self.dtype = dtype
         self._pieces: dict[str, list[tuple[int, Path]]] = {}
         for path in folder.glob("*.safetensors"):
             for key, offset in shard_offsets(open_safetensors(path).metadata()).items():

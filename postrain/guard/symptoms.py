@@ -9,8 +9,12 @@ import numpy as np
 from postrain.algo.reward_scale import RewardCurve
 
 History = Sequence[Mapping[str, float]]  # a line for each step, the newest last
-REWARD, EXPLOSION, COLLAPSE = "reward_collapse", "entropy_explosion", "entropy_collapse"
-LENGTH, MISMATCH, NOT_FINITE = "runaway_length", "growing_mismatch", "non_finite_gradient"
+REWARD = "reward_collapse"
+EXPLOSION = "entropy_explosion"
+COLLAPSE = "entropy_collapse"
+LENGTH = "runaway_length"
+MISMATCH = "growing_mismatch"
+NOT_FINITE = "non_finite_gradient"
 
 _NO_ENTROPY = 0.05  # nats
 _SHORT_OF_ALARM = 0.99
@@ -45,7 +49,8 @@ def _rises(values: np.ndarray, window: int, errors: np.ndarray | None = None) ->
     """With `errors`, each step's standard error, also over ever longer windows, which see through more noise."""
     while len(values) > window:
         ends = np.arange(1, len(values) - window + 1)
-        counts, sums = np.minimum(ends, window), np.concatenate([[0], np.cumsum(values)])
+        counts = np.minimum(ends, window)
+        sums = np.concatenate([[0], np.cumsum(values)])
         means = (sums[ends] - sums[ends - counts]) / counts
         noise = 0 if errors is None else np.sqrt(np.mean(errors**2))
         # The longer the run, the luckier its best window: 4 standard errors at step 5, and 5.5 at step 500.

@@ -141,7 +141,8 @@ def validate(config: Config) -> None:
 
 
 def _validate_task(config: Config) -> None:
-    data, reward = config.data, config.reward
+    data = config.data
+    reward = config.reward
     if not listed(data.train):
         raise PostrainError("data.train is empty.")
     if not listed(reward.fn) and not config.env.cls:

@@ -13,17 +13,21 @@ _LOGIT_COPIES = 5  # scaled, normalized, exponentiated, and the gradients of the
 
 def pack_tokens(model: Model) -> int:
     """The most tokens in one micro-batch."""
-    trainer, rollout = model.config.trainer, model.config.rollout
+    trainer = model.config.trainer
+    rollout = model.config.rollout
     in_step = rollout.prompts_per_step * rollout.group_size * rollout.max_length
     return max(min(trainer.micro_batch_tokens, in_step), rollout.max_length)
 
 
 def _attention(model: Model, tokens: int, tp: int) -> tuple[int, int]:
     """What a layer's attention keeps for its backward pass, and what it needs on top while it runs."""
-    attention, size, hidden = model.architecture.attention, model.value_bytes, model.architecture.hidden
+    attention = model.architecture.attention
+    size = model.value_bytes
+    hidden = model.architecture.hidden
     heads = attention.heads // tp
     if isinstance(attention, GroupedQueryAttention):
-        queries, keys = heads * attention.head_dim, max(1, attention.kv_heads // tp) * attention.head_dim
+        queries = heads * attention.head_dim
+        keys = max(1, attention.kv_heads // tp) * attention.head_dim
         core = 2 * (queries + keys) * (size if model.gpu else 4)
         normed = 4 * (queries + keys) * attention.qk_norm
         return tokens * (core + normed + (hidden + queries) * size), 2 * tokens * core
@@ -43,8 +47,11 @@ def _attention(model: Model, tokens: int, tp: int) -> tuple[int, int]:
 
 
 def _mlp(model: Model, layer: int, tokens: int, tp: int, ep: int) -> tuple[int, int]:
-    architecture, experts, size = model.architecture, model.architecture.experts, model.value_bytes
-    hidden, sparse = architecture.hidden, layer in experts.layers
+    architecture = model.architecture
+    experts = model.architecture.experts
+    size = model.value_bytes
+    hidden = architecture.hidden
+    sparse = layer in experts.layers
     width = (experts.shared_width if sparse else architecture.dense_width) // tp
     kept = tokens * (hidden + 4 * width) * size if width else 0
     if not sparse:
@@ -54,7 +61,8 @@ def _mlp(model: Model, layer: int, tokens: int, tp: int, ep: int) -> tuple[int, 
 
 
 def _layer(model: Model, layer: int, tokens: int, tp: int, ep: int) -> tuple[int, int]:
-    (attention, attention_work), (mlp, mlp_work) = _attention(model, tokens, tp), _mlp(model, layer, tokens, tp, ep)
+    attention, attention_work = _attention(model, tokens, tp)
+    mlp, mlp_work = _mlp(model, layer, tokens, tp, ep)
     norms = 2 * 4 * tokens // tp * model.architecture.hidden
     return norms + attention + mlp, max(attention_work - mlp, mlp_work)
 
@@ -64,7 +72,8 @@ def training(model: Model, layers: range, stage: int) -> int:
 
 
 def _training_tensors(model: Model, layers: range, stage: int) -> int:
-    trainer, tokens = model.config.trainer, pack_tokens(model)
+    trainer = model.config.trainer
+    tokens = pack_tokens(model)
     costs = [_layer(model, layer, tokens, trainer.tp, trainer.ep) for layer in layers]
     in_flight = trainer.pp - stage  # micro-batches that a pipeline stage has started and not finished
     if not trainer.recompute:
@@ -82,7 +91,8 @@ def training_logits(model: Model) -> int:
 
 
 def _widest_sampling_tensor(model: Model) -> int:
-    architecture, rollout = model.architecture, model.config.rollout
+    architecture = model.architecture
+    rollout = model.config.rollout
     widest = max(architecture.dense_width // rollout.tp, architecture.experts.top_k * architecture.hidden)
     return rollout.batch_tokens * widest * model.value_bytes
 

@@ -48,7 +48,8 @@ def remedies(
         change = {key: value for key, value in candidate.items() if value != value_of(config, key)}
         if not change or any(earlier.keys() <= change.keys() for earlier in found):
             continue
-        other, gpu = changed(config, change), change.get("memory.gpu")
+        other = changed(config, change)
+        gpu = change.get("memory.gpu")
         if layout_fault(architecture, Layout.of(other.trainer)) or rollout_fault(architecture, other.rollout):
             continue
         machine = replace(hardware, gpu=gpu, gpu_bytes=GPUS[gpu]) if gpu else hardware

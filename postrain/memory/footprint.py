@@ -11,10 +11,18 @@ from postrain.config import Config
 from postrain.models.architecture import Architecture, GroupedQueryAttention, Projection, SparseLatentAttention
 from postrain.nvfp4.codec import BLOCK, CPU_TILE_VALUES, GPU_BUFFER_VALUES
 
-PACKED, UNQUANTIZED = "packed base", "unquantized base"
-ADAPTER, GRADIENTS, OPTIMIZER = "adapter", "gradients", "optimizer"
-ACTIVATIONS, DECODE_BUFFER, LOGITS, KV_CACHE = "activations", "decode buffer", "logits", "KV cache"
-TRANSFER, RUNTIME, WORKSPACE = "transfer", "runtime", "workspace"
+PACKED = "packed base"
+UNQUANTIZED = "unquantized base"
+ADAPTER = "adapter"
+GRADIENTS = "gradients"
+OPTIMIZER = "optimizer"
+ACTIVATIONS = "activations"
+DECODE_BUFFER = "decode buffer"
+LOGITS = "logits"
+KV_CACHE = "KV cache"
+TRANSFER = "transfer"
+RUNTIME = "runtime"
+WORKSPACE = "workspace"
 
 _WHOLE_ON_EVERY_RANK = ("q_a_proj", "kv_a_proj_with_mqa", "wq_b", "wk")
 _SPLIT_BY_INPUT = ("o_proj", "down_proj")
@@ -43,7 +51,8 @@ class Model:
         return self.is_packed(f"{projection.module(0)}.weight")
 
     def base(self, layers: range, tp: int, expert_ways: int, vocabulary_rows: int) -> Counter[str]:
-        architecture, sizes = self.architecture, Counter({PACKED: 0, UNQUANTIZED: 0})
+        architecture = self.architecture
+        sizes = Counter({PACKED: 0, UNQUANTIZED: 0})
         plain = vocabulary_rows * architecture.hidden
         for layer in layers:
             plain += sum(map(math.prod, architecture.layer_plain_tensors(layer).values()))
@@ -68,7 +77,8 @@ class Model:
         return sum(math.prod(factor.shape) // (expert_ways if factor.per_expert else 1) for factor in factors)
 
     def trainer_state(self, layers: range) -> Counter[str]:
-        architecture, trainer = self.architecture, self.config.trainer
+        architecture = self.architecture
+        trainer = self.config.trainer
         tables = (layers.start == 0) + (layers.stop == architecture.layers)
         if architecture.tied_embeddings:
             tables = min(tables, 1)
@@ -78,7 +88,8 @@ class Model:
         return sizes
 
     def rollout_state(self) -> Counter[str]:
-        architecture, tp = self.architecture, self.config.rollout.tp
+        architecture = self.architecture
+        tp = self.config.rollout.tp
         rows = -(-architecture.vocab // _VLLM_VOCABULARY_MULTIPLE) * _VLLM_VOCABULARY_MULTIPLE // tp
         sizes = self.base(range(architecture.layers), tp, tp, rows * (1 if architecture.tied_embeddings else 2))
         for projection in architecture.projections():
@@ -91,7 +102,8 @@ class Model:
     def _adapter_slot(self, projection: Projection) -> int:
         """vLLM keeps room for an adapter on every projection, whether it is a target or not."""
         rollout = self.config.rollout
-        outer, inner = projection.in_features, projection.out_features
+        outer = projection.in_features
+        inner = projection.out_features
         if projection.leaf in _SPLIT_BY_INPUT:
             outer, inner = inner, outer
         if not projection.experts:
@@ -101,7 +113,8 @@ class Model:
         return self.spec.served_rank * (outers * outer + projection.experts * inner // rollout.tp)
 
     def cache_bytes_per_token(self) -> int:
-        architecture, attention = self.architecture, self.architecture.attention
+        architecture = self.architecture
+        attention = self.architecture.attention
         if isinstance(attention, GroupedQueryAttention):
             heads = max(1, attention.kv_heads // self.config.rollout.tp)
             return architecture.layers * 2 * heads * attention.head_dim * self.value_bytes

@@ -39,7 +39,8 @@ def described(config: Config) -> Hardware:
     """What the `memory` keys name, or else this machine."""
     import torch
 
-    memory, device = config.memory, config.cluster.device
+    memory = config.memory
+    device = config.cluster.device
     host = int(memory.host_gb * GB) if memory.host_gb else None
     if memory.gpu and device != "cpu":
         if (name := memory.gpu.upper()) not in GPUS:

@@ -17,7 +17,9 @@ PHASES = ("load", "rollout", "train", "sync", "save")
 Phases = dict[str, Counter[str]]
 
 # Allowances, not measurements: a CUDA context with library workspaces, NCCL's buffers, and vLLM's CUDA graphs.
-_CUDA_CONTEXT, _NCCL, _CUDA_GRAPHS = 2 * GB, 3 * GB, 3 * GB
+_CUDA_CONTEXT = 2 * GB
+_NCCL = 3 * GB
+_CUDA_GRAPHS = 3 * GB
 _HOST_RUNTIME = {False: 6 * GB // 10, True: 4 * GB}  # Python and its libraries, without and with a GPU
 _DRIVER_AND_RAY = GB
 _HEADROOM = 0.03  # of a GPU, left free by the KV cache
@@ -66,13 +68,16 @@ class Plan:
         return CacheLimits(self.least_cache_bytes, spare + sampling[kind.LOGITS] + trainer)
 
     def faults(self) -> list[str]:
-        hardware, faults = self.hardware, []
+        hardware = self.hardware
+        faults = []
         phase = max(PHASES, key=self.device)
         if hardware.gpu and self.device(phase) > hardware.gpu_bytes:
-            need, has = self.device(phase) / GB, hardware.gpu_bytes / GB
+            need = self.device(phase) / GB
+            has = hardware.gpu_bytes / GB
             faults.append(f"The {phase} phase needs {need:.1f} GB per GPU; the {hardware.gpu} has {has:.1f} GB.")
         if hardware.host_bytes and max(self.host.values()) > hardware.host_bytes:
-            need, has = max(self.host.values()) / GB, hardware.host_bytes / GB
+            need = max(self.host.values()) / GB
+            has = hardware.host_bytes / GB
             faults.append(f"A node needs {need:.1f} GB of host memory, and has {has:.1f} GB.")
         if self.kv_cache_sequences < 1:
             faults.append("The KV cache does not hold one sequence of the longest length.")
@@ -165,11 +170,10 @@ def _sequence_bytes(model: Model) -> int:
 
 
 def _host(model: Model, hardware: Hardware, trainer: Phases, rollout: Phases) -> dict[str, int]:
-    config, per_node = model.config, hardware.devices_per_node
-    trainers, samplers = (
-        min(per_node, config.trainer.workers),
-        min(per_node, config.rollout.workers * config.rollout.tp),
-    )
+    config = model.config
+    per_node = hardware.devices_per_node
+    trainers = min(per_node, config.trainer.workers)
+    samplers = min(per_node, config.rollout.workers * config.rollout.tp)
     adapter = model.adapter_values() * model.value_bytes
     # Ray's object store keeps the pages of the adapter that is saved, and a checkpoint is written during any phase.
     resident = _DRIVER_AND_RAY + 2 * adapter + model.checkpoint_bytes()
@@ -183,7 +187,8 @@ def _host(model: Model, hardware: Hardware, trainer: Phases, rollout: Phases) ->
 
 
 def make_plan(config: Config, architecture: Architecture, is_packed: Callable[[str], bool], hardware: Hardware) -> Plan:
-    model, rollout = Model(config, architecture, is_packed, hardware.gpu is not None), config.rollout
+    model = Model(config, architecture, is_packed, hardware.gpu is not None)
+    rollout = config.rollout
     stages = [_trainer(model, layers, i) for i, layers in enumerate(pipeline_stages(architecture, config.trainer.pp))]
     wanted = max(-(-rollout.prompts_per_step // rollout.workers) * rollout.group_size, config.eval.size)
     sequences = min(rollout.max_sequences, wanted)

@@ -13,7 +13,8 @@ from torch import Tensor
 from postrain.support.files import draft_of
 from postrain.support.heap import return_free_memory
 
-_SMALLEST, _NAMING_BYTES = 4096, 1 << 20
+_SMALLEST = 4096
+_NAMING_BYTES = 1 << 20
 
 
 def share(tensors: Iterable[Tensor], folder: Path) -> None:

@@ -21,7 +21,8 @@ def _lines(plan: Plan) -> Iterator[str]:
     yield _row("Host memory per node", plan.host.values())
     yield ""
     yield f"The KV cache holds {plan.kv_cache_sequences} sequences of the longest length per replica."
-    one, all_saved = plan.checkpoint_bytes / GB, plan.disk_bytes / GB
+    one = plan.checkpoint_bytes / GB
+    all_saved = plan.disk_bytes / GB
     yield f"A checkpoint takes {one:.2f} GB, all saved state but the samples {all_saved:.2f} GB of disk."
 
 

@@ -46,7 +46,8 @@ class GroupedQueryAttention:
     rotary_share: float = 1.0  # of each head
 
     def projections(self, parent: str, hidden: int, layer: int) -> Iterator[Projection]:
-        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        queries = self.heads * self.head_dim
+        keys = self.kv_heads * self.head_dim
         for leaf, size in (("q_proj", queries), ("k_proj", keys), ("v_proj", keys)):
             yield Projection(parent, leaf, size, hidden, leaf, fused="qkv")
         yield Projection(parent, "o_proj", hidden, queries, "o_proj")
@@ -163,7 +164,8 @@ class Architecture:
     vllm_overrides: dict[str, Any] = field(default_factory=dict)  # config entries that vLLM reads differently
 
     def first_layers(self, count: int) -> "Architecture":
-        count, attention = min(count, self.layers), self.attention
+        count = min(count, self.layers)
+        attention = self.attention
         if count <= (first := min(self.experts.layers)):
             raise PostrainError(f"model.layers={count} leaves no layer with experts. Set at least {first + 1}.")
         if isinstance(attention, SparseLatentAttention):
@@ -176,7 +178,8 @@ class Architecture:
 
     def layer_projections(self, layer: int) -> Iterator[Projection]:
         yield from self.attention.projections(f"model.layers.{layer}.self_attn", self.hidden, layer)
-        mlp, experts = self.mlp_name(layer), self.experts
+        mlp = self.mlp_name(layer)
+        experts = self.experts
         if layer not in experts.layers:
             yield from self._gated_mlp(mlp, self.dense_width)
             return

@@ -36,7 +36,8 @@ def _stage_starts(architecture: Architecture) -> list[int]:
 
 def pipeline_stages(architecture: Architecture, pp: int) -> list[range]:
     """The layers of each stage, as even as the model allows."""
-    allowed, starts = _stage_starts(architecture), [0]
+    allowed = _stage_starts(architecture)
+    starts = [0]
     for stage in range(1, pp):
         left = [i for i in allowed[: len(allowed) - (pp - 1 - stage)] if i > starts[-1]]
         ideal = stage * architecture.layers / pp
@@ -45,7 +46,8 @@ def pipeline_stages(architecture: Architecture, pp: int) -> list[range]:
 
 
 def tensor_parallel_fault(architecture: Architecture, tp: int) -> str | None:
-    attention, experts = architecture.attention, architecture.experts
+    attention = architecture.attention
+    experts = architecture.experts
     if attention.heads % tp:
         return f"{tp} does not divide the {attention.heads} attention heads"
     head_dim = attention.head_dim if isinstance(attention, GroupedQueryAttention) else attention.v_dim
@@ -91,7 +93,9 @@ def nearest_layouts(architecture: Architecture, wanted: Layout) -> list[Layout]:
 
 
 def rollout_fault(architecture: Architecture, rollout: RolloutConfig) -> str | None:
-    attention, experts, tp = architecture.attention, architecture.experts, rollout.tp
+    attention = architecture.attention
+    experts = architecture.experts
+    tp = rollout.tp
     if isinstance(attention, GroupedQueryAttention) and max(attention.kv_heads, tp) % min(attention.kv_heads, tp):
         return f"{tp} neither divides nor is a multiple of the {attention.kv_heads} key-value heads"
     if rollout.expert_parallel and experts.count % tp:
@@ -102,7 +106,8 @@ def rollout_fault(architecture: Architecture, rollout: RolloutConfig) -> str | N
 
 
 def check_layouts(architecture: Architecture, config: Config) -> None:
-    layout, rollout = Layout.of(config.trainer), config.rollout
+    layout = Layout.of(config.trainer)
+    rollout = config.rollout
     if fault := layout_fault(architecture, layout):
         nearest = "".join(f"\n  {other.overrides()}" for other in nearest_layouts(architecture, layout))
         raise PostrainError(f"{layout.overrides()} is impossible: {fault}. The nearest layouts that work:{nearest}")

@@ -68,7 +68,9 @@ class BaseWeights:
                 sources[name] = _Source(stored, entry.shape)
                 continue
             leaves = ("gate_proj", "up_proj") if stacked[2] == "gate_up_proj" else ("down_proj",)
-            experts, height, width = entry.shape[0], entry.shape[1] // len(leaves), entry.shape[2]
+            experts = entry.shape[0]
+            height = entry.shape[1] // len(leaves)
+            width = entry.shape[2]
             for expert in range(experts):
                 for i, leaf in enumerate(leaves):
                     sources[f"{stacked[1]}.{expert}.{leaf}.weight"] = _Source(

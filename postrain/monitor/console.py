@@ -58,7 +58,8 @@ def figure(value: float, spec: str) -> str:
 
 
 def duration(seconds: float) -> str:
-    minutes, hours = round(seconds) // 60, round(seconds) // 3600
+    minutes = round(seconds) // 60
+    hours = round(seconds) // 3600
     return f"{hours}h{minutes % 60:02d}m" if hours else f"{minutes}m{round(seconds) % 60:02d}s"
 
 

@@ -16,7 +16,9 @@ from postrain.support.files import read_text, staged
 from postrain.support.redaction import redacted
 
 _COLUMNS = ["prompt", "completion", "reward", "advantage", "finish_reason"]
-_TABLE_ROWS, _BACKLOG, _CLOSE_SECONDS = 64, 10_000, 60.0
+_TABLE_ROWS = 64
+_BACKLOG = 10_000
+_CLOSE_SECONDS = 60.0
 
 
 class WandbLog:

@@ -112,7 +112,8 @@ class Checkpoint:
         stored = self._header(codes)[1]
         if len(stored) != 2 or self._header(global_scale)[1] not in ((), (1,)):
             raise PostrainError(f"{self.folder}: {codes} must be one NVFP4 matrix with one global scale.")
-        height, width = stored[0], 2 * stored[1]
+        height = stored[0]
+        width = 2 * stored[1]
         if self._header(block_scales) != ("F8_E4M3", (height, width / BLOCK)):
             raise PostrainError(f"{self.folder}: {block_scales} must hold one E4M3 scale per {BLOCK} weights.")
         return height, width

@@ -8,8 +8,10 @@ from torch import Tensor
 BLOCK = 16
 MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 # How many values are decoded at a time: a tile that stays in a CPU's cache, or a few experts on a GPU.
-CPU_TILE_VALUES, GPU_BUFFER_VALUES = 1 << 20, 1 << 28
-_E4M3_MIN, _E4M3_MAX = 2.0**-9, 448.0
+CPU_TILE_VALUES = 1 << 20
+GPU_BUFFER_VALUES = 1 << 28
+_E4M3_MIN = 2.0**-9
+_E4M3_MAX = 448.0
 
 
 @dataclass(frozen=True)

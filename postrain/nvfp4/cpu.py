@@ -19,8 +19,11 @@ from postrain.nvfp4.groups import Groups
 
 NATIVE_BF16 = torch.cpu._is_avx512_bf16_supported()
 USE_LIBRARY = NATIVE_BF16 and not cpu_kernels.PAIRS
-_LIBRARY_MIN_ROWS, _LIBRARY_MIN_SIDE = 13, 65  # smaller products, such as an adapter's, are not worth a call each
-_CPU, _ONE = torch.device("cpu"), torch.ones(1, dtype=torch.float32, device="cpu")
+# Smaller products, such as an adapter's, are not worth a call each.
+_LIBRARY_MIN_ROWS = 13
+_LIBRARY_MIN_SIDE = 65
+_CPU = torch.device("cpu")
+_ONE = torch.ones(1, dtype=torch.float32, device="cpu")
 _BITS = {torch.float32: cpu_kernels.FLOAT32, torch.bfloat16: cpu_kernels.BFLOAT16, torch.uint8: cpu_kernels.NVFP4}
 
 
@@ -52,9 +55,12 @@ def _matrix(tensor: Tensor) -> tuple[int, int, int]:
 
 
 def _multiply(mode: int, x: Tensor, weight: Weight, spans: Tensor, out: Tensor) -> None:
-    x, scales, factors = _in_words(x), _ONE, _ONE
+    x = _in_words(x)
+    scales = _ONE
+    factors = _ONE
     if isinstance(weight, Packed):
-        values, scales = weight.codes.contiguous(), weight.block_scales.contiguous()
+        values = weight.codes.contiguous()
+        scales = weight.block_scales.contiguous()
         factors = weight.global_scale.float().contiguous()
     else:
         values = _in_words(weight)
@@ -64,7 +70,9 @@ def _multiply(mode: int, x: Tensor, weight: Weight, spans: Tensor, out: Tensor) 
 
 def decode(codes: Tensor, block_scales: Tensor, out: Tensor) -> None:
     """`out` = code * block scale."""
-    codes, scales, (address, bits, _) = codes.contiguous(), block_scales.contiguous(), _matrix(out.view(-1))
+    codes = codes.contiguous()
+    scales = block_scales.contiguous()
+    address, bits, _ = _matrix(out.view(-1))
     sources = codes.data_ptr(), scales.data_ptr(), scales.numel()
     cpu_kernels.decode(*sources, address, bits, _ONE.data_ptr(), _scratch(), _threads())
 
@@ -96,7 +104,8 @@ def _library_product(mode: int, x: Tensor, weight: Weight, expert: int, out: Ten
 
 
 def _product(mode: int, x: Tensor, weight: Weight, groups: Groups, out_dtype: torch.dtype) -> Tensor:
-    columns, spans = weight.shape[1 if mode == cpu_kernels.FORWARD else 2], groups.spans
+    columns = weight.shape[1 if mode == cpu_kernels.FORWARD else 2]
+    spans = groups.spans
     out = torch.empty(len(x), columns, dtype=torch.float32 if columns % 2 else out_dtype)
     if USE_LIBRARY and x.dtype == out_dtype == torch.bfloat16 and min(weight.shape[1:]) >= _LIBRARY_MIN_SIDE:
         spans = spans.clone()

@@ -23,16 +23,22 @@ from numba.extending import intrinsic
 from postrain.nvfp4.codec import BLOCK, MAGNITUDES
 
 # The bits of a value, which name its format.
-FLOAT32, BFLOAT16, NVFP4 = 32, 16, 4
+FLOAT32 = 32
+BFLOAT16 = 16
+NVFP4 = 4
 FORWARD, INPUT_GRAD, WEIGHT_GRAD = range(3)
 
 _FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 _LANES = 16 if "+avx512f" in _FEATURES else 8
 PAIRS = "+avx512bf16" in _FEATURES and "+amx-bf16" not in _FEATURES  # beside AMX, the instruction is no faster
 _TILE_ROWS = 8 if PAIRS else 12 if _LANES == 16 else 6  # as many as LLVM keeps in the vector registers
-_VECTOR, _WIDTH, _DEPTH = 4 * _LANES, 2 * _LANES, 128
+_VECTOR = 4 * _LANES
+_WIDTH = 2 * _LANES
+_DEPTH = 128
 _PANEL_ROW = 2 * _VECTOR
-_TASK_ROWS, _TASK_COLUMNS = 192, 256  # a task's inputs and sums stay in the second-level cache
+# A task's inputs and sums stay in the second-level cache.
+_TASK_ROWS = 192
+_TASK_COLUMNS = 256
 # Where a thread's scratch memory has what: the panel, transposed words and scales, the inputs, and the sums.
 _WORDS = _DEPTH * _PANEL_ROW
 _SCALES = _WORDS + _LANES * _VECTOR
@@ -41,7 +47,8 @@ _SUMS = _INPUTS + 4 * _TASK_ROWS * _DEPTH
 SCRATCH_BYTES = _SUMS + 4 * _TASK_ROWS * _TASK_COLUMNS
 
 _I8, _I16, _I32, _I64 = map(ir.IntType, (8, 16, 32, 64))
-_INTS, _FLOATS = ir.VectorType(_I32, _LANES), ir.VectorType(ir.FloatType(), _LANES)
+_INTS = ir.VectorType(_I32, _LANES)
+_FLOATS = ir.VectorType(ir.FloatType(), _LANES)
 _SIGN = -(2**31)
 
 
@@ -141,7 +148,8 @@ class _Builder:
         table = _FLOATS([*MAGNITUDES, *(-size for size in MAGNITUDES)][:_LANES])
         if _LANES == 16:
             return self.fmul(self.invoke("llvm.x86.avx512.permvar.sf.512", _FLOATS, table, bits), scales)
-        indices, sizes = self.and_(bits, _ints(7)), _FLOATS(ir.Undefined)
+        indices = self.and_(bits, _ints(7))
+        sizes = _FLOATS(ir.Undefined)
         for lane in map(_I32, range(_LANES)):
             sizes = self.insert_element(sizes, self.extract_element(table, self.extract_element(indices, lane)), lane)
         signs = self.and_(self.shl(bits, _ints(28)), _ints(_SIGN))
@@ -239,7 +247,8 @@ def _transpose(b: _Builder, source: Any, stride: Any, rows: Any, words: Any, tar
         high = [lane + distance for lane in low]
         for row in (row for row in range(_LANES) if not row & distance):
             pair = vectors[row], vectors[row + distance]
-            vectors[row], vectors[row + distance] = b.pick(*pair, low), b.pick(*pair, high)
+            vectors[row] = b.pick(*pair, low)
+            vectors[row + distance] = b.pick(*pair, high)
         distance *= 2
     for row, vector in enumerate(vectors):
         b.put(vector, b.add(target, b.mul(_I64(row), target_stride)))
@@ -287,7 +296,8 @@ def _emit_tile(b: _Builder, rows: int, vectors: int, pairs: bool, *operands: Any
 @_step
 def _multiply_tile(b: _Builder, rows: Any, columns: Any, pairs: Any, *operands: Any) -> None:
     """`sums` = `inputs @ panel`, added to what they were if some of the depth is `done`."""
-    end, wide = b.append_basic_block(), b.zext(b.icmp_signed(">", columns, _I64(_LANES)), _I64)
+    end = b.append_basic_block()
+    wide = b.zext(b.icmp_signed(">", columns, _I64(_LANES)), _I64)
     switch = b.switch(b.add(b.shl(rows, _I64(2)), b.add(b.shl(pairs, _I64(1)), wide)), end)
     for count, paired, vectors in product(range(1, _TILE_ROWS + 1), range(1 + PAIRS), (1, 2)):
         switch.add_case(_I64(4 * count + 2 * paired + vectors - 1), block := b.append_basic_block())
@@ -301,7 +311,9 @@ def _multiply_tile(b: _Builder, rows: Any, columns: Any, pairs: Any, *operands: 
 def _panel_of_row_pairs(matrix: Any, depth: int, columns: int, panel: int) -> None:
     values, scales, bits, stride = matrix
     for row in range(0, depth, 2):
-        source, scale, target = values + row * stride, scales + (row * stride >> 3), panel + row // 2 * _PANEL_ROW
+        source = values + row * stride
+        scale = scales + (row * stride >> 3)
+        target = panel + row // 2 * _PANEL_ROW
         for ahead in (2 * _DEPTH, 2 * _DEPTH + 1):
             _prefetch(source + ahead * stride)
             _prefetch(scale + (ahead * stride >> 3))
@@ -319,7 +331,8 @@ def _panel_of_rows(matrix: Any, depth: int, columns: int, panel: int) -> None:
     """From `depth` rows of a matrix."""
     values, scales, bits, stride = matrix
     for row in range(depth):
-        source, target = values + row * stride, panel + row * _PANEL_ROW
+        source = values + row * stride
+        target = panel + row * _PANEL_ROW
         _prefetch(source + _DEPTH * stride)
         if bits == NVFP4:
             scale = scales + (row * stride >> 3)
@@ -336,10 +349,16 @@ def _panel_of_rows(matrix: Any, depth: int, columns: int, panel: int) -> None:
 def _panel_of_columns(matrix: Any, start: int, depth: int, columns: int, pairs: int, scratch: int) -> None:
     """From `depth` columns of a matrix, after the `start` that the panel has already."""
     values, scales, bits, stride = matrix
-    values, scales, rest = values + (start * bits >> 3), scales + start // BLOCK, scratch + start // 2 * _PANEL_ROW
-    words, transposed, scale_words = depth * bits >> 5, scratch + _WORDS, scratch + _SCALES
+    values = values + (start * bits >> 3)
+    scales = scales + start // BLOCK
+    rest = scratch + start // 2 * _PANEL_ROW
+    words = depth * bits >> 5
+    transposed = scratch + _WORDS
+    scale_words = scratch + _SCALES
     for first in range(0, columns, _LANES):
-        rows, source, panel = min(_LANES, columns - first), values + first * stride, rest + 4 * first
+        rows = min(_LANES, columns - first)
+        source = values + first * stride
+        panel = rest + 4 * first
         for row in range(rows if bits == NVFP4 else 0):
             scale = scales + ((first + row) * stride >> 3)
             _prefetch(scale + _WIDTH // 8 * stride)
@@ -360,7 +379,8 @@ def _panel_of_columns(matrix: Any, start: int, depth: int, columns: int, pairs: 
                 _spread_halves(transposed + i * _VECTOR, panel + 2 * (word + i) * _PANEL_ROW)
             for i in range(count // 2 if bits == NVFP4 else 0):
                 block = word // 2 + i
-                scale, target = scale_words + block // 4 * _VECTOR, panel + (block * BLOCK * _PANEL_ROW >> pairs)
+                scale = scale_words + block // 4 * _VECTOR
+                target = panel + (block * BLOCK * _PANEL_ROW >> pairs)
                 _spread_block(transposed + 2 * i * _VECTOR, scale, block % 4 * 8, pairs, target)
 
 
@@ -368,8 +388,11 @@ def _panel_of_columns(matrix: Any, start: int, depth: int, columns: int, pairs: 
 def _task(x: Any, weight: Any, out: Any, size: Any, transpose: bool, scratch: int) -> None:
     """Each matrix is (address, bits, stride). `weight` adds the address of its block scales, `out` that of a factor."""
     rows, columns, whole_depth = size
-    inputs, sums, tiles = scratch + _INPUTS, scratch + _SUMS, -(-rows // _TILE_ROWS)
-    tile_rows, pairs = -(-rows // tiles), 1 if PAIRS and x[1] == BFLOAT16 and weight[1] != FLOAT32 else 0
+    inputs = scratch + _INPUTS
+    sums = scratch + _SUMS
+    tiles = -(-rows // _TILE_ROWS)
+    tile_rows = -(-rows // tiles)
+    pairs = 1 if PAIRS and x[1] == BFLOAT16 and weight[1] != FLOAT32 else 0
     for done in range(0, max(1, whole_depth), _DEPTH << pairs):
         depth = min(_DEPTH << pairs, whole_depth - done)
         words = depth >> pairs
@@ -394,7 +417,8 @@ def _task(x: Any, weight: Any, out: Any, size: Any, transpose: bool, scratch: in
             else:
                 _panel_of_rows(matrix, depth, width, scratch)
             for row in range(0, rows, tile_rows):
-                tile, count = sums + 4 * column * rows + row * _PANEL_ROW, min(tile_rows, rows - row)
+                tile = sums + 4 * column * rows + row * _PANEL_ROW
+                count = min(tile_rows, rows - row)
                 _multiply_tile(count, width, pairs, inputs + 4 * _DEPTH * row, scratch, words, tile, done)
     for row in range(rows):
         for column in range(0, columns, _LANES):
@@ -411,16 +435,26 @@ def multiply(mode: int, x: Any, weight: Any, out: Any, size: Any, bounds: Any, s
     """
     tickets = np.zeros(1, np.int64)
     for thread in prange(threads):
-        task, ticket = 0, _next_ticket(tickets.ctypes.data)
+        task = 0
+        ticket = _next_ticket(tickets.ctypes.data)
         for group in range(len(bounds)):
-            start, end = bounds[group, 0], bounds[group, 1]
+            start = bounds[group, 0]
+            end = bounds[group, 1]
             if mode == WEIGHT_GRAD:
-                rows, depth, factor = size[0], end - start, out[3]
-                x_at, weight_at, out_at = start * x[1] >> 3, start * weight[2], group * rows * out[2]
+                rows = size[0]
+                depth = end - start
+                factor = out[3]
+                x_at = start * x[1] >> 3
+                weight_at = start * weight[2]
+                out_at = group * rows * out[2]
             else:
-                rows, depth, factor = end - start, size[2], out[3] + 4 * group * (weight[1] == NVFP4)
+                rows = end - start
+                depth = size[2]
+                factor = out[3] + 4 * group * (weight[1] == NVFP4)
                 height = size[1] if mode == FORWARD else depth
-                x_at, weight_at, out_at = start * x[2], group * height * weight[2], start * out[2]
+                x_at = start * x[2]
+                weight_at = group * height * weight[2]
+                out_at = start * out[2]
             step = -(-rows // -(-rows // _TASK_ROWS)) if rows else 1
             for row in range(0, rows, step):
                 for column in range(0, size[1], _TASK_COLUMNS):
@@ -445,7 +479,8 @@ def decode(codes: int, scales: int, blocks: int, out: int, bits: int, one: int, 
     share = -(-blocks // threads)
     for thread in prange(threads):
         number: Any = np.intp(thread)
-        first, decoded = number * share, scratch + number * SCRATCH_BYTES
+        first = number * share
+        decoded = scratch + number * SCRATCH_BYTES
         for block in range(first, min(first + share, blocks)):
             _decode_block(codes + 8 * block, scales + block, decoded)
             for i in range(0, BLOCK, _LANES):

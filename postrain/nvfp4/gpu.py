@@ -20,7 +20,8 @@ from postrain.nvfp4.triton_kernels import decode_kernel, fused_kernel
 
 BLOCKS_PER_PROGRAM = 256
 FUSED_MAX_ROWS = 64  # on average, over the experts that have any
-FUSED_TILE_ROWS, FUSED_SIDE = (16, 32, 64), 64
+FUSED_TILE_ROWS = (16, 32, 64)
+FUSED_SIDE = 64
 
 
 def decode(codes: Tensor, block_scales: Tensor, out: Tensor) -> None:
@@ -32,7 +33,8 @@ def decode(codes: Tensor, block_scales: Tensor, out: Tensor) -> None:
 
 def _fused(x: Tensor, weight: Packed, groups: Groups, mean_rows: float, out: Tensor, forward: bool) -> None:
     rows = next((size for size in FUSED_TILE_ROWS if size >= 1.5 * mean_rows), FUSED_TILE_ROWS[-1])
-    tiles, (_, height, width) = groups.tiles(rows, x.device), weight.shape
+    tiles = groups.tiles(rows, x.device)
+    _, height, width = weight.shape
     tensors = weight.codes, weight.block_scales.view(torch.uint8), weight.global_scale
     grid = (triton.cdiv(out.shape[1], FUSED_SIDE), len(tiles))
     fused_kernel[grid](x, *tensors, tiles, out, height, width, forward, rows, FUSED_SIDE)
@@ -52,7 +54,8 @@ def _decoded(weight: Packed, groups: Groups, x: Tensor) -> Iterator[tuple[slice,
     halves = decode_buffer(min(2, len(runs)) * step * height * width, x.dtype, x.device).view(-1, step, height, width)
     matrices = [halves[i % 2, : run.stop - run.start] for i, run in enumerate(runs)]
     streams = torch.get_device_module(x.device)
-    main, side = streams.current_stream(), _decoding_stream(x.device)
+    main = streams.current_stream()
+    side = _decoding_stream(x.device)
     decode(weight.codes[runs[0]], weight.block_scales[runs[0]], matrices[0])
     for i, run in enumerate(runs[1:]):
         side.wait_stream(main)  # for the GEMM that read the half that is about to be overwritten

@@ -51,6 +51,7 @@ def _shards(weights: Iterable[tuple[str, Weight]], shard_bytes: int) -> Iterator
             size += tensor.nbytes
         if size >= shard_bytes:
             yield shard
-            shard, size = {}, 0
+            shard = {}
+            size = 0
     if shard:
         yield shard

@@ -36,14 +36,19 @@ def _as_used(weight: Weight, dtype: torch.dtype) -> Weight:
 class _GroupedLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Weight, groups: Groups, out_dtype: torch.dtype) -> Tensor:
-        ctx.weight, ctx.groups, ctx.dtype = weight, groups, x.dtype
+        ctx.weight = weight
+        ctx.groups = groups
+        ctx.dtype = x.dtype
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None)
         return _backend(x.device).matmul(x, _as_used(weight, x.dtype), groups, out_dtype)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (grad,), (x,) = grads, ctx.saved_tensors
-        backend, grad_x, grad_weight = _backend(grad.device), None, None
+        (grad,) = grads
+        (x,) = ctx.saved_tensors
+        backend = _backend(grad.device)
+        grad_x = None
+        grad_weight = None
         if ctx.needs_input_grad[0]:
             grad_x = backend.input_grad(grad, _as_used(ctx.weight, ctx.dtype), ctx.groups, ctx.dtype)
         if ctx.needs_input_grad[1]:
@@ -75,7 +80,8 @@ def linear(x: Tensor, weight: Weight, out_dtype: torch.dtype | None = None) -> T
 def grouped_lora(x: Tensor, a: Tensor, b: Tensor, groups: Groups, scale: float = 1.0) -> Tensor:
     """`scale * x @ A[e].T @ B[e].T`. A factor whose first dimension is 1 is shared by all experts."""
     if padding := -a.shape[1] % _RANK_MULTIPLE:
-        a, b = F.pad(a, (0, 0, 0, padding)), F.pad(b, (0, padding))
+        a = F.pad(a, (0, 0, 0, padding))
+        b = F.pad(b, (0, padding))
     inner = grouped_linear(x, a, groups)
     return grouped_linear(inner if scale == 1 else inner * scale, b, groups)
 

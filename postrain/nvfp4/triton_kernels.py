@@ -54,10 +54,13 @@ def fused_kernel(
     """
     depth: tl.constexpr = WIDTH if FORWARD else HEIGHT
     columns: tl.constexpr = HEIGHT if FORWARD else WIDTH
-    tile, first = tiles + 3 * tl.program_id(1), tl.program_id(0) * SIDE
-    expert, row = tl.load(tile).to(tl.int64), tl.load(tile + 1).to(tl.int64) + tl.arange(0, ROWS)[None, :]
+    tile = tiles + 3 * tl.program_id(1)
+    first = tl.program_id(0) * SIDE
+    expert = tl.load(tile).to(tl.int64)
+    row = tl.load(tile + 1).to(tl.int64) + tl.arange(0, ROWS)[None, :]
     real = row < tl.load(tile + 2)
-    along, number = tl.arange(0, SIDE)[:, None], tl.arange(0, SIDE * SIDE // 16)[:, None]
+    along = tl.arange(0, SIDE)[:, None]
+    number = tl.arange(0, SIDE * SIDE // 16)[:, None]
     sums = tl.zeros((SIDE, ROWS), tl.float32)
     for done in range(0, depth, SIDE):
         line = (first if FORWARD else done) + number // (SIDE // 16)

@@ -24,8 +24,12 @@ class Rollouts:
     """
 
     def __init__(self, collector: Collector, recovery: Recovery, progress: Progress) -> None:
-        self._collector, self._engines, self._config = collector, collector.engines, collector.config
-        self._recovery, self._progress, self._bound = recovery, progress, self._config.rollout.max_staleness
+        self._collector = collector
+        self._engines = collector.engines
+        self._config = collector.config
+        self._recovery = recovery
+        self._progress = progress
+        self._bound = self._config.rollout.max_staleness
         self._ahead: deque[Future[Batch]] = deque()
         self._thread = ThreadPoolExecutor(1)
         self._version: int | None = None  # that the samplers hold
@@ -53,7 +57,9 @@ class Rollouts:
         return self._recovery.mend()
 
     def _begin(self) -> None:
-        self._version, self._next_step, self._position = None, self._progress.step + 1, self._progress.prompts_used
+        self._version = None
+        self._next_step = self._progress.step + 1
+        self._position = self._progress.prompts_used
         self._engines.share_cores(concurrent=self._bound > 0)
         self._engines.hand_to_samplers()
         self._sync()

@@ -19,7 +19,8 @@ from postrain.models.weights import BaseWeights, has_weights
 from postrain.store.checkpoints import Manifest
 from postrain.store.run_folder import folder_of
 
-_REHEARSAL_STEPS, _REHEARSAL_EVAL_SIZE = 2, 8
+_REHEARSAL_STEPS = 2
+_REHEARSAL_EVAL_SIZE = 8
 
 
 class ModelInfo:
@@ -51,7 +52,8 @@ class ModelInfo:
     def fetch(self) -> BaseWeights:
         """Downloads and quantizes what is missing."""
         model = self.config.model
-        layers, verify = None if model.quantize else model.layers, self.config.checks.weights
+        layers = None if model.quantize else model.layers
+        verify = self.config.checks.weights
         folder = folders.locate(model.path, layers=layers)
         if verify:
             folders.verify_weights(folder, layers)
@@ -69,7 +71,8 @@ class ModelInfo:
         return {name: value for name, value in constants(self.architecture).items() if name != "max_positions"}
 
     def require_base_of(self, checkpoint: Path, manifest: Manifest, fingerprint: str) -> None:
-        ours, theirs = self.constants(), manifest.base_constants
+        ours = self.constants()
+        theirs = manifest.base_constants
         other = [f" Its {name} was {value}." for name, value in theirs.items() if ours.get(name, value) != value]
         if other or manifest.base_fingerprint != fingerprint:
             raise PostrainError(

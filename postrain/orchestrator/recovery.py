@@ -11,14 +11,18 @@ from postrain.signals import StopRequested
 
 class Recovery:
     def __init__(self, job: Job, loaded: RunningEngines) -> None:
-        self._job, self._loaded = job, loaded
+        self._job = job
+        self._loaded = loaded
         self._down: set[str] = set()
-        self._failures, self._furthest, self._unproven = 0, job.progress.step, False
+        self._failures = 0
+        self._furthest = job.progress.step
+        self._unproven = False
 
     def reached(self, step: int) -> None:
         """Steps that are only redone do not count, or a fault that every attempt meets would never end the run."""
         if step > self._furthest:
-            self._failures, self._furthest = 0, step
+            self._failures = 0
+            self._furthest = step
 
     def note(self, lost: ActorLost, with_trainer: bool) -> None:
         limit = self._job.config.cluster.restarts
@@ -37,7 +41,8 @@ class Recovery:
         if not self._down:
             return False
         self._loaded.replace(self._down)
-        self._down, self._unproven = set(), True
+        self._down = set()
+        self._unproven = True
         return True
 
     def prove(self) -> None:

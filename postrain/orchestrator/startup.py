@@ -63,7 +63,8 @@ def _fitting_plan(job: Job, hardware: Hardware) -> tuple[Plan, str]:
 @contextmanager
 def launched(job: Job, passed: Callable[[Stage, Any], None] = lambda *_: None) -> Iterator[RunningEngines]:
     """Calls `passed` after each stage, with what that has found."""
-    config, logs = job.config, job.folder.logs
+    config = job.config
+    logs = job.folder.logs
     with writing(job.folder.path):
         logs.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:

@@ -84,7 +84,8 @@ def gradient_shares(lines: Lines, title: str) -> str:
     figure, axes = _panel()
     keys = [f"grad_share/{term}" for term in TERMS]
     lines = [line for line in lines if all(key in line for key in keys)]
-    steps, bottom = [line["step"] for line in lines], [0.0] * len(lines)
+    steps = [line["step"] for line in lines]
+    bottom = [0.0] * len(lines)
     for term, key, fill in zip(TERMS, keys, _TERM_COLOURS, strict=True):
         top = [below + line[key] for below, line in zip(bottom, lines, strict=True)]
         axes.fill_between(steps, bottom, top, step="mid", color=fill, linewidth=0, label=term)

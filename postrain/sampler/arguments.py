@@ -18,7 +18,8 @@ _PER_LAYER_KEYS = ("layer_types", "mlp_layer_types", "indexer_types", "index_top
 def engine_arguments(
     config: Config, base: BaseWeights, kv_cache_bytes: int, gpu: bool, limits: CacheLimits | None = None
 ) -> dict[str, Any]:
-    rollout, architecture = config.rollout, base.architecture
+    rollout = config.rollout
+    architecture = base.architecture
     spec = AdapterSpec(architecture, config.lora)
     overrides = {**architecture.vllm_overrides, "head_dtype": "float32", "num_hidden_layers": architecture.layers}
     if base.quantized:

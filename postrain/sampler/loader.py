@@ -20,7 +20,8 @@ _NOT_LOADED = ("input_scale", "k_scale", "v_scale", "q_scale", "prob_scale")
 
 
 def local_experts(vllm_config: Any, architecture: Architecture) -> range:
-    parallel, count = vllm_config.parallel_config, architecture.experts.count
+    parallel = vllm_config.parallel_config
+    count = architecture.experts.count
     if not parallel.enable_expert_parallel:
         return range(count)
     share = count // parallel.tensor_parallel_size

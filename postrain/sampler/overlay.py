@@ -18,7 +18,9 @@ class Overlay:
     """`manager` is vLLM's LoRA manager on this rank, which holds `experts`."""
 
     def __init__(self, manager: Any, spec: AdapterSpec, experts: range) -> None:
-        self.manager, self.spec, self.experts = manager, spec, experts
+        self.manager = manager
+        self.spec = spec
+        self.experts = experts
         self.projections = {factor.projection.name: factor.projection for factor in spec.factors.values()}
         self.request: Any = None
         self._loads = self._next_layer = 0
@@ -72,7 +74,8 @@ class Overlay:
                 a = module.w13_lora_a_stacked + module.w2_lora_a_stacked
                 b = module.w13_lora_b_stacked + module.w2_lora_b_stacked
             else:
-                a, b = module.lora_a_stacked, module.lora_b_stacked
+                a = module.lora_a_stacked
+                b = module.lora_b_stacked
             for member, inner, outer in zip(self._members(name, GATED_MLP), a, b, strict=False):
                 yield member, module, inner[0], outer[0]
 

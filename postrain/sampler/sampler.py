@@ -52,7 +52,8 @@ class Sampler:
         kv_cache_bytes: int,
         limits: CacheLimits | None = None,
     ) -> None:
-        self.device, self.offload = torch.device(device), config.cluster.offload
+        self.device = torch.device(device)
+        self.offload = config.cluster.offload
         gpu = self.device.type == "cuda"
         if gpu:
             torch.cuda.set_device(self.device)
@@ -79,7 +80,8 @@ class Sampler:
         self.overlay = Overlay(self.runner.lora_manager._adapter_manager, spec, experts)
         if config.lora.refuse_unserved:
             self.overlay.require_slots()
-        self.version, self._released = -1, False
+        self.version = -1
+        self._released = False
         if not gpu:
             keep_free_memory()
 
@@ -107,7 +109,8 @@ class Sampler:
         """Adds requests to those under way, and decodes until one ends, but for `steps` at most."""
         engine = self.llm.llm_engine
         for number, (request, decoding) in new.items():
-            prompt, parameters = {"prompt_token_ids": request.prompt_ids}, _parameters(_settings(request, decoding))
+            prompt = {"prompt_token_ids": request.prompt_ids}
+            parameters = _parameters(_settings(request, decoding))
             engine.add_request(str(number), prompt, parameters, lora_request=self.overlay.request)
         for _ in range(steps):
             if ended := [output for output in engine.step() if output.finished]:

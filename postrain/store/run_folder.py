@@ -38,10 +38,15 @@ def _by_step(folder: Path) -> dict[int, Path]:
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser().absolute()
-        self.config, self.metrics = self.path / "config.yaml", self.path / "metrics.jsonl"
-        self.adapter, self.logs, self.memory = self.path / "adapter", self.path / "logs", self.path / "memory.json"
-        self.events, self.wandb = self.path / "guard.json", self.path / "wandb"
-        self._samples, self._checkpoints = self.path / "samples", self.path / "checkpoints"
+        self.config = self.path / "config.yaml"
+        self.metrics = self.path / "metrics.jsonl"
+        self.adapter = self.path / "adapter"
+        self.logs = self.path / "logs"
+        self.memory = self.path / "memory.json"
+        self.events = self.path / "guard.json"
+        self.wandb = self.path / "wandb"
+        self._samples = self.path / "samples"
+        self._checkpoints = self.path / "checkpoints"
 
     def is_run(self) -> bool:
         return self.config.is_file() and read_text(self.config).startswith(_HEADER)
@@ -58,7 +63,8 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         """A folder that was made only for the lock is removed again."""
         self.refuse_foreign()
-        made, file = [each for each in (self.path, *self.path.parents) if not each.exists()], self.path / ".lock"
+        made = [each for each in (self.path, *self.path.parents) if not each.exists()]
+        file = self.path / ".lock"
         with ExitStack() as held:
             with writing(self.path):
                 self.path.mkdir(parents=True, exist_ok=True)
@@ -163,7 +169,8 @@ class RunFolder:
 
     def archive(self, rollback: int) -> None:
         """Keeps the metrics and the last samples of what a rollback is about to undo."""
-        archive, (*_, samples) = self.abandoned(rollback), self.sample_files().values()
+        archive = self.abandoned(rollback)
+        *_, samples = self.sample_files().values()
         archive._samples.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(self.metrics, archive.metrics)
         shutil.copyfile(samples, archive._samples / samples.name)

@@ -16,7 +16,8 @@ from torch import Tensor
 from postrain.errors import PostrainError
 
 FLOATS = ("F32", "BF16", "F16")
-_METADATA, _CHECKSUM = "__metadata__", "postrain_crc32"
+_METADATA = "__metadata__"
+_CHECKSUM = "postrain_crc32"
 _TYPE_NAMES = {
     torch.float32: "F32",
     torch.bfloat16: "BF16",
@@ -49,9 +50,11 @@ def _entries_checksum(entries: dict[str, Any]) -> int:
 
 def write_tensors(path: Path, tensors: Callable[[], Iterable[tuple[str, Tensor]]]) -> None:
     """Passes over the tensors twice, so they need not all be in memory. Give wider types first, for alignment."""
-    entries, end = {}, 0
+    entries = {}
+    end = 0
     for name, tensor in tensors():
-        start, end = end, end + tensor.nbytes
+        start = end
+        end = end + tensor.nbytes
         entries[name] = {"dtype": _TYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, end]}
     checksum = _entries_checksum(entries)
     with path.open("wb") as file:

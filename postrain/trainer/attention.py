@@ -39,7 +39,8 @@ class PackedAttention(nn.Module):
     def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, packed_seq_params: Any, **__: Any) -> Tensor:
         """The tensors are `[tokens, heads, head_dim]`."""
         dtype = torch.float32 if query.is_cpu else query.dtype  # most CPUs only emulate bfloat16 products
-        pack, heads_first = packed_seq_params.pack, [t.to(dtype).transpose(0, 1)[None] for t in (query, key, value)]
+        pack = packed_seq_params.pack
+        heads_first = [t.to(dtype).transpose(0, 1)[None] for t in (query, key, value)]
         if query.is_cpu and len(query) <= _MASKED_PACK_TOKENS:
             mixed = self.attend(*heads_first, pack.visible)
         else:

@@ -45,7 +45,9 @@ def _residual_add(scale: float) -> Callable[..., Any]:
 class _Layer:
     def __init__(self, architecture: Architecture, context: Context, layer: int, norm: Any) -> None:
         self.norm = norm
-        self.architecture, self.context, self.layer = architecture, context, layer
+        self.architecture = architecture
+        self.context = context
+        self.layer = layer
         self.projections = {p.name: p for p in architecture.layer_projections(layer)}
         self.attention_name = f"model.layers.{layer}.self_attn"
 
@@ -54,7 +56,8 @@ class _Layer:
         return ModuleSpec(Linear, {"context": self.context, "projections": projections, "split": split, **options})
 
     def grouped_query_attention(self, attention: GroupedQueryAttention, core: Any) -> Any:
-        linear, norm = partial(self.linear, self.attention_name), self.norm if attention.qk_norm else None
+        linear = partial(self.linear, self.attention_name)
+        norm = self.norm if attention.qk_norm else None
         local_kv_heads = attention.kv_heads // self.context.ranks.layout.tp
         submodules = SelfAttentionSubmodules(
             linear_qkv=linear(
@@ -68,7 +71,8 @@ class _Layer:
         return ModuleSpec(SelfAttention, _CAUSAL, submodules)
 
     def sparse_core(self, attention: SparseLatentAttention) -> Any:
-        linear, indexer = partial(self.linear, self.attention_name), None
+        linear = partial(self.linear, self.attention_name)
+        indexer = None
         if attention.has_indexer[self.layer]:
             parts = dsa.DSAIndexerSubmodules(
                 linear_wq_b=linear("indexer.wq_b"),
@@ -80,10 +84,8 @@ class _Layer:
         return ModuleSpec(dsa.DSAttention, submodules=dsa.DSAttentionSubmodules(indexer=indexer))
 
     def latent_attention(self, attention: LatentAttention, core: Any) -> Any:
-        linear, norm = (
-            partial(self.linear, self.attention_name),
-            ModuleSpec(self.norm, {"own_eps": attention.latent_norm_eps}),
-        )
+        linear = partial(self.linear, self.attention_name)
+        norm = ModuleSpec(self.norm, {"own_eps": attention.latent_norm_eps})
         parts = {
             "linear_q_down_proj": linear("q_a_proj"),
             "linear_q_up_proj": linear("q_b_proj", split="rows"),
@@ -108,7 +110,8 @@ class _Layer:
         )
 
     def mlp(self) -> Any:
-        name, experts = self.architecture.mlp_name(self.layer), self.architecture.experts
+        name = self.architecture.mlp_name(self.layer)
+        experts = self.architecture.experts
         if self.layer not in experts.layers:
             width = self.architecture.dense_width
             return partial(MLP.as_mlp_submodule, submodules=self.gated_mlp(name), ffn_hidden_size=width)
@@ -121,7 +124,8 @@ class _Layer:
 
 
 def layer_spec(architecture: Architecture, context: Context, layer: int, norm: Any, core_attention: Any) -> Any:
-    parts, attention = _Layer(architecture, context, layer, norm), architecture.attention
+    parts = _Layer(architecture, context, layer, norm)
+    attention = architecture.attention
     residual_add = _residual_add(architecture.residual_scale)
     submodules = TransformerLayerSubmodules(
         input_layernorm=norm,

@@ -40,14 +40,18 @@ class Frozen(nn.Module):
 
     def __init__(self, context: Context, projections: Sequence[Projection], split: Split = "none") -> None:
         super().__init__()
-        first, ranks = projections[0], context.ranks
-        self.projections, self.lora = projections, context.lora
+        first = projections[0]
+        ranks = context.ranks
+        self.projections = projections
+        self.lora = context.lora
         self.experts = ranks.experts if first.experts else range(1)
         self.rows = [ranks.split(p.out_features) if split == "rows" else ALL for p in projections]
         self.columns = ranks.split(first.in_features) if split == "columns" else ALL
         self.heights = [len(range(p.out_features)[rows]) for p, rows in zip(projections, self.rows, strict=True)]
         self.packed = context.is_packed(f"{first.module(0)}.weight")
-        count, height, width = len(self.experts), sum(self.heights), len(range(first.in_features)[self.columns])
+        count = len(self.experts)
+        height = sum(self.heights)
+        width = len(range(first.in_features)[self.columns])
 
         def allocate(name: str, dtype: torch.dtype, *shape: int) -> None:
             self.register_buffer(name, torch.empty(shape, dtype=dtype, device=ranks.device), persistent=False)
@@ -67,7 +71,8 @@ class Frozen(nn.Module):
         for i in range(len(self.experts)):
             start = 0
             for rows, height in zip(self.rows, self.heights, strict=True):
-                weight, target = base.read(next(names), rows, self.columns), slice(start, start + height)
+                weight = base.read(next(names), rows, self.columns)
+                target = slice(start, start + height)
                 if isinstance(weight, Packed):
                     self.values[i, target] = weight.codes
                     self.block_scales[i, target] = weight.block_scales
@@ -109,7 +114,8 @@ class Linear(nn.Module):
         super().__init__()
         self.frozen = Frozen(context, projections, split)
         self.split = split if context.ranks.layout.tp > 1 else "none"
-        self.interleave, self.dtype = interleave, context.dtype
+        self.interleave = interleave
+        self.dtype = context.dtype
         sizes = zip(projections, self.frozen.heights, strict=True) if biased else ()
         self.biases = nn.ParameterDict({p.leaf: torch.empty(height, dtype=context.dtype) for p, height in sizes})
 
@@ -139,7 +145,8 @@ class RoutedExperts(nn.Module):
     def __init__(self, *_: Any, context: Context, projections: Sequence[Projection], **_megatron: Any) -> None:
         super().__init__()
         gate, up, down = projections
-        self.gate_up, self.down = Frozen(context, [gate, up]), Frozen(context, [down])
+        self.gate_up = Frozen(context, [gate, up])
+        self.down = Frozen(context, [down])
 
     def forward(self, x: Tensor, tokens_per_expert: Tensor, probs: Tensor) -> tuple[Tensor, None]:
         groups = Groups(tokens_per_expert.tolist())

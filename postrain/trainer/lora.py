@@ -20,7 +20,8 @@ from postrain.trainer.ranks import Ranks
 
 class Lora:
     def __init__(self, spec: AdapterSpec, ranks: Ranks) -> None:
-        self.spec, self.ranks = spec, ranks
+        self.spec = spec
+        self.ranks = ranks
         self.enabled = True
         self.factors = spec.factors_of(ranks.layers)
         self.parameters = {
@@ -46,7 +47,9 @@ class Lora:
         return Shard(tensors, self.ranks.experts.start)
 
     def _probe_value(self, name: str, probe: Probe) -> Tensor:
-        (target, size), factor, value = probe, self.factors[name], torch.zeros_like(self.parameters[name])
+        target, size = probe
+        factor = self.factors[name]
+        value = torch.zeros_like(self.parameters[name])
         if factor.projection.target == target:
             value.copy_(factor.probe_value(self.ranks.experts, size / self.spec.scale))
         return value

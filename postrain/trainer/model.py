@@ -40,7 +40,8 @@ _IN_LAYER = {
 
 def build_model(architecture: Architecture, run: Config, context: Context) -> Any:
     """The model with its weights allocated but not read."""
-    ranks, config = context.ranks, run.trainer
+    ranks = context.ranks
+    config = run.trainer
     gpu = ranks.device.type == "cuda"
     norm, attention = kernels.norm_and_attention(uses_fused_kernels(run, gpu), shares_prompts(run, architecture))
     layers = [layer_spec(architecture, context, layer, norm, attention) for layer in ranks.layers]

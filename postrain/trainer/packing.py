@@ -57,7 +57,8 @@ def plan_packs(samples: Sequence[Sample], max_tokens: int, replicas: int, share:
     """
     trees = _trees(samples, max_tokens, share)
     common = _common_tokens(samples, trees) if share else 0
-    sized, max_tokens = [(tree_tokens(samples, tree) - common, tree) for tree in trees], max(1, max_tokens - common)
+    sized = [(tree_tokens(samples, tree) - common, tree) for tree in trees]
+    max_tokens = max(1, max_tokens - common)
     sized.sort(key=lambda pair: -pair[0])
     each = max(1, sum(min(size, max_tokens) for size, _ in sized) // (max_tokens * replicas))
     while True:
@@ -147,7 +148,8 @@ def build_pack(samples: Sequence[Sample], trees: list[Tree], share: bool, multip
     root = add(samples[trees[0][0]], 0, common, ()) if common else ()
     for tree in trees:
         first = samples[tree[0]]
-        prompt, prompt_end = len(first.prompt_ids), len(ids) + len(first.prompt_ids) - common
+        prompt = len(first.prompt_ids)
+        prompt_end = len(ids) + len(first.prompt_ids) - common
         trunk = add(first, common, prompt if len(tree) > 1 else len(first) - 1, root)
         for sample in (samples[index] for index in tree):
             start = len(ids) if len(tree) > 1 else prompt_end

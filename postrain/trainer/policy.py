@@ -27,7 +27,9 @@ class Policy:
     @property
     def head(self) -> Head:
         """On the last pipeline stage."""
-        model, architecture, rollout = self.model, self.lora.spec.architecture, self.config.rollout
+        model = self.model
+        architecture = self.lora.spec.architecture
+        rollout = self.config.rollout
         tied = model.share_embeddings_and_output_weights
         return Head(
             weight=model.embedding.word_embeddings.weight if tied else model.output_layer.weight,
@@ -39,7 +41,8 @@ class Policy:
         )
 
     def my_packs(self, samples: Sequence[Sample]) -> list[Pack]:
-        ranks, share = self.lora.ranks, shares_prompts(self.config, self.lora.spec.architecture)
+        ranks = self.lora.ranks
+        share = shares_prompts(self.config, self.lora.spec.architecture)
         plan = plan_packs(samples, self.config.trainer.micro_batch_tokens, ranks.dp_size, share)
         return [build_pack(samples, trees, share, ranks.layout.tp, ranks.device) for trees in plan[ranks.dp_rank]]
 

@@ -61,7 +61,8 @@ def divide(architecture: Architecture, layout: Layout, device: torch.device) -> 
         create_gloo_process_groups=False,
     )
     tensor_parallel.model_parallel_cuda_manual_seed(0)  # recomputation needs the tracker; nothing draws from it
-    stage, share = parallel_state.get_pipeline_model_parallel_rank(), architecture.experts.count // layout.ep
+    stage = parallel_state.get_pipeline_model_parallel_rank()
+    share = architecture.experts.count // layout.ep
     expert_offset = share * parallel_state.get_expert_model_parallel_rank()
     return Ranks(
         layout=layout,

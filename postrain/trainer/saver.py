@@ -19,7 +19,8 @@ class Saver:
     """One for each rank. Once all have written their parts, the first gives the checkpoint its name."""
 
     def __init__(self, timeout_s: float) -> None:
-        self._timeout, self._thread = timedelta(seconds=timeout_s), ThreadPoolExecutor(1)
+        self._timeout = timedelta(seconds=timeout_s)
+        self._thread = ThreadPoolExecutor(1)
         self._group: Any = None  # its own, as the training's collectives run at the same time
         self._writing: Future[None] | None = None
 
@@ -31,7 +32,8 @@ class Saver:
     def finish(self, wait: bool) -> bool:
         """Whether nothing is being written. Raises what the writing raised."""
         if self._writing and (wait or self._writing.done()):
-            writing, self._writing = self._writing, None
+            writing = self._writing
+            self._writing = None
             writing.result()
         return self._writing is None
 

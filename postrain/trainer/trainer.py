@@ -42,7 +42,8 @@ class Trainer:
     def __init__(self, config: Config, model_folder: Path, device: str, rank: int, rendezvous: str) -> None:
         self.dtype = getattr(torch, config.model.dtype)
         base = BaseWeights(model_folder, config.model.layers)
-        architecture, layout = base.architecture, Layout.of(config.trainer)
+        architecture = base.architecture
+        layout = Layout.of(config.trainer)
         if not dist.is_initialized():
             ranks.join(layout, rank, rendezvous, torch.device(device))
         self.ranks = ranks.divide(architecture, layout, torch.device(device))
@@ -71,7 +72,8 @@ class Trainer:
 
     def train_step(self, groups: Sequence[Sequence[Sample]], step: int) -> dict[str, float]:
         """Makes the step's updates, and returns their mean metrics. It stops before one that is not finite."""
-        algo, recipe = self.config.algo, Recipe.at(self.config, step)
+        algo = self.config.algo
+        recipe = Recipe.at(self.config, step)
         minibatches = [
             Minibatch(self.policy, [s for group in groups[i :: algo.minibatches] for s in group], recipe, first=i == 0)
             for i in range(min(algo.minibatches, len(groups)))

@@ -27,15 +27,19 @@ class Minibatch:
     """Make all of a step's minibatches before its first update. The `first` one learns its old logprobs as it runs."""
 
     def __init__(self, policy: Policy, samples: Sequence[Sample], recipe: Recipe, first: bool) -> None:
-        self.policy, self.recipe, config = policy, recipe, policy.config
+        self.policy = policy
+        self.recipe = recipe
+        config = policy.config
         lengths = [len(sample.completion.sampled) for sample in samples]
         weights = sequence_weights(lengths, recipe.objective.normalize, config.rollout.max_tokens)
         skip = config.trainer.skip_zero_advantage and not (recipe.kl_in_loss or recipe.entropy)
         needed = [not skip or sample.advantage != 0 for sample in samples]
         if not any(needed):  # one group still measures the mismatch
             needed = [index < config.rollout.group_size for index in range(len(samples))]
-        self.weights, self.packs = list(compress(weights, needed)), policy.my_packs(list(compress(samples, needed)))
-        self.all_tokens, self.tokens = sum(lengths), sum(compress(lengths, needed))
+        self.weights = list(compress(weights, needed))
+        self.packs = policy.my_packs(list(compress(samples, needed)))
+        self.all_tokens = sum(lengths)
+        self.tokens = sum(compress(lengths, needed))
         self.skipped_entropy = _summed_entropy(policy, list(compress(samples, [not kept for kept in needed])))
         self.old = {} if first else policy.logprobs(self.packs)
         with policy.lora.switched_off():
@@ -56,7 +60,8 @@ class Minibatch:
         }
 
     def _loss(self, pack: Pack, hidden: Tensor, sums: list[dict[str, Tensor]]) -> Tensor:
-        recipe, samples = self.recipe, pack.samples
+        recipe = self.recipe
+        samples = pack.samples
         regularized = bool(recipe.kl_in_loss or recipe.kl_in_reward or recipe.entropy)
         logprobs, entropy, slopes = self.policy.head.score(hidden, pack.labels, slopes=regularized)
         tokens = Tokens(

@@ -44,7 +44,8 @@ def test_a_shared_outer_file_starts_either_layout(models, spec, tmp_path):
 
 def test_pefts_own_fused_expert_file_gives_pefts_logits(models, tmp_path):
     folder = models("qwen", "bf16")
-    reference, spec = reference_for(folder), spec_for(folder, make_config("qwen", lora__targets=["q_proj", "experts"]))
+    reference = reference_for(folder)
+    spec = spec_for(folder, make_config("qwen", lora__targets=["q_proj", "experts"]))
     model = copy.deepcopy(reference.model)
     model.load_state_dict(reference.weights({}, 1))
     torch.manual_seed(0)
@@ -75,8 +76,10 @@ def test_pefts_own_fused_expert_file_gives_pefts_logits(models, tmp_path):
 )
 def test_a_file_that_does_not_fit_is_refused(spec, tmp_path, change, message):
     save_adapter(tmp_path, spec, random_adapter(spec), "tiny")
-    weights, settings = tmp_path / "adapter_model.safetensors", tmp_path / "adapter_config.json"
-    tensors, config = {k: v.clone() for k, v in load_file(weights).items()}, json.loads(settings.read_text())
+    weights = tmp_path / "adapter_model.safetensors"
+    settings = tmp_path / "adapter_config.json"
+    tensors = {k: v.clone() for k, v in load_file(weights).items()}
+    config = json.loads(settings.read_text())
     change(tensors, config, min(tensors))
     save_file(tensors, weights)
     settings.write_text(json.dumps(config))
@@ -101,7 +104,8 @@ def test_any_split_by_expert_and_stage_reshards_to_any_other(models, tmp_path_fa
     spec = spec_for(
         models("glm", "experts"), make_config(lora__expert_layout=layout, lora__targets=["o_proj", "experts"])
     )
-    adapter, folder = random_adapter(spec), tmp_path_factory.mktemp("resharded")
+    adapter = random_adapter(spec)
+    folder = tmp_path_factory.mktemp("resharded")
 
     def part(factors, experts):
         return {n: adapter[n][experts.start : experts.stop] if f.per_expert else adapter[n] for n, f in factors.items()}

@@ -305,7 +305,8 @@ def test_bad_values_are_refused_before_a_trainer_reads_them(qwen, plain, change,
 def test_an_export_for_peft_starts_a_run_at_twice_the_rank(models, tmp_path, family):
     base = models(family, "bf16")
     spec = spec_for(base, make_config(family))
-    adapter, stored = random_adapter(spec), StoredAdapter(tmp_path, spec, torch.float32)
+    adapter = random_adapter(spec)
+    stored = StoredAdapter(tmp_path, spec, torch.float32)
     stored.read = adapter.get
     write_for_peft(tmp_path, stored, str(base))
     config, advice = start_as_advised(base, tmp_path)

@@ -62,7 +62,8 @@ def test_a_kl_penalty_in_the_reward_follows_the_gradient_of_reward_less_kl(estim
 @pytest.mark.parametrize("estimator", ["k1", "k2", "k3"])
 def test_a_kl_term_in_the_loss_pulls_each_visited_context_toward_the_base(estimator):
     def divergence(logits):
-        own, base = Categorical(logits=logits), Categorical(logits=BASE)
+        own = Categorical(logits=logits)
+        base = Categorical(logits=BASE)
         each = kl_divergence(base, own) if estimator == "k3" else kl_divergence(own, base)
         return visits(POLICY.log_softmax(-1)) @ each
 
@@ -145,7 +146,8 @@ def test_the_overlong_penalty_lowers_the_true_length():
 
 def ratios_after_many_updates(winner, loser, **settings):
     """Trains on one pair again and again. Returns how the chance of each one's tokens has changed."""
-    table, logits = Table(torch.zeros_like(POLICY), **settings), torch.zeros_like(POLICY)
+    table = Table(torch.zeros_like(POLICY), **settings)
+    logits = torch.zeros_like(POLICY)
     for _ in range(100):
         logits = logits + 0.04 * table.learn([[winner, loser]], lambda ids: float(ids == winner), moved=logits)[0]
     return [3 * token_logprobs(logits.log_softmax(-1), ids).exp() for ids in (winner, loser)]
@@ -181,7 +183,8 @@ def test_within_its_bounds_the_ratio_corrects_for_the_steps_earlier_updates():
 
 @pytest.mark.parametrize("mode", ["truncate", "mask"])
 def test_sequence_weights_give_the_policys_own_gradient_from_another_samplers_completions(mode):
-    sampler, want = POLICY + random_table(2, 0.5), UNBIASED * gradient(true_reward, POLICY)
+    sampler = POLICY + random_table(2, 0.5)
+    want = UNBIASED * gradient(true_reward, POLICY)
     importance = {"algo__importance__mode": mode, "algo__importance__level": "sequence", "algo__importance__high": 99.0}
     assert_close(Table(POLICY, algo__loss="dr_grpo", **importance).expected_update(REWARDS.get, sampler), want)
     uncorrected = Table(POLICY, algo__loss="dr_grpo").expected_update(REWARDS.get, sampler)

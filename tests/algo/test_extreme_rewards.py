@@ -32,7 +32,8 @@ def summary_of(groups):
 
 def watch(steps, settings):
     """Each step is its groups' rewards, and its other metrics."""
-    history, findings = [], []
+    history = []
+    findings = []
     for step, (groups, metrics) in enumerate(steps, 1):
         history.append(HEALTHY | summary_of(groups) | metrics | {"step": step})
         severities, found = examine(history, changed(Config(), settings))
@@ -76,7 +77,8 @@ def test_the_largest_reward_trains_if_advantages_are_scaled_and_else_shows_in_th
 @pytest.mark.parametrize("huge", [1e30, -1e30, MAX, -MAX])
 @pytest.mark.parametrize("kl_share", [0, 0.9])
 def test_an_overflow_in_a_later_step_is_blamed_on_the_rewards_scale(huge, kl_share):
-    before, after = (ORDINARY, {"grad_share/kl": kl_share}), ([[huge, huge / 2, 0, huge]] * 4, {"not_finite": 1})
+    before = (ORDINARY, {"grad_share/kl": kl_share})
+    after = ([[huge, huge / 2, 0, huge]] * 4, {"not_finite": 1})
     findings = watch([before] * 7 + [after] * 8, UNSCALED)
     assert (findings[0].kind, findings[0].step) == ("non_finite_gradient", 8)
     for finding in findings:

@@ -26,7 +26,8 @@ def loss_of(tokens, **settings):
 def by_hand(advantages=(1.0, 1, 1, -1), **settings):
     """Two completions with the ratios 1.25, 0.5, 1.6 and 6. The reference and the sampler give each token half."""
     logprobs = torch.tensor([1.25, 0.5, 1.6, 6]).log().requires_grad_()
-    zero, half = torch.zeros(4), torch.full((4,), math.log(0.5))
+    zero = torch.zeros(4)
+    half = torch.full((4,), math.log(0.5))
     tokens = Tokens([3, 1], logprobs, zero, zero, half, torch.tensor(advantages), logprobs.detach() + half)
     loss = loss_of(tokens, **settings)
     return loss.item(), torch.autograd.grad(loss, logprobs)[0].tolist()
@@ -114,7 +115,9 @@ TRL_DEFAULTS = {
 def test_loss_and_gradients_equal_trls(ours, theirs):
     torch.manual_seed(0)
     lengths = [1, 8, 3, 5, 2, 7, 4, 6]
-    mask, advantages, old = torch.arange(8) < torch.tensor(lengths)[:, None], torch.randn(8), -torch.rand(8, 8)
+    mask = torch.arange(8) < torch.tensor(lengths)[:, None]
+    advantages = torch.randn(8)
+    old = -torch.rand(8, 8)
     logprobs, reference, sampled = (old + size * torch.randn(8, 8) for size in (0.4, 0.4, 0.1))
     leaves = logprobs.requires_grad_(), torch.rand(8, 8).requires_grad_()
     trainer = MagicMock(**TRL_DEFAULTS | theirs, _metrics=defaultdict(lambda: defaultdict(list)))

@@ -24,7 +24,8 @@ def install(tmp_path_factory):
         subprocess.run(arguments, cwd=source, check=True, capture_output=True)
 
     def make(form):
-        uv, target = (sys.executable, "-m", "uv", "--offline", "--cache-dir", scratch / "uv"), scratch / form
+        uv = (sys.executable, "-m", "uv", "--offline", "--cache-dir", scratch / "uv")
+        target = scratch / form
         here = ("--no-build-isolation", "--python", sys.executable)
         if form == "wheel":
             run(*uv, "build", "--wheel", *here)
@@ -43,7 +44,8 @@ def install(tmp_path_factory):
 @pytest.fixture(scope="session")
 def traced(install, tmp_path_factory):
     """One whole smoke run from an installed wheel, with a long TMPDIR, and under strace where there is one."""
-    scratch, package = tmp_path_factory.mktemp("smoke"), install("wheel")
+    scratch = tmp_path_factory.mktemp("smoke")
+    package = install("wheel")
     trace = scratch / "trace"
     prefix = ("strace", "-f", "--seccomp-bpf", "-e", "trace=connect", "-o", trace) if shutil.which("strace") else ()
     (temporary := scratch / ("long" * 30)).mkdir()

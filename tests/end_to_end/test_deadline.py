@@ -77,7 +77,8 @@ def test_a_job_saves_in_place_of_a_step_that_does_not_fit_and_the_next_goes_on(j
 
 
 def test_no_update_begins_after_sampling_that_took_too_long(job, undisturbed, monkeypatch):
-    sampled, collect = [], Collector.collect
+    sampled = []
+    collect = Collector.collect
     monkeypatch.setattr(
         Collector, "collect", lambda self, step, *args: sampled.append(step) or collect(self, step, *args)
     )

@@ -65,10 +65,8 @@ def test_a_resumed_run_has_the_same_samples_moments_and_weights(traced, resumed)
 def test_the_saved_adapter_is_the_policy_that_sampled_the_next_step(traced, resumed):
     samples = lines(traced.run / "samples/step_000009.jsonl")[::4]
     assert {sample["policy_version"] for sample in samples} == {8}
-    reference, adapter = (
-        reference_for(folders.locate("tiny-glm")),
-        load_file(resumed / "adapter/adapter_model.safetensors"),
-    )
+    reference = reference_for(folders.locate("tiny-glm"))
+    adapter = load_file(resumed / "adapter/adapter_model.safetensors")
     pairs = [(sample["prompt_ids"], sample["completion_ids"]) for sample in samples]
     sampled = torch.tensor([value for sample in samples for value in sample["logprobs"]])
     torch.testing.assert_close(sampled, torch.cat(reference.logprobs(pairs, adapter, 2.0)), atol=1e-3, rtol=0)

@@ -40,7 +40,8 @@ def runs(tmp_path_factory):
             if start := SCENARIOS[name].start:
                 run(start)
             config = changed(configure(root, name, SEED), {key.replace("__", "."): v for key, v in settings.items()})
-            config.cluster.colocate, config.cluster.sync = False, "collective"  # as on separate GPUs
+            config.cluster.colocate = False  # as on separate GPUs
+            config.cluster.sync = "collective"
             config.run.dir = str(root / variant) if variant else config.run.dir
             return play(session, config, None if variant else SCENARIOS[name].until), Path(config.run.dir)
 
@@ -83,7 +84,8 @@ def test_an_update_that_is_not_finite_is_never_applied(runs):
 
 
 def test_a_run_on_used_engines_repeats_the_first(runs):
-    (_, first), (_, again) = runs("learns"), runs("learns", "again", run__steps=3)
+    _, first = runs("learns")
+    _, again = runs("learns", "again", run__steps=3)
     assert lines(again / "samples/step_000003.jsonl") == lines(first / "samples/step_000003.jsonl")
 
 
@@ -166,13 +168,15 @@ def test_conversations_go_on_independently_and_only_the_models_tokens_are_scored
     stopper = runs("learns to stop")[1] / "adapter"
     settings = {"env__cls": f"{tmp_path}/talker.py:Talker", "data__train": str(tmp_path / "rows.csv")}
     _, run = runs("learns", "talks", run__steps=1, lora__init_from=str(stopper), **settings)
-    (metrics,), samples = lines(run / "metrics.jsonl"), lines(run / "samples/step_000001.jsonl")
+    (metrics,) = lines(run / "metrics.jsonl")
+    samples = lines(run / "samples/step_000001.jsonl")
     failed = [sample for sample in samples if sample["reward"] is None]
     assert {sample["prompt"] for sample in failed} == {"broken="}
     assert metrics["reward/failed"] == len(failed)
     assert metrics["mismatch/abs"] < 1e-3
     assert "slow=" in {sample["prompt"] for sample in samples if sample["rewards"]["environment"] == 1}
-    reference, adapter = reference_for(folders.locate("tiny-glm")), load_file(stopper / "adapter_model.safetensors")
+    reference = reference_for(folders.locate("tiny-glm"))
+    adapter = load_file(stopper / "adapter_model.safetensors")
     for sample in [sample for sample in samples if 0 in sample["mask"]][:6]:
         (want,) = reference.logprobs([(sample["prompt_ids"], sample["completion_ids"])], adapter, 2.0)
         torch.testing.assert_close(

@@ -2,7 +2,8 @@ from tests.support.commands import NO_CHECKS, command, lines, smoke
 
 
 def test_a_sweep_shares_engines_survives_a_failed_arm_and_repairs_it(tmp_path):
-    sweep, grid = tmp_path / "sweep", ("algo.kl.coef=0,0.02", "algo.entropy.coef=0,0.01")
+    sweep = tmp_path / "sweep"
+    grid = ("algo.kl.coef=0,0.02", "algo.entropy.coef=0,0.01")
     arms = [sweep / f"algo.kl.coef={kl},algo.entropy.coef={entropy}" for kl in (0, 0.02) for entropy in (0, 0.01)]
     arms[1].mkdir(parents=True)
     (arms[1] / "config.yaml").write_text("someone: else")

@@ -24,10 +24,12 @@ TEXTS = [sample.prompt_ids + sample.completion.ids for sample in SAMPLES]
 def runs(models, tmp_path_factory):
     @cache
     def run(family, last_expert_only=False):
-        folder, base = RunFolder(tmp_path_factory.mktemp(family)), models(family, "experts")
+        folder = RunFolder(tmp_path_factory.mktemp(family))
+        base = models(family, "experts")
         config = make_config(family, trainer__workers=2, trainer__ep=2, model__path=str(base), data__train="a|<b>")
         config.lora.expert_layout = "shared_outer" if family == "glm" else "per_expert"
-        config.run.dir, config.data.system_prompt = str(folder.path), r"${no} \${key}"
+        config.run.dir = str(folder.path)
+        config.data.system_prompt = r"${no} \${key}"
         adapter = random_adapter(spec_for(base, config), only="experts" if last_expert_only else None)
         for value in adapter.values() if last_expert_only else ():
             value[:-1] = 0
@@ -107,7 +109,8 @@ def test_a_measured_merge_leaves_the_calling_process_as_it_was(measured):
 def test_merged_nvfp4_is_as_close_in_vllm_as_it_reports(runs, models, measured):
     _, want = runs("glm")
     out, _ = measured
-    figures, got = json.loads((out / "merge.json").read_text()), in_vllm(out)
+    figures = json.loads((out / "merge.json").read_text())
+    got = in_vllm(out)
     pairs = [(sample.prompt_ids, sample.completion.ids) for sample in SAMPLES]
     before = torch.cat(reference_for(models("glm", "experts")).logprobs(pairs))
     assert (got - want).abs().mean() == pytest.approx(figures["logprob_error"], abs=1e-3)
@@ -119,7 +122,8 @@ def test_merged_nvfp4_is_as_close_in_vllm_as_it_reports(runs, models, measured):
 def test_an_adapter_on_the_last_expert_changes_that_one_by_the_reported_share(runs, models, tmp_path):
     run, _ = runs("granite", last_expert_only=True)
     export(run, tmp_path / "out", "nvfp4", measure=False)
-    before, after = decoded_tensors(models("granite", "experts")), decoded_tensors(tmp_path / "out")
+    before = decoded_tensors(models("granite", "experts"))
+    after = decoded_tensors(tmp_path / "out")
     changed = {name for name in before if (before[name] - after[name]).norm() > 1e-3 * before[name].norm()}
     assert changed == {name for name in before if ".experts.7." in name}
     assert 0.7 < json.loads((tmp_path / "out/merge.json").read_text())["weights_survived"] < 1.1

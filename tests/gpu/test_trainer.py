@@ -146,7 +146,8 @@ def test_a_release_gives_memory_back_and_changes_no_result(jobs, build, models, 
 def test_a_resumed_trainer_starts_from_the_saved_bits_and_goes_on_alike(jobs, build, models, decoding, tmp_path):
     folder = models("granite", "experts")
     config = make_config("granite", optim__eps=1e-5)
-    first, second = SAMPLES, random_samples(((9, 5), (None, 7)), seed=1)
+    first = SAMPLES
+    second = random_samples(((9, 5), (None, 7)), seed=1)
     options = {"adapter": random_adapter(spec_for(folder, config)), "save": tmp_path / "step", "save_after": 1}
     undisturbed = jobs.train(build(config, folder), [first, second], options)
     resumed = jobs.train(build(config, folder), [second], {"resume": tmp_path / "step"})

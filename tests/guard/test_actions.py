@@ -11,12 +11,14 @@ from postrain.store.events import kept_overrides
 from postrain.store.run_folder import RunFolder
 from tests.guard.test_diagnosis import HEALTHY
 
-FALLEN, BROKEN = {"reward/mean": 0}, {"not_finite": 1}
+FALLEN = {"reward/mean": 0}
+BROKEN = {"not_finite": 1}
 
 
 def go_on(path, changes, action="rollback", **settings):
     """Resumes, and saves at every tenth step. Returns the rollback, if there is one."""
-    config, folder = changed(Config(), {"guard.action": action, "checkpoint.keep": 1} | settings), RunFolder(path)
+    config = changed(Config(), {"guard.action": action, "checkpoint.keep": 1} | settings)
+    folder = RunFolder(path)
     folder.begin(config, start := max(folder.checkpoints(), default=0))
     guard = Guard(config, folder, start)
     if event := guard.resume():

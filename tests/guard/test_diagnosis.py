@@ -24,7 +24,8 @@ HEALTHY = {
 
 
 def watch(changes, config=None):
-    history, findings = [], []
+    history = []
+    findings = []
     for step, change in enumerate(changes, 1):
         history.append(HEALTHY | change | {"step": step})
         severities, found = examine(history, config or Config())
@@ -122,7 +123,8 @@ def test_a_learning_rate_that_no_halving_would_mend_is_replaced():
 
 @pytest.mark.parametrize("settings", [{}, {"algo.loss": "dapo"}, {"algo.overlong_penalty": 0.0}])
 def test_the_advised_length_penalty_outweighs_what_length_earns(settings):
-    config, rewards = changed(Config(), settings), {"reward/max": 100}
+    config = changed(Config(), settings)
+    rewards = {"reward/max": 100}
     _, (finding,) = watch([rewards] * 10 + [rewards | {"length/truncated": 0.8}] * 5, config)
     advised = changed(config, finding.overrides)
     assert objective_of(advised).overlong_tokens

@@ -9,7 +9,8 @@ from tests.support.ranks import on_trainers
 
 @pytest.fixture(scope="module")
 def audited(models):
-    base, config = BaseWeights(models("glm", "experts")), make_config()
+    base = BaseWeights(models("glm", "experts"))
+    config = make_config()
     planned = Model(config, base.architecture, base.is_packed, gpu=False).trainer_state(range(4))
     return on_trainers("audits", config, base.folder, random_samples())[0], planned
 
@@ -20,7 +21,8 @@ def base_bytes(planned):
 
 @pytest.mark.parametrize("plant", ["none", "scratch", "noise"])
 def test_a_trainer_holds_what_was_planned(audited, plant):
-    audit, planned = audited[0][plant], audited[1]
+    audit = audited[0][plant]
+    planned = audited[1]
     assert audit.copies == []
     assert {kind: audit.bytes[kind] for kind in planned} == pytest.approx(planned, rel=0.01)
     audit.require_within(base_bytes(planned), "trainer-0")

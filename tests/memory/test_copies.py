@@ -14,7 +14,9 @@ from postrain.nvfp4.codec import quantize
 from postrain.sampler.weights import base_weights
 from tests.support.reference import decode
 
-EXPERTS, HIDDEN, WIDTH = 3, 256, 192
+EXPERTS = 3
+HIDDEN = 256
+WIDTH = 192
 
 
 def quantized(*shape, seed):

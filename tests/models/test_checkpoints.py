@@ -28,7 +28,8 @@ def assert_same_bytes(first, second):
 
 
 def test_gate_and_up_are_quantized_as_modelopt_does_the_fused_matrix(models):
-    source, result = stored_tensors(models("glm", "bf16")), stored_tensors(models("glm", "experts"))
+    source = stored_tensors(models("glm", "bf16"))
+    result = stored_tensors(models("glm", "experts"))
     packed, _, global_scale = NVFP4QTensor.quantize(torch.cat([source[GATE], source[UP]]), 16)
     assert torch.equal(torch.cat([result[GATE], result[UP]]), packed._quantized_data)
     assert result[f"{GATE}_scale_2"] == result[f"{UP}_scale_2"] == global_scale
@@ -119,7 +120,8 @@ def test_a_quantized_copy_is_made_once(models):
 
 def test_runs_that_start_together_make_one_copy_and_clear_what_a_killed_one_left(models, tmp_path, monkeypatch):
     monkeypatch.setenv("POSTRAIN_CACHE", str(tmp_path))
-    source, calls = models("granite", "bf16"), []
+    source = models("granite", "bf16")
+    calls = []
     (first := folders.quantized_copy(source)).rename(draft_of(first, "killed"))
     monkeypatch.setattr(folders, "quantize_model", lambda *paths: calls.append(paths) or quantize_model(*paths))
     with ThreadPoolExecutor(4) as threads:

@@ -33,7 +33,8 @@ def by_modelopt(weight):
 
 
 def by_compressed_tensors(weight):
-    blocks, global_scale = weight.unflatten(1, (-1, 16)), generate_gparam(weight.min(), weight.max())
+    blocks = weight.unflatten(1, (-1, 16))
+    global_scale = generate_gparam(weight.min(), weight.max())
     scales, _ = calculate_qparams(blocks.amin(-1), blocks.amax(-1), SCHEME.weights, global_scale)
     state = {"weight": weight, "weight_scale": scales, "weight_global_scale": global_scale}
     stored = NVFP4PackedCompressor.compress(state, SCHEME)
@@ -48,7 +49,8 @@ def as_checkpoint(folder, stored, config=None):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_bytes_and_values_equal_modelopts(weight, dtype):
-    ours, (stored, values) = quantize(weight.to(dtype)), by_modelopt(weight.to(dtype))
+    ours = quantize(weight.to(dtype))
+    stored, values = by_modelopt(weight.to(dtype))
     assert torch.equal(ours.codes, stored["weight"])
     assert torch.equal(ours.block_scales.view(torch.uint8), stored["weight_scale"].view(torch.uint8))
     assert ours.global_scale == stored["weight_scale_2"]
@@ -57,7 +59,8 @@ def test_bytes_and_values_equal_modelopts(weight, dtype):
 
 def test_bytes_and_values_equal_compressed_tensors(weight):
     weight = weight[weight.abs().amax(1) > 1e-3]  # the two libraries disagree on blocks whose scale underflows
-    ours, (stored, values) = quantize(weight), by_compressed_tensors(weight)
+    ours = quantize(weight)
+    stored, values = by_compressed_tensors(weight)
     assert torch.equal(ours.codes, stored["weight_packed"])
     assert torch.equal(ours.block_scales.view(torch.uint8), stored["weight_scale"].view(torch.uint8))
     torch.testing.assert_close(dequantize(ours, torch.float32), values.float(), atol=0, rtol=2**-7)  # it gives bfloat16
@@ -66,7 +69,8 @@ def test_bytes_and_values_equal_compressed_tensors(weight):
 @pytest.mark.parametrize("library", [by_modelopt, by_compressed_tensors])
 def test_either_librarys_file_reads_as_the_same_values(weight, tmp_path, library):
     weight = weight[weight.abs().amax(1) > 1e-3]
-    checkpoint, want = as_checkpoint(tmp_path, library(weight)[0]), by_modelopt(weight)[1]
+    checkpoint = as_checkpoint(tmp_path, library(weight)[0])
+    want = by_modelopt(weight)[1]
     torch.testing.assert_close(dequantize(checkpoint.read("m.weight"), torch.float32), want, atol=0, rtol=1e-6)
     part = checkpoint.read("m.weight", slice(8, 24), slice(32, 96))
     assert torch.equal(part.codes, checkpoint.read("m.weight").codes[8:24, 16:48])
@@ -100,7 +104,8 @@ def test_every_value_gets_the_nearest_code(seed, exponent, blocks):
     st.binary(min_size=32, max_size=32), st.lists(st.integers(0, 0x7E), min_size=4, max_size=4), st.integers(-20, 20)
 )
 def test_any_bytes_decode_as_modelopt_decodes_them(codes, scales, exponent):
-    codes, scale = torch.tensor(list(codes), dtype=torch.uint8).view(2, 16), torch.tensor(1.3 * 2.0**exponent)
+    codes = torch.tensor(list(codes), dtype=torch.uint8).view(2, 16)
+    scale = torch.tensor(1.3 * 2.0**exponent)
     scales = torch.tensor(scales, dtype=torch.uint8).view(torch.float8_e4m3fn).view(2, 2)
     theirs = NVFP4QTensor(torch.Size([2, 32]), torch.float32, codes.clone())
     want = theirs.dequantize(torch.float32, scale=scales, double_scale=scale, block_sizes={-1: 16})

@@ -58,7 +58,8 @@ def test_odd_shapes_with_this_processors_vectors_and_with_avx2():
 
 
 def test_a_rows_result_does_not_depend_on_the_other_rows():
-    weight, x = random_weight(1, 72, 400, "cpu"), torch.randn(30, 400)
+    weight = random_weight(1, 72, 400, "cpu")
+    x = torch.randn(30, 400)
     assert torch.equal(grouped_linear(x, weight, Groups([30]))[17:18], grouped_linear(x[17:18], weight, Groups([1])))
 
 
@@ -82,7 +83,9 @@ def test_lora_and_its_gradients(dtype, shared):
 
 def memory_held_by(*roots):
     """The address of each tensor and array that these objects lead to, through attributes, containers and closures."""
-    addresses, seen, waiting = set(), set(), list(roots)
+    addresses = set()
+    seen = set()
+    waiting = list(roots)
     while waiting:
         value = waiting.pop()
         if id(value) in seen or isinstance(value, type | ModuleType):
@@ -100,7 +103,8 @@ def memory_held_by(*roots):
 def test_nothing_decoded_is_kept_for_the_backward_pass(packed):
     weight = random_weight(8, 72, 96, "cpu") if packed else torch.ones(8, 72, 96)  # a plain one is rounded for its use
     groups = Groups(COUNTS)
-    before, saved = memory_held_by(weight, groups.spans), []
+    before = memory_held_by(weight, groups.spans)
+    saved = []
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
         out = grouped_linear(torch.ones(250, 96, dtype=torch.bfloat16, requires_grad=True), weight, groups)
     assert saved == []

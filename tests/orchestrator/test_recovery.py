@@ -37,7 +37,8 @@ def cuda_out_of_memory():
 )
 def test_running_out_of_memory_names_a_setting_and_is_not_tried_again(work, name, setting):
     host = Host.__new__(Host)
-    host._name, host._engine = name, SimpleNamespace(work=work)
+    host._name = name
+    host._engine = SimpleNamespace(work=work)
     with pytest.raises(PostrainError, match=f"{name} ran out of memory in work: lower {setting}") as raised:
         host.call("work")
     assert not isinstance(raised.value, ActorLost)

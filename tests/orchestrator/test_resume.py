@@ -23,7 +23,8 @@ def run(tmp_path):
     """The stored run, which also has a checkpoint for step 3."""
     folder = RunFolder(shutil.copytree(STORED_RUN, tmp_path / "run"))
     folder.begin(stored_config(folder.path), 2)
-    manifest, newest = read_manifest(folder.checkpoint(2)), shutil.copytree(folder.checkpoint(2), folder.checkpoint(3))
+    manifest = read_manifest(folder.checkpoint(2))
+    newest = shutil.copytree(folder.checkpoint(2), folder.checkpoint(3))
     part = SavedPart({path.name: file_checksum(path) for path in newest.glob("*.safetensors")}, {})
     write_manifest(newest, replace(manifest, progress=replace(manifest.progress, step=3)), [part])
     folder.log_metrics(3, {EVAL_PENDING: 1, "loss": 1})

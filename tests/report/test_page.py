@@ -15,7 +15,9 @@ HOSTILE = '</div><script>alert(1)</script><img src="x">\x1b[2J'
 class Page(HTMLParser):
     def __init__(self, path):
         super().__init__()
-        self.tags, self.links, self.text = set(), [], ""
+        self.tags = set()
+        self.links = []
+        self.text = ""
         self.feed(path.read_text())
 
     def handle_starttag(self, tag, attributes):

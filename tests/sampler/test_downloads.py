@@ -16,7 +16,8 @@ from postrain.models.architecture import GroupedQueryAttention
 from postrain.sampler.downloads import check_kernel_downloads
 from tests.support import glm_5_2
 
-H100, B200 = (9, 0), (10, 0)
+H100 = (9, 0)
+B200 = (10, 0)
 KERNELS = ("decode.cubin", "prefill.cubin")
 
 

@@ -68,9 +68,12 @@ class TestOneEngine:
 
     @pytest.fixture(scope="class")
     def run(self, models):
-        folder, config = models("glm", "experts"), make_config()
+        folder = models("glm", "experts")
+        config = make_config()
         spec = spec_for(folder, config)
-        first, second, name = random_adapter(spec), random_adapter(spec, seed=1), next(iter(spec.factors))
+        first = random_adapter(spec)
+        second = random_adapter(spec, seed=1)
+        name = next(iter(spec.factors))
         rounds = {
             "first": (first, REQUESTS, DECODING),
             "swapped": (second, REQUESTS, DECODING),
@@ -135,7 +138,8 @@ class TestOneEngine:
 
 @pytest.mark.parametrize("layout", ["per_expert", "shared_outer"])
 def test_vllms_own_loader_serves_a_saved_adapter(models, tmp_path, layout):
-    folder, config = models("glm", "experts"), make_config(lora__expert_layout=layout)
+    folder = models("glm", "experts")
+    config = make_config(lora__expert_layout=layout)
     spec = spec_for(folder, config)
     save_adapter(tmp_path, spec, random_adapter(spec), "tiny")
     (completions,) = on_samplers("serve_folder", config, folder, tmp_path, REQUESTS)
@@ -143,7 +147,8 @@ def test_vllms_own_loader_serves_a_saved_adapter(models, tmp_path, layout):
 
 
 def test_a_sync_that_loses_an_expert_is_caught(models):
-    folder, config = models("qwen", "experts"), make_config("qwen")
+    folder = models("qwen", "experts")
+    config = make_config("qwen")
     with pytest.raises(PostrainError, match=r"does not hold what was sent for model.layers.0.mlp.experts.down_proj"):
         on_samplers("lose_one_expert", config, folder, random_adapter(spec_for(folder, config)))
 

@@ -48,11 +48,13 @@ def _refuses_a_second_base(engine, model, phases):
 def _sampler_step(blueprint, plan, place):
     from postrain.sampler.sampler import Sampler
 
-    config, spec = blueprint.config, blueprint.spec
+    config = blueprint.config
+    spec = blueprint.spec
     sampler = Sampler(config, blueprint.folder, *place, plan.kv_cache_bytes, plan.cache_limits(before_trainer=True))
     prompt = _text(config.rollout.max_prompt_tokens)
     decoding = Decoding(1.0, 1.0, 100, (END_OF_TEXT,))  # when a stop token ends the last one, a batch is still queued
-    logprobs, freed = [], []
+    logprobs = []
+    freed = []
     for version, value in enumerate((0.0, 0.5)):
         for layers in spec.buckets():
             filler = torch.tensor(value, dtype=torch.bfloat16)
@@ -87,7 +89,8 @@ def _sampler_step(blueprint, plan, place):
 
 def _routed_sample(length, architecture):
     """With the routes of a sampler that gives all experts the same load."""
-    sample, experts = as_sample(_text(length), length // 5), architecture.experts
+    sample = as_sample(_text(length), length // 5)
+    experts = architecture.experts
     shape = length - 1, architecture.layers, experts.top_k
     routes = (np.arange(shape[0] * shape[2]).reshape(-1, 1, shape[2]) % experts.count).astype(np.uint8)
     logprobs = [-1.0] * len(sample.completion.ids)
@@ -102,7 +105,8 @@ def _trainer_step(blueprint, plan, place):
     trainer = Trainer(config, blueprint.folder, *place)
     lengths = config.rollout.max_length, config.trainer.micro_batch_tokens - config.rollout.max_length
     metrics = trainer.train_step([[_routed_sample(length, blueprint.architecture) for length in lengths]], 1)
-    peak, built = torch.cuda.max_memory_allocated(), len(tilelang_kernels.built)
+    peak = torch.cuda.max_memory_allocated()
+    built = len(tilelang_kernels.built)
     trainer.score([as_sample(_text(100), 50)])
     trainer.release()
     torch._C._cuda_clearCublasWorkspaces()  # the plan has these in its allowance for the runtime

@@ -64,7 +64,8 @@ def triton_kernels(capability, monkeypatch, tmp_path_factory):
         get_current_device=lambda: capability,  # Triton keeps its compiled kernels by device
         get_current_stream=lambda device: None,
     )
-    compiled, run = set(), JITFunction.run
+    compiled = set()
+    run = JITFunction.run
 
     def compile_only(kernel, *arguments, warmup, **options):
         compiled.add(run(kernel, *arguments, warmup=True, **options))
@@ -151,7 +152,8 @@ def test_the_sparse_attention_kernels_compile(recipe, recipes, capability, tilel
     from megatron.core.transformer.experimental_attention_variant.ops import tilelang_dsa
 
     config, base = recipes[recipe]
-    attention, tokens = base.architecture.attention, config.trainer.micro_batch_tokens
+    attention = base.architecture.attention
+    tokens = config.trainer.micro_batch_tokens
     tilelang_kernels.clear()
     bounds = empty(tokens, dtype=torch.int32)
     chosen = tilelang_dsa.run_fused_qk_topk(
@@ -163,7 +165,8 @@ def test_the_sparse_attention_kernels_compile(recipe, recipes, capability, tilel
         ends=bounds,
         block_size=tokens,
     )
-    width, scale = attention.kv_rank + attention.rope_dim, (attention.nope_dim + attention.rope_dim) ** -0.5
+    width = attention.kv_rank + attention.rope_dim
+    scale = (attention.nope_dim + attention.rope_dim) ** -0.5
     query = empty(tokens, 1, attention.heads // config.trainer.tp, width).requires_grad_()
     key = empty(tokens, 1, 1, width).requires_grad_()
     tilelang_dsa.run_fused_absorbed_sparse_attention(query, key, chosen, scale, attention.kv_rank).sum().backward()

@@ -33,7 +33,8 @@ def instructions():
 
 def is_in_context(path):
     """Whether Docker would send this file. The last pattern that matches it, or a folder above it, decides."""
-    relative, sent = path.relative_to(ROOT), True
+    relative = path.relative_to(ROOT)
+    sent = True
     for pattern in (ROOT / ".dockerignore").read_text().split():
         if any(fnmatch(str(part), pattern.removeprefix("!")) for part in (relative, *relative.parents[:-1])):
             sent = pattern.startswith("!")

@@ -60,7 +60,8 @@ def read_model(folder):
 @pytest.fixture(scope="module")
 def originals(models, tmp_path_factory):
     """A folder of each kind, and the function that reads it."""
-    adapter, spec = tmp_path_factory.mktemp("adapter"), spec_for(models("granite", "all"), make_config("granite"))
+    adapter = tmp_path_factory.mktemp("adapter")
+    spec = spec_for(models("granite", "all"), make_config("granite"))
     save_adapter(adapter, spec, random_adapter(spec), "tiny")
 
     def read_adapter(folder):

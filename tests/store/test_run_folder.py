@@ -45,7 +45,8 @@ def test_a_last_line_that_lacks_only_its_newline_is_kept(tmp_path):
 
 
 def test_a_line_that_does_not_fit_on_the_disk_is_taken_back(tmp_path):
-    folder, limits = RunFolder(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
+    folder = RunFolder(tmp_path)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     folder.begin(Config(), 0)
     folder.log_metrics(1, {"loss": 1})
     before = folder.metrics.read_text()

@@ -5,7 +5,8 @@ import itertools
 
 def before_call(monkeypatch, owner, name, number, action):
     """Runs `action` on the instance before the method's `number`th call."""
-    real, calls = getattr(owner, name), itertools.count(1)
+    real = getattr(owner, name)
+    calls = itertools.count(1)
 
     def watched(self, *args):
         if next(calls) == number:

@@ -121,7 +121,8 @@ def write_headers(folder):
 
 def write_sparse_files(folder, tensors):
     """Scalars are 1. All else is a hole in its file, which reads as zeros."""
-    shards, size = [{}], 0
+    shards = [{}]
+    size = 0
     for name, (dtype, shape) in tensors.items():
         if size > 2e9:  # small enough for any machine to map
             shards.append({})
@@ -137,9 +138,11 @@ def write_sparse_files(folder, tensors):
 
 def _write_sparse_file(path, tensors):
     scalars = {name: entry for name, entry in tensors.items() if not entry[1]}
-    header, end = {}, 0
+    header = {}
+    end = 0
     for name, (dtype, shape) in (scalars | tensors).items():
-        start, end = end, end + math.prod(shape) * _BYTES[dtype]
+        start = end
+        end = end + math.prod(shape) * _BYTES[dtype]
         header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)

@@ -100,7 +100,8 @@ ALL_TARGETS |= dict.fromkeys(("deepseek", "glm4"), ALL_TARGETS["glm"])
 def rewrite(source, destination, change_tensors=None, change_config=None):
     """A copy of a checkpoint in one file, with changes."""
     shutil.copytree(source, destination, ignore=shutil.ignore_patterns("*.safetensors*"))
-    tensors, config = stored_tensors(source), json.loads((source / "config.json").read_text())
+    tensors = stored_tensors(source)
+    config = json.loads((source / "config.json").read_text())
     if change_tensors:
         change_tensors(tensors)
     if change_config:

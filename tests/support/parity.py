@@ -9,7 +9,9 @@ from tests.support.reference import per_expert_names, reference_for
 
 def expected(folder, config, adapter, samples):
     """Logits, logprobs and gradients of the loss, written out from its definition."""
-    spec, reference, algo = spec_for(folder, config), reference_for(folder), config.algo
+    spec = spec_for(folder, config)
+    reference = reference_for(folder)
+    algo = config.algo
     leaves = {name: value.clone().requires_grad_() for name, value in adapter.items()}
     pairs = [(sample.prompt_ids, sample.completion.ids) for sample in samples]
     logits = reference.logits(pairs, per_expert_names(spec, leaves), spec.scale)

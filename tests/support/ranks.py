@@ -55,9 +55,12 @@ def _prepared(module):
 
 def _fork_ranks(module, count, job, config, folder, device, pickled_args):
     os.environ.update(ENVIRONMENT, CUDA_VISIBLE_DEVICES="-1")
-    jobs, context = _prepared(module), multiprocessing.get_context("fork")
+    jobs = _prepared(module)
+    context = multiprocessing.get_context("fork")
     with tempfile.TemporaryDirectory() as scratch:
-        pipes, processes, results = [], [], {}
+        pipes = []
+        processes = []
+        results = {}
         try:
             for rank in range(count):
                 ours, theirs = context.Pipe()

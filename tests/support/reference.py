@@ -23,7 +23,8 @@ def stored_tensors(folder):
 
 
 def decoded_tensors(folder):
-    stored, tensors = stored_tensors(folder), {}
+    stored = stored_tensors(folder)
+    tensors = {}
     for name, value in stored.items():
         if name.endswith("weight_packed"):
             module = name.removesuffix("_packed")
@@ -81,7 +82,8 @@ class Reference:
 
     def logits(self, pairs, adapter=None, scale=1.0):
         """For each (prompt ids, completion ids), the logits that predict the completion."""
-        weights, results = self.weights(adapter or {}, scale), []
+        weights = self.weights(adapter or {}, scale)
+        results = []
         for prompt, completion in pairs:
             ids = torch.tensor([prompt + completion])
             out = torch.func.functional_call(self.model, weights, (ids,), {"use_cache": False}, tie_weights=False)

@@ -125,13 +125,15 @@ def resume_with_the_first_block_everywhere(trainer, folder):
         for key, tensor in tensors.items():
             tensor.copy_(whole[key][: len(tensor)])
 
-    real_load, checkpoint.dcp.load = checkpoint.dcp.load, load_first_block
+    real_load = checkpoint.dcp.load
+    checkpoint.dcp.load = load_first_block
     trainer.load_checkpoint(folder, 0)
 
 
 def gradients_under(trainer, adapter, samples, changes):
     """The gradients and metrics under each change to the config."""
-    config, results = trainer.config, []
+    config = trainer.config
+    results = []
     for change in changes:
         trainer.reset(changed(config, change))
         set_adapter(trainer, adapter)
@@ -200,13 +202,15 @@ def build_on_the_meta_device(config, folder):
     from postrain.trainer.model import build_model, frozen_weights, plain_weights
     from postrain.trainer.ranks import divide
 
-    base, results = BaseWeights(folder), []
+    base = BaseWeights(folder)
+    results = []
     for rank in range(config.trainer.workers):
         dist.init_process_group("fake", rank=rank, world_size=config.trainer.workers, store=FakeStore())
         ranks = divide(base.architecture, Layout.of(config.trainer), torch.device("meta"))
         lora = Lora(AdapterSpec(base.architecture, config.lora), ranks)
         model = build_model(base.architecture, config, Context(ranks, lora, torch.bfloat16, base.is_packed))
-        names, filled = [name for frozen in frozen_weights(model) for name in frozen.sources()], set()
+        names = [name for frozen in frozen_weights(model) for name in frozen.sources()]
+        filled = set()
         for name, rows, target in plain_weights(model, base.architecture, ranks):
             assert torch.empty(base.shapes[name], device="meta")[rows].shape == target.shape, name
             names.append(name)
@@ -227,7 +231,8 @@ def sparse_hooks_reached(trainer, samples):
     from postrain.trainer import kernels
 
     kernels.use_sparse_kernels(trainer.model.config)
-    reached, real = [], {name: getattr(dsa_kernels, name) for name in dir(dsa_kernels) if name.startswith("run_fused")}
+    reached = []
+    real = {name: getattr(dsa_kernels, name) for name in dir(dsa_kernels) if name.startswith("run_fused")}
     for name in real:
         setattr(dsa_kernels, name, lambda *_, name=name, **__: reached.append(name))
     trainer.compute_gradients(samples)

@@ -106,7 +106,8 @@ def test_a_run_resumed_at_the_same_layout_continues_bit_for_bit(folder, straight
 def numbered(folder, adapter, tmp_path_factory):
     """Expert e holds e + 1, as a checkpoint saved at EP 2 and as a PEFT folder."""
     values = {name: torch.arange(1.0, len(v) + 1)[:, None, None].expand_as(v).clone() for name, v in adapter.items()}
-    checkpoint, peft = tmp_path_factory.mktemp("numbered"), tmp_path_factory.mktemp("peft")
+    checkpoint = tmp_path_factory.mktemp("numbered")
+    peft = tmp_path_factory.mktemp("peft")
     on_trainers("train", config_at("ep2"), folder, [], {"adapter": values, "save": checkpoint})
     save_adapter(peft, spec_for(folder, make_config()), values, "tiny")
     return {"checkpoint": checkpoint, "peft": peft}
@@ -134,7 +135,8 @@ def attention_only(folder, tmp_path_factory):
     """An adapter, as a checkpoint and as a PEFT folder."""
     config = config_at("one", lora__targets=["attention"])
     values = random_adapter(spec_for(folder, config), seed=1)
-    checkpoint, peft = tmp_path_factory.mktemp("attention"), tmp_path_factory.mktemp("peft")
+    checkpoint = tmp_path_factory.mktemp("attention")
+    peft = tmp_path_factory.mktemp("peft")
     on_trainers("train", config, folder, [], {"adapter": values, "save": checkpoint})
     save_adapter(peft, spec_for(folder, config), values, "tiny")
     return values, checkpoint, peft
@@ -189,8 +191,10 @@ def test_a_damaged_checkpoint_is_refused(numbered, tmp_path, damage):
 
     copy = shutil.copytree(numbered["checkpoint"], tmp_path / "copy")
     read_manifest(copy)
-    shard, manifest = max(copy.glob("*.safetensors")), copy / "checkpoint.json"
-    content, text = shard.read_bytes(), manifest.read_text()
+    shard = max(copy.glob("*.safetensors"))
+    manifest = copy / "checkpoint.json"
+    content = shard.read_bytes()
+    text = manifest.read_text()
     named = {
         "flip": lambda: shard.write_bytes(content[:-1] + bytes([content[-1] ^ 1])) and shard.name,
         "truncate": lambda: shard.write_bytes(content[:-9]) and shard.name,

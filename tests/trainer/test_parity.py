@@ -12,7 +12,8 @@ from tests.support.reference import per_expert_names, reference_for
 
 
 def assert_matches_transformers(folder, config):
-    adapter, samples = random_adapter(spec_for(folder, config)), random_samples()
+    adapter = random_adapter(spec_for(folder, config))
+    samples = random_samples()
     got = on_trainers("one_step", config, folder, adapter, samples)[0]
     assert_matches_in_float32(got, expected(folder, config, adapter, samples))
 
@@ -56,8 +57,10 @@ def test_other_routing_rules_match(models, tmp_path, family, settings):
 
 @pytest.mark.parametrize("job", ["gradients_under", "gradients_by_segment"])
 def test_a_shared_system_prompt_matches_and_an_environments_tokens_get_no_gradient(models, job):
-    folder, config = models("granite", "experts"), make_config("granite", algo__importance__mode="none")
-    spec, samples = spec_for(folder, config), []
+    folder = models("granite", "experts")
+    config = make_config("granite", algo__importance__mode="none")
+    spec = spec_for(folder, config)
+    samples = []
     for sample in random_samples(((30, 9), (None, 1), (None, 12), (25, 6), (40, 8), (None, 7)), opening=range(20)):
         mask = [not 2 <= i < 5 for i in range(len(sample.completion.ids))]
         samples.append(replace(sample, completion=replace(sample.completion, logprobs=[-6.0] * sum(mask), mask=mask)))

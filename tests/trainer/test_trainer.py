@@ -14,7 +14,8 @@ from tests.support.ranks import on_trainers
 
 
 def test_master_weights_do_not_undo_a_warm_start_in_bfloat16(models, tmp_path):
-    folder, config = models("glm", "experts"), make_config(model__dtype="bfloat16", optim__lr=0.0)
+    folder = models("glm", "experts")
+    config = make_config(model__dtype="bfloat16", optim__lr=0.0)
     spec = spec_for(folder, config)
     adapter = {name: value.bfloat16() for name, value in random_adapter(spec).items()}
     save_adapter(tmp_path, spec, adapter, "tiny")
@@ -24,7 +25,8 @@ def test_master_weights_do_not_undo_a_warm_start_in_bfloat16(models, tmp_path):
 
 
 def test_gradients_do_not_depend_on_micro_batches_shared_prompts_or_skipping(models):
-    folder, config = models("qwen", "experts"), make_config("qwen", trainer__micro_batch_tokens=999)
+    folder = models("qwen", "experts")
+    config = make_config("qwen", trainer__micro_batch_tokens=999)
     # The last tree is too large for one masked attention call.
     samples = random_samples(((4, 1), (None, 9), (None, 3), (4, 9), (490, 12), (None, 12), (None, 12)))
     samples[1] = replace(samples[1], advantage=0.0)
@@ -39,7 +41,8 @@ def test_gradients_do_not_depend_on_micro_batches_shared_prompts_or_skipping(mod
 
 
 def test_a_replica_without_samples_takes_part(models):
-    folder, samples = models("glm", "experts"), random_samples()[:1]
+    folder = models("glm", "experts")
+    samples = random_samples()[:1]
     adapter = random_adapter(spec_for(folder, make_config()))
     configs = make_config(), make_config(trainer__workers=2, trainer__ep=2)
     one, two = (on_trainers("metrics", config, folder, adapter, samples)[0] for config in configs)
@@ -47,8 +50,10 @@ def test_a_replica_without_samples_takes_part(models):
 
 
 def test_a_nan_logprob_shows_in_the_metrics_and_leaves_the_state_alone(models):
-    folder, config = models("granite", "experts"), make_config("granite")
-    adapter, (first, *others) = random_adapter(spec_for(folder, config)), random_samples()
+    folder = models("granite", "experts")
+    config = make_config("granite")
+    adapter = random_adapter(spec_for(folder, config))
+    first, *others = random_samples()
     bad = replace(first, completion=replace(first.completion, logprobs=[math.nan] * len(first.completion.ids)))
     (got,) = on_trainers("train_once", config, folder, adapter, [bad, *others])
     assert math.isnan(got["metrics"]["loss"])

@@ -28,8 +28,10 @@ def test_minibatches_and_epochs_clip_against_the_policy_that_sampled(models):
         "optim__schedule__warmup": 2,
     }
     config = make_config("granite", **layout, **settings, algo__minibatches=2, algo__epochs=2, optim__lr=0.2)
-    folder, samples = models("granite", "experts"), random_samples()
-    spec, reference = spec_for(folder, config), reference_for(folder)
+    folder = models("granite", "experts")
+    samples = random_samples()
+    spec = spec_for(folder, config)
+    reference = reference_for(folder)
     leaves = {name: value.requires_grad_() for name, value in random_adapter(spec).items()}
     optimizer = torch.optim.AdamW(leaves.values(), lr=0.1, betas=(0.9, 0.98), eps=1e-3, weight_decay=0.5)
 
@@ -39,7 +41,8 @@ def test_minibatches_and_epochs_clip_against_the_policy_that_sampled(models):
     gaps = [base - own for own, base in zip(logprobs(samples), logprobs(samples, {}), strict=True)]
     parts = samples[0:2] + samples[4:6], samples[2:4] + samples[6:8]
     for part, old in [(part, torch.cat(logprobs(part)).detach()) for part in parts] * 2:
-        ratio, advantages = (torch.cat(logprobs(part)) - old).exp(), along_tokens(part, lambda s: s.advantage)
+        ratio = (torch.cat(logprobs(part)) - old).exp()
+        advantages = along_tokens(part, lambda s: s.advantage)
         optimizer.zero_grad()
         torch.max(-advantages * ratio, -advantages * ratio.clamp(0.8, 1.2)).mean().backward()
         optimizer.step()
@@ -70,13 +73,17 @@ def test_the_entropy_under_top_p_counts_skipped_samples_as_it_does_the_others(mo
 def test_replayed_routes_hold_under_packing_recompute_and_parallelism(models, layout):
     sizes = dict(zip(("trainer__workers", "trainer__tp", "trainer__ep", "trainer__pp"), layout, strict=True))
     config = make_config("granite", **sizes, trainer__recompute=True, trainer__micro_batch_tokens=51)
-    config.algo.routing_replay, config.algo.importance.mode = True, "none"
-    folder, samples = models("granite", "experts"), []
+    config.algo.routing_replay = True
+    config.algo.importance.mode = "none"
+    folder = models("granite", "experts")
+    samples = []
     for sample in random_samples():  # routes that no router would choose, but that depend on the prefix alone
         sums = np.cumsum((sample.prompt_ids + sample.completion.ids)[:-1])[:, None, None]
         routes = (sums + np.arange(3)[:, None] + np.array([0, 3])) % 8
         samples.append(replace(sample, completion=replace(sample.completion, routes=routes.astype(np.uint8))))
-    spec, reference, logprobs = spec_for(folder, config), Reference(folder), []
+    spec = spec_for(folder, config)
+    reference = Reference(folder)
+    logprobs = []
     leaves = {name: value.requires_grad_() for name, value in random_adapter(spec).items()}
     for sample in samples:
         with reference.routed(torch.from_numpy(sample.completion.routes).long()):
@@ -91,8 +98,10 @@ def test_replayed_routes_hold_under_packing_recompute_and_parallelism(models, la
 
 def test_gradient_shares_equal_autograds_at_the_logits(models):
     config = make_config(algo__kl__coef=0.3, algo__entropy__coef=0.5, algo__importance__mode="none")
-    folder, samples = models("glm", "experts"), [replace(s, kl_advantage=0.1) for s in random_samples()]
-    spec, reference = spec_for(folder, config), reference_for(folder)
+    folder = models("glm", "experts")
+    samples = [replace(s, kl_advantage=0.1) for s in random_samples()]
+    spec = spec_for(folder, config)
+    reference = reference_for(folder)
     named = per_expert_names(spec, random_adapter(spec))
     logits = (torch.cat(reference.logits(pairs(samples), named, spec.scale)) / 0.7).detach().requires_grad_()
     policy = torch.distributions.Categorical(logits=logits)

@@ -28,12 +28,14 @@ def audit_memory(job: Job, engines: Engines, plan: Plan, report: dict[str, Any],
 
 def check_longest_step(job: Job, engines: Engines) -> None:
     """Computes the gradients of the fullest micro-batches that the run can meet, and applies nothing."""
-    rollout, trainer = job.config.rollout, job.config.trainer
+    rollout = job.config.rollout
+    trainer = job.config.trainer
     replicas = trainer.workers // (trainer.tp * trainer.pp)
     count = -(-trainer.micro_batch_tokens // rollout.max_length)
     length = max(rollout.max_length, trainer.micro_batch_tokens)
     lengths = [rollout.max_length] * (length // rollout.max_length) + [length % rollout.max_length + 1]
-    ids, samples = natural_text(job, rollout.max_length), []
+    ids = natural_text(job, rollout.max_length)
+    samples = []
     for shift, size in enumerate([size for size in lengths[:count] if size > 1] * replicas * trainer.pp):
         own = (ids[shift:] + ids[:shift])[:size]  # or the samples would share their prompt
         samples.append(as_sample(own, max(1, size - rollout.max_tokens)))

@@ -13,7 +13,10 @@ from postrain.orchestrator.checks.text import as_sample, natural_text
 from postrain.orchestrator.job import Job
 from postrain.samples import Decoding, Request
 
-_PREFILL_TOKENS, _DECODE_TOKENS, _DECODE_REQUESTS = 32, 12, 4  # that are compared
+# How much is compared.
+_PREFILL_TOKENS = 32
+_DECODE_TOKENS = 12
+_DECODE_REQUESTS = 4
 # Probes grow until they move logprobs this far on average, which is well above the rounding of the compute type.
 _PROBE_SIZES = (0.1, 0.3, 1.0, 3.0, 10.0)
 _CLEAR_EFFECT = {"float32": 0.01, "bfloat16": 0.5}
@@ -41,8 +44,11 @@ class _ServingCheck:
     """Logprobs are `[texts, tokens]`: the prompt's last tokens, and then the sampled ones."""
 
     def __init__(self, job: Job, engines: Engines) -> None:
-        self.job, self.engines, self.dtype = job, engines, job.config.model.dtype
-        attention, longest = job.model.architecture.attention, job.config.rollout.max_length - 1
+        self.job = job
+        self.engines = engines
+        self.dtype = job.config.model.dtype
+        attention = job.model.architecture.attention
+        longest = job.config.rollout.max_length - 1
         # Sparse attention only chooses among keys once there are more than it keeps.
         lead = 2 * attention.index_topk if isinstance(attention, SparseLatentAttention) else 1
         self.decoded = min(_DECODE_TOKENS, longest // 2)
@@ -78,10 +84,12 @@ class _ServingCheck:
         self.engines.sync(-1, nothing)
         results = []
         for probe, (texts, logprobs) in zip(probes, sampled, strict=True):
-            trainer_base, sampler_base = self.trainer_logprobs(texts, nothing), self.sampler_logprobs(texts)
+            trainer_base = self.trainer_logprobs(texts, nothing)
+            sampler_base = self.sampler_logprobs(texts)
             if not (gap := np.median(abs(trainer_base - sampler_base))) <= _ALLOWED_MISMATCH[self.dtype]:
                 raise PostrainError(f"Without an adapter, the sampler's and trainer's logprobs differ by {gap:.3g}.")
-            wanted, got = self.trainer_logprobs(texts, probe) - trainer_base, logprobs - sampler_base
+            wanted = self.trainer_logprobs(texts, probe) - trainer_base
+            got = logprobs - sampler_base
             for phase, part in (("prefill", np.s_[0, : -self.decoded]), ("decode", np.s_[:, -self.decoded :])):
                 if wanted[part].size:
                     effect = float(abs(wanted[part]).mean())

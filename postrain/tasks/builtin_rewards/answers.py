@@ -7,7 +7,8 @@ from math import gcd
 from numbers import Number
 from typing import Any
 
-_OPEN, _CLOSE = "<think>", "</think>"
+_OPEN = "<think>"
+_CLOSE = "</think>"
 _THOUSANDS = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,|[\u2009\u202f])(?=\d{3}(?!\d))")
 POWER_OF_TEN = r"\s*(?:\\times|\\cdot|[*x\u00d7\u00b7])\s*10\^(?:\{([-+]?\d{1,6})\}|([-+]?\d{1,6}))"
 # A leading zero makes a code or a string of bits, in which it matters.

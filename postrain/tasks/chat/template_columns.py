@@ -7,7 +7,7 @@ from typing import Any
 
 from postrain.errors import PostrainError
 from postrain.tasks.chat.messages import Messages, parsed
-from postrain.tasks.data.columns import first_of
+from postrain.tasks.column_names import first_of
 
 _MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
 TEMPLATE_COLUMNS = ("tools", "documents", "enable_thinking", "chat_template_kwargs")

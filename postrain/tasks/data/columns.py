@@ -1,12 +1,13 @@
 """Which columns hold the prompt and the answer."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from postrain.config import DataConfig
 from postrain.errors import PostrainError
 from postrain.tasks.chat.messages import parsed
+from postrain.tasks.column_names import find_column, first_of
 
 QUESTION_COLUMNS = ("question", "problem")
 PROMPT_COLUMNS = ("prompt", "messages", *QUESTION_COLUMNS, "conversations")
@@ -14,17 +15,6 @@ ANSWER_COLUMNS = ("answer", "label", "ground_truth", "solution")
 VERL_ANSWER = "reward_model.ground_truth"
 MAX_NESTING = 32
 _ABSENT = object()
-
-
-def _find(wanted: str, names: Iterable[str]) -> str | None:
-    """In any case, but exactly if possible."""
-    found = [name for name in names if name.strip().casefold() == wanted.casefold()]
-    return wanted if wanted in found else next(iter(found), None)
-
-
-def first_of(candidates: Iterable[str], names: list[str]) -> str | None:
-    """Returns the first of the candidates that is among the columns, spelled as it is there."""
-    return next((name for wanted in candidates if (name := _find(wanted, names))), None)
 
 
 def prompt_column(names: list[str], config: DataConfig) -> str | None:
@@ -35,10 +25,10 @@ def _at_path(value: Any, path: str) -> Any:
     value = parsed(value)
     if not isinstance(value, Mapping):
         return _ABSENT
-    if name := _find(path, value):
+    if name := find_column(path, value):
         return value[name]
     first, _, rest = path.partition(".")
-    return _at_path(value[name], rest) if rest and (name := _find(first, value)) else _ABSENT
+    return _at_path(value[name], rest) if rest and (name := find_column(first, value)) else _ABSENT
 
 
 def has_path(row: Mapping[str, Any], path: str) -> bool:

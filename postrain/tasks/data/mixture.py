@@ -13,7 +13,8 @@ class Mixture:
     """Sources take turns evenly by weight, or else by size. Each is shuffled anew whenever it runs out."""
 
     def __init__(self, sizes: Sequence[int], weights: Sequence[float] | None, seed: int) -> None:
-        self._sizes, self._seed = sizes, seed
+        self._sizes = sizes
+        self._seed = seed
         exact = [Fraction(str(weight)) for weight in weights or sizes]
         self._shares = [weight / sum(exact[i:]) for i, weight in enumerate(exact)]  # of what earlier sources leave
         self._orders: dict[int, tuple[int, np.ndarray]] = {}
@@ -24,7 +25,8 @@ class Mixture:
         """The number of a source, and of a row in it."""
         source = 0
         while (taken := int(position * self._shares[source])) == int((position + 1) * self._shares[source]):
-            source, position = source + 1, position - taken
+            source = source + 1
+            position = position - taken
         epoch, offset = divmod(taken, self._sizes[source])
         if source not in self._orders or self._orders[source][0] != epoch:
             seed = derive_seed(self._seed, f"order {source}" if source else "order", epoch)

@@ -92,7 +92,8 @@ def _score(outcome: Outcome) -> float | str | None:
 
 
 def _same(one: Outcome, other: Outcome) -> bool:
-    first, second = _score(one), _score(other)
+    first = _score(one)
+    second = _score(other)
     if isinstance(first, float) and isinstance(second, float):
         return math.isclose(first, second, rel_tol=1e-6)  # float32 arithmetic may depend on a batch's size
     return first == second

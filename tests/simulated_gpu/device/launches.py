@@ -29,8 +29,12 @@ class _Pointer:
 
     def __init__(self, tensor):
         storage = tensor.untyped_storage()
-        self.start, self.bytes, self.dtype = storage.data_ptr(), storage.nbytes(), tensor.dtype
-        self.offset, self.shape, self.stride = tensor.storage_offset(), tensor.shape, tensor.stride()
+        self.start = storage.data_ptr()
+        self.bytes = storage.nbytes()
+        self.dtype = tensor.dtype
+        self.offset = tensor.storage_offset()
+        self.shape = tensor.shape
+        self.stride = tensor.stride()
 
     def view(self):
         if self.shape.numel() and not driver.simulated_is_mapped(self.start + self.offset * self.dtype.itemsize):
@@ -78,7 +82,8 @@ def require_on_device(name, *arguments):
 
 def record_graphs():
     graph = torch.cuda.CUDAGraph
-    end_capture, replay = graph.capture_end, graph.replay
+    end_capture = graph.capture_end
+    replay = graph.replay
 
     def end_and_keep(self):
         end_capture(self)

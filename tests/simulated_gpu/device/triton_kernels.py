@@ -67,7 +67,8 @@ def _interpret_in_float32(function, grid, **arguments):
 
 
 def _stand_in(function, grid, arguments):
-    name, module = function.__name__, function.__module__
+    name = function.__name__
+    module = function.__module__
     if name == "_prepare_pos_seq_lens_kernel":
         launch(values.begin_forward_pass)
     if name in _SUPPLIED:

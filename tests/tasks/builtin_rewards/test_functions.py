@@ -131,8 +131,10 @@ def test_answers_without_a_box_are_read_too():
 def test_numbers_of_any_size_are_equal_exactly_when_their_decimals_are():
     draw = random.Random(0)
     for _ in range(15):
-        digits, exponent = draw.randrange(1, 10 ** draw.randint(1, 25)), draw.randint(-60, 40)
-        value, neighbour = Decimal(f"{digits}e{exponent}"), Decimal(f"{digits + 1}e{exponent}")
+        digits = draw.randrange(1, 10 ** draw.randint(1, 25))
+        exponent = draw.randint(-60, 40)
+        value = Decimal(f"{digits}e{exponent}")
+        neighbour = Decimal(f"{digits + 1}e{exponent}")
         for said in (f"{value:f}", f"{value:,f}", f"{value:e}", f"{digits} \\times 10^{{{exponent}}}"):
             answers = [str(value), f"{value:f}", str(neighbour)]
             assert math([f"\\boxed{{{said}}}"] * 3, answers) == exact_match([said] * 3, answers) == [1, 1, 0], said

@@ -108,7 +108,8 @@ def test_numbers_that_differ_only_in_their_spaces_are_other_prompts():
 
 def test_a_large_source_is_kept_clean_without_being_read_again_whole(monkeypatch):
     write("d.jsonl", rows(range(6000)))
-    read, real = set(), JsonLines.__getitem__
+    read = set()
+    real = JsonLines.__getitem__
     monkeypatch.setattr(JsonLines, "__getitem__", lambda self, index: read.add(index) or real(self, index))
     job = Job(configured(f"data.eval={write('e.csv', rows(range(0, 6000, 20)))}", "eval.size=300"))
     assert len(read) < 1500
@@ -324,7 +325,8 @@ def test_an_evaluation_with_other_settings_also_scores_the_prompts_that_were_not
 
 def test_an_evaluation_writes_nothing_into_a_folder_that_it_may_not_write(evaluate, tmp_path, monkeypatch, capsys):
     train(configured("data.eval=d.jsonl"), 1)
-    before, real = set(Path("run").rglob("*")), os.access
+    before = set(Path("run").rglob("*"))
+    real = os.access
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     with monkeypatch.context() as patched:  # permissions do not hold for root
         patched.setattr(

@@ -246,7 +246,8 @@ def test_a_row_that_was_edited_in_place_is_never_read_even_under_the_old_date(
     source, tmp_path, monkeypatch, name, edit
 ):
     monkeypatch.setattr(time, "sleep", lambda _: None)
-    read, path = source(name, FILES[name]), tmp_path / name
+    read = source(name, FILES[name])
+    path = tmp_path / name
     date = path.stat().st_mtime_ns
     path.write_text(edit(FILES[name]))
     os.utime(path, ns=(date, date))

@@ -54,7 +54,8 @@ def elsewhere(completions):
 """
     names = [f"{tmp_path}/mine.py:{name}" for name in ("score", "compute_score", "elsewhere")]
     made = task(data__chat=True, reward=source, reward__fn=names, reward__weights=[2, -1, 5])
-    (episode,), right = judged(made, ["ab"]), first_answer(made)
+    (episode,) = judged(made, ["ab"])
+    right = first_answer(made)
     assert episode.reward == pytest.approx(right + 0.6)
     logged = {key: value for key, value in summarize([[episode]]).items() if key.startswith("rewards/")}
     assert logged == {"rewards/score": right + 0.3, "rewards/compute_score": right, "rewards/compute_score/length": 2}

@@ -36,12 +36,15 @@ class Builder(AttentionMetadataBuilder):
         super().__init__(*args, **kwargs)  # abstract in the base class
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Metadata:
-        step, block_size = common_attn_metadata, self.kv_cache_spec.block_size
+        step = common_attn_metadata
+        block_size = self.kv_cache_spec.block_size
         bounds = step.query_start_loc[: step.num_reqs + 1].long()
-        counts, batches = bounds.diff(), []
+        counts = bounds.diff()
+        batches = []
         for count in sorted(set(counts.tolist()) - {0}):
             (requests,) = torch.where(counts == count)
-            lengths, new = step.seq_lens[requests, None].long(), torch.arange(count)
+            lengths = step.seq_lens[requests, None].long()
+            new = torch.arange(count)
             keys = torch.arange(int(lengths.max()))
             # Shorter requests repeat their last key: a masked NaN from unwritten memory would still spread.
             written = keys.minimum(lengths - 1)
@@ -60,12 +63,16 @@ class Impl(AttentionImpl):
     """The cache is `[blocks, key-value heads, slots, key and value]`."""
 
     def __init__(self, num_heads: int, head_size: int, scale: float, num_kv_heads: int, *_: Any, **__: Any) -> None:
-        self.num_heads, self.head_size, self.scale, self.num_kv_heads = num_heads, head_size, scale, num_kv_heads
+        self.num_heads = num_heads
+        self.head_size = head_size
+        self.scale = scale
+        self.num_kv_heads = num_kv_heads
         self.kv_cache_dtype = "auto"
 
     def do_kv_cache_update(self, layer: Any, key: Tensor, value: Tensor, cache: Tensor, slot_mapping: Tensor) -> None:
         (tokens,) = torch.where(slot_mapping >= 0)
-        places, block_size = slot_mapping[tokens], cache.shape[2]
+        places = slot_mapping[tokens]
+        block_size = cache.shape[2]
         cache[places // block_size, :, places % block_size] = torch.cat([key[tokens], value[tokens]], -1)
 
     def forward(

@@ -38,7 +38,8 @@ class Experts(LoRAExpertsMixin, CPUUnquantizedExperts):
         gate_up: Weight = w1
         down: Weight = w2
         if w1.dtype == torch.uint8:
-            gate_up, down = Packed(w1, self.w1_scale, self.g1_alphas), Packed(w2, self.w2_scale, self.g2_alphas)
+            gate_up = Packed(w1, self.w1_scale, self.g1_alphas)
+            down = Packed(w2, self.w2_scale, self.g2_alphas)
         experts = topk_ids.flatten().long() if expert_map is None else expert_map[topk_ids.flatten()].long()
         (here,) = torch.where(experts >= 0)  # the others are on another rank
         routes = here[experts[here].argsort(stable=True)]

@@ -32,7 +32,8 @@ class Punica(PunicaWrapperCPU):
     def add_lora_linear(
         self, y: Tensor, x: Tensor, a: Sequence[Tensor], b: Sequence[Tensor], scale: float, widths: Any, **_: Any
     ) -> None:
-        outputs, rows = y.view(-1, y.shape[-1]).split(list(widths), 1), x.flatten(0, -2)
+        outputs = y.view(-1, y.shape[-1]).split(list(widths), 1)
+        rows = x.flatten(0, -2)
         for slot, mask in self.in_use:
             for output, down, up in zip(outputs, a, b, strict=True):
                 change = grouped_lora(rows, down[slot], up[slot], one_group(len(rows)), scale)

@@ -28,16 +28,21 @@ class Platform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
-        scheduler, cache = vllm_config.scheduler_config, vllm_config.cache_config
+        scheduler = vllm_config.scheduler_config
+        cache = vllm_config.cache_config
         vllm_config.parallel_config.worker_cls = f"{_HERE}.worker.Worker"
         vllm_config.compilation_config.custom_ops = ["none"]
         vllm_config.kernel_config.enable_jit_warmup = False
         # The base class takes these away from latent attention, whose stock CPU kernel cannot handle them.
-        chunked, tokens = scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens
-        caching, block_size = cache.enable_prefix_caching, cache.block_size
+        chunked = scheduler.enable_chunked_prefill
+        tokens = scheduler.max_num_batched_tokens
+        caching = cache.enable_prefix_caching
+        block_size = cache.block_size
         super().check_and_update_config(vllm_config)
-        scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens = chunked, tokens
-        cache.enable_prefix_caching, cache.block_size = caching, block_size
+        scheduler.enable_chunked_prefill = chunked
+        scheduler.max_num_batched_tokens = tokens
+        cache.enable_prefix_caching = caching
+        cache.block_size = block_size
 
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:

@@ -76,7 +76,8 @@ def post_update_cpu(
     lengths: Tensor,
 ) -> None:
     done[rows] += bounds[: len(rows) + 1].diff()
-    grown, tokens = rows[sampled_counts > 0], sampled[sampled_counts > 0, 0]
+    grown = rows[sampled_counts > 0]
+    tokens = sampled[sampled_counts > 0, 0]
     last_sampled.flatten()[grown] = tokens
     ids[grown, lengths[grown].long()] = tokens.to(ids.dtype)
     lengths[grown] += 1

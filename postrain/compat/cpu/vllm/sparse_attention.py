@@ -20,7 +20,9 @@ class Impl(MLAAttentionImpl):
     do_kv_cache_update = CPUMLAImpl.do_kv_cache_update
 
     def __init__(self, *, scale: float, kv_lora_rank: int, topk_indices_buffer: Tensor | None = None, **_: Any) -> None:
-        self.scale, self.latent_width, self.picked = scale, kv_lora_rank, topk_indices_buffer
+        self.scale = scale
+        self.latent_width = kv_lora_rank
+        self.picked = topk_indices_buffer
 
     def record_logical_topk_ready(self) -> None:
         """There is no second stream to tell."""
@@ -70,14 +72,18 @@ class Indexer(nn.Module):
 
     def __init__(self, cache: IndexerCache, _block: int, _format: str, top_k: int, *others: Any) -> None:
         super().__init__()
-        self.cache, self.top_k, self.picked = cache, top_k, others[-1]
+        self.cache = cache
+        self.top_k = top_k
+        self.picked = others[-1]
 
     def forward(self, _hidden: Tensor, query: Tensor, key: Tensor, head_weights: Tensor) -> Tensor:
         by_layer = get_forward_context().attn_metadata
         if by_layer is None:
             return self.picked
-        metadata, cache = by_layer[self.cache.prefix], self.cache.kv_cache[..., : key.shape[-1]]
-        places, block_size = metadata.slot_mapping, cache.shape[1]
+        metadata = by_layer[self.cache.prefix]
+        cache = self.cache.kv_cache[..., : key.shape[-1]]
+        places = metadata.slot_mapping
+        block_size = cache.shape[1]
         cache[places // block_size, places % block_size] = key.to(cache.dtype)
         for batch in metadata.batches:
             keys = cache[batch.blocks, batch.slots].float()
