@@ -1,8 +1,8 @@
 """Both engines against transformers, for the families that the other tests do not use."""
 
 import pytest
-from tests.rollout import test_sampler
 
+from tests.sampler import test_sampler
 from tests.support.models import make_config
 from tests.trainer import test_parity
 
