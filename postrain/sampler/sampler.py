@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from postrain.adapter.channel import Channel, ShardHeader
+from postrain.adapter.channel import Channel, Membership, ShardHeader
 from postrain.adapter.spec import AdapterSpec, Shard
 from postrain.compat.cpu import enable_vllm_platform
 from postrain.config import Config
@@ -42,6 +42,14 @@ def _parameters(settings: dict[str, Any]) -> Any:
 
 
 class Sampler:
+    """A vLLM engine's rank in this process, with the frozen base and one slot for the adapter.
+
+    It is a plain class, which knows nothing of Ray. The driver calls it through `postrain.cluster.samplers`.
+
+        sampler.load_adapter(version, layers, *shards)
+        completions = sampler.generate_all([Request(prompt_ids, seed)], decoding)
+    """
+
     def __init__(
         self,
         config: Config,
@@ -86,27 +94,36 @@ class Sampler:
             keep_free_memory()
 
     def share_weights(self, folder: Path) -> None:
+        """Maps the base from files in `folder`, so that the engines on a CPU hold one copy of it."""
         share(self.runner.get_model().parameters(), folder)
 
     def load_adapter(self, version: int, layers: range, *shards: Shard) -> None:
-        """Called for one run of layers after another. Nothing can be sampled in between."""
+        """Loads the adapter of some layers from the trainer ranks' shards. Nothing can be sampled until all have."""
         self.overlay.load(layers, self.overlay.spec.assemble(shards, self.overlay.experts, layers))
         self.version = version
 
-    def open_channel(self, *arguments: Any) -> None:
+    def open_channel(self, membership: Membership) -> None:
         if hasattr(self, "channel"):
             self.channel.abort()
-        self.channel: Channel = Channel(self.device, self.runner.model_config.dtype, *arguments)
+        self.channel: Channel = Channel(self.device, self.runner.model_config.dtype, membership)
 
-    def receive_adapter(self, version: int, layers: range, *parcels: ShardHeader) -> None:
-        self.load_adapter(version, layers, *self.channel.exchange(parcels))
+    def receive_adapter(self, version: int, layers: range, *headers: ShardHeader) -> None:
+        """Does what `load_adapter` does, with shards that the trainer broadcasts."""
+        self.load_adapter(version, layers, *self.channel.exchange(headers))
 
-    def generate(self, requests: Sequence[Request], decoding: Decoding) -> list[Completion]:
-        outputs = self._run([r.prompt_ids for r in requests], [_settings(r, decoding) for r in requests])
-        return list(map(self._completion, outputs))
+    def generate_all(self, requests: Sequence[Request], decoding: Decoding) -> list[Completion]:
+        """Samples the requests to their ends, from an empty cache, and returns their completions in order."""
+        self.clear()
+        ended = self.generate({i: (request, decoding) for i, request in enumerate(requests)}, steps=1)
+        while len(ended) < len(requests):
+            ended |= self.generate({}, steps=1)
+        return [ended[i] for i in range(len(requests))]
 
-    def advance(self, new: Mapping[int, tuple[Request, Decoding]], steps: int) -> dict[int, Completion]:
-        """Adds requests to those under way, and decodes until one ends, but for `steps` at most."""
+    def generate(self, new: Mapping[int, tuple[Request, Decoding]], steps: int) -> dict[int, Completion]:
+        """Adds requests by number to those under way, and decodes until some end, but for `steps` steps at most.
+
+        Returns the completions that have ended, by their numbers. The others go on in the next call.
+        """
         engine = self.llm.llm_engine
         for number, (request, decoding) in new.items():
             prompt = {"prompt_token_ids": request.prompt_ids}
@@ -115,12 +132,15 @@ class Sampler:
         for _ in range(steps):
             if ended := [output for output in engine.step() if output.finished]:
                 if not engine.has_unfinished_requests():
-                    return_free_memory()
+                    return_free_memory()  # for a trainer on the same machine
                 return {int(output.request_id): self._completion(output) for output in ended}
         return {}
 
     def clear(self) -> None:
-        """What is cached decides the batches, and so the rounding. A resumed run must sample what the first would."""
+        """Drops the requests under way, and the prefix cache.
+
+        What is cached decides the batches, and so the rounding. A resumed run must sample what the first would.
+        """
         if self.overlay.request is None:
             raise RuntimeError("The sampler holds no adapter.")
         self._drain()
@@ -146,8 +166,15 @@ class Sampler:
         return Completion(ids, self._logprobs(ids, output.logprobs), output.finish_reason, self.version, routes)
 
     def score(self, texts: list[list[int]]) -> list[list[float]]:
-        """The logprobs of each text's tokens after the first, from its prefill, at temperature 1."""
-        outputs = self._run(texts, [{"max_tokens": 1, "prompt_logprobs": 0}] * len(texts))
+        """Returns the logprobs of each text's tokens after the first, from its prefill, at temperature 1."""
+        self.clear()
+        outputs = self.llm.generate(
+            [{"prompt_token_ids": ids} for ids in texts],
+            [_parameters({"max_tokens": 1, "prompt_logprobs": 0}) for _ in texts],
+            lora_request=self.overlay.request,
+            use_tqdm=False,
+        )
+        return_free_memory()
         return [self._logprobs(ids[1:], out.prompt_logprobs[1:]) for ids, out in zip(texts, outputs, strict=True)]
 
     def release(self) -> None:
@@ -162,6 +189,7 @@ class Sampler:
         torch.cuda.empty_cache()
 
     def restore(self) -> None:
+        """Takes back what `release` gave up."""
         if self._released:
             self.llm.wake_up()
         self._released = False
@@ -171,17 +199,6 @@ class Sampler:
 
         state = {ADAPTER: self.overlay.tensors(), KV_CACHE: self.runner.kv_caches}
         return audit(base_weights(self.runner.get_model()), state)
-
-    def _run(self, prompts: list[list[int]], settings: list[dict[str, Any]]) -> Any:
-        self.clear()
-        outputs = self.llm.generate(
-            [{"prompt_token_ids": prompt} for prompt in prompts],
-            list(map(_parameters, settings)),
-            lora_request=self.overlay.request,
-            use_tqdm=False,
-        )
-        return_free_memory()  # for a trainer on the same machine
-        return outputs
 
     def _logprobs(self, ids: list[int], tables: Any) -> list[float]:
         logprobs = [table[token].logprob for token, table in zip(ids, tables, strict=True)]

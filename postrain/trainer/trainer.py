@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from postrain.adapter.channel import Channel, ShardHeader
+from postrain.adapter.channel import Channel, Membership, ShardHeader
 from postrain.adapter.peft import AdapterFile, save_adapter
 from postrain.adapter.spec import AdapterSpec, Probe, Shard
 from postrain.algo.loss import estimate_kl
@@ -39,6 +38,15 @@ from postrain.trainer.update import Minibatch
 
 
 class Trainer:
+    """This process's part of the Megatron-Core model: the frozen base, the LoRA adapter and its optimizer.
+
+    It is a plain class, which knows nothing of Ray. The driver calls it through `postrain.cluster.trainers`.
+    Every rank is given the whole batch, and picks its own share.
+
+        metrics = trainer.train_step(groups_of_samples, step)
+        shard = trainer.adapter_shard(layers)  # for the samplers
+    """
+
     def __init__(self, config: Config, model_folder: Path, device: str, rank: int, rendezvous: str) -> None:
         self.dtype = getattr(torch, config.model.dtype)
         base = BaseWeights(model_folder, config.model.layers)
@@ -58,6 +66,7 @@ class Trainer:
         self.saver = Saver(config.cluster.timeout_s)
 
     def share_weights(self, folder: Path) -> None:
+        """Maps the base from files in `folder`, so that the engines on a CPU hold one copy of it."""
         share(base_tensors(self.model), folder)
 
     def reset(self, config: Config) -> None:
@@ -87,7 +96,7 @@ class Trainer:
         return {name: fmean(each[name] for each in results) for name in results[0]} | {"updates": self.optimizer.steps}
 
     def compute_gradients(self, samples: Sequence[Sample]) -> dict[str, float]:
-        """Of one update on all of `samples`, which is not applied."""
+        """Computes the gradients of one update on all of `samples`, applies nothing, and returns the metrics."""
         return self._gradients(Minibatch(self.policy, samples, Recipe.at(self.config, 1), first=True))
 
     def _gradients(self, minibatch: Minibatch) -> dict[str, float]:
@@ -96,7 +105,7 @@ class Trainer:
         return metrics | {"grad_norm": self.optimizer.reduce_gradients()}
 
     def score(self, samples: Sequence[Sample], probe: Probe | None = None) -> list[list[float]]:
-        """The logprobs of each sample's completion at temperature 1."""
+        """Returns the logprobs of each sample's completion at temperature 1."""
         plain = changed(self.config, {"rollout.temperature": 1.0, "rollout.top_p": 1.0})
         with self.lora.probing(probe):
             return Policy(self.model, self.lora, plain).score(samples)
@@ -112,11 +121,12 @@ class Trainer:
         ]
 
     def adapter_shard(self, layers: range, probe: Probe | None = None) -> Shard:
+        """Returns this rank's factors for some layers, on the host and under their global names."""
         return self.lora.shard(layers, probe).on_host(self.dtype)
 
-    def open_channel(self, *arguments: Any) -> None:
+    def open_channel(self, membership: Membership) -> None:
         self.close_channel()
-        self.channel: Channel = Channel(self.ranks.device, self.dtype, *arguments)
+        self.channel: Channel = Channel(self.ranks.device, self.dtype, membership)
 
     def close_channel(self) -> None:
         if hasattr(self, "channel"):
@@ -124,13 +134,14 @@ class Trainer:
             del self.channel
 
     def post_adapter(self, layers: range, probe: Probe | None) -> ShardHeader:
+        """Readies that shard for `send_adapter`, on the device."""
         return self.channel.post(self.lora.shard(layers, probe))
 
-    def send_adapter(self, *parcels: ShardHeader) -> None:
-        self.channel.exchange(parcels)
+    def send_adapter(self, *headers: ShardHeader) -> None:
+        self.channel.exchange(headers)
 
     def write_adapter(self, folder: Path, *shards: Shard) -> None:
-        """On one rank only, given the shards of all."""
+        """Writes the adapter in PEFT's format. Only one rank is called, with the shards of all."""
         save_adapter(folder, self.lora.spec, self.lora.spec.assemble(shards), self.config.model.path)
 
     def warm_start(self, folder: Path) -> None:
@@ -145,13 +156,17 @@ class Trainer:
         if self.optimizer.steps != count:
             raise PostrainError("The trainer has made a part of the next step's updates.")
 
-    def begin_save(self, order: SaveRequest, *shards: Shard) -> None:
-        """Returns once the state is copied. The rank that is given all `shards` also writes the adapter."""
+    def begin_save(self, request: SaveRequest, *shards: Shard) -> None:
+        """Copies this rank's state, and starts writing it in the background.
+
+        The rank that is given all `shards` also writes the adapter.
+        """
         return_free_memory()  # the copy would not fit into the gaps that the activations left
-        adapter = partial(self.write_adapter, order.adapter, *shards) if shards else None
-        self.saver.begin(order, checkpoint.snapshot(self.lora, self.optimizer), adapter)
+        adapter = partial(self.write_adapter, request.adapter, *shards) if shards else None
+        self.saver.begin(request, checkpoint.snapshot(self.lora, self.optimizer), adapter)
 
     def finish_save(self, wait: bool) -> bool:
+        """Returns whether nothing is being written any more, and raises if the writing has failed."""
         return self.saver.finish(wait)
 
     def load_checkpoint(self, folder: Path, optimizer_steps: int) -> None:
@@ -166,6 +181,7 @@ class Trainer:
         torch.cuda.empty_cache()
 
     def restore(self) -> None:
+        """Takes back what `release` gave up."""
         self.offload.to_device()
 
     def audit(self) -> Audit:

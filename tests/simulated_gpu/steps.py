@@ -45,12 +45,12 @@ def _refuses_a_second_base(engine, model, phases):
     return False
 
 
-def _sampler_step(blueprint, plan, place):
+def _sampler_step(model, plan, place):
     from postrain.sampler.sampler import Sampler
 
-    config = blueprint.config
-    spec = blueprint.spec
-    sampler = Sampler(config, blueprint.folder, *place, plan.kv_cache_bytes, plan.cache_limits(before_trainer=True))
+    config = model.config
+    spec = model.spec
+    sampler = Sampler(config, model.folder, *place, plan.kv_cache_bytes, plan.cache_limits(before_trainer=True))
     prompt = _text(config.rollout.max_prompt_tokens)
     decoding = Decoding(1.0, 1.0, 100, (END_OF_TEXT,))  # when a stop token ends the last one, a batch is still queued
     logprobs = []
@@ -60,12 +60,14 @@ def _sampler_step(blueprint, plan, place):
             filler = torch.tensor(value, dtype=torch.bfloat16)
             factors = {name: filler.expand(factor.shape) for name, factor in spec.factors_of(layers).items()}
             sampler.load_adapter(version, layers, Shard(factors, 0))
-        completions = sampler.generate([Request(prompt, seed) for seed in range(config.rollout.group_size)], decoding)
+        completions = sampler.generate_all(
+            [Request(prompt, seed) for seed in range(config.rollout.group_size)], decoding
+        )
         logprobs.append(completions[0].logprobs[0])
         if version:
             sampler.score([_text(config.rollout.max_length - 1)])
             # A request stays under way, as when a run is stopped while it samples.
-            sampler.advance({0: (Request(prompt, 0), replace(decoding, stop_ids=()))}, steps=2)
+            sampler.generate({0: (Request(prompt, 0), replace(decoding, stop_ids=()))}, steps=2)
         free_before, _ = torch.cuda.mem_get_info()
         sampler.release()
         freed.append(torch.cuda.mem_get_info()[0] - free_before)
@@ -97,14 +99,14 @@ def _routed_sample(length, architecture):
     return replace(sample, completion=replace(sample.completion, logprobs=logprobs, routes=routes.repeat(shape[1], 1)))
 
 
-def _trainer_step(blueprint, plan, place):
+def _trainer_step(model, plan, place):
     from postrain.trainer.trainer import Trainer
     from tests.simulated_gpu.device import tilelang_kernels
 
-    config = blueprint.config
-    trainer = Trainer(config, blueprint.folder, *place)
+    config = model.config
+    trainer = Trainer(config, model.folder, *place)
     lengths = config.rollout.max_length, config.trainer.micro_batch_tokens - config.rollout.max_length
-    metrics = trainer.train_step([[_routed_sample(length, blueprint.architecture) for length in lengths]], 1)
+    metrics = trainer.train_step([[_routed_sample(length, model.architecture) for length in lengths]], 1)
     peak = torch.cuda.max_memory_allocated()
     built = len(tilelang_kernels.built)
     trainer.score([as_sample(_text(100), 50)])
@@ -155,11 +157,11 @@ def check_trainer_step(driver, model, folder, *overrides):
 
 
 def main(engine, *overrides):
-    blueprint = ModelInfo(load_config(overrides))
-    plan, _ = blueprint.plan(this_machine(0, 8))
+    model = ModelInfo(load_config(overrides))
+    plan, _ = model.plan(this_machine(0, 8))
     place = "cuda:0", 0, f"file://{tempfile.mkdtemp(dir=Path.cwd())}/store"
     step = {"sampler": _sampler_step, "trainer": _trainer_step}[engine]
-    Path("step.json").write_text(json.dumps(step(blueprint, plan, place)))
+    Path("step.json").write_text(json.dumps(step(model, plan, place)))
     os._exit(0)  # like an actor, it never shuts its engine down
 
 

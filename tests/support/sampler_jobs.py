@@ -42,7 +42,7 @@ def sample(sampler, rounds):
     for version, (adapter, requests, decoding) in enumerate(rounds):
         try:
             load(sampler, version, adapter)
-            results.append(sampler.generate(requests, decoding))
+            results.append(sampler.generate_all(requests, decoding))
         except PostrainError as error:
             results.append(str(error))
     return results
@@ -61,9 +61,9 @@ def sample_around_a_release(sampler, first, second, requests, decoding):
     sampler.release()
     freed = torch.cuda.mem_get_info()[0] - free
     sampler.restore()
-    after = sampler.generate(requests, decoding)
+    after = sampler.generate_all(requests, decoding)
     load(sampler, 1, second)
-    swapped = sampler.generate(requests, decoding)
+    swapped = sampler.generate_all(requests, decoding)
     return {"before": before, "after": after, "swapped": swapped, "freed": freed, "audit": sampler.audit()}
 
 
@@ -74,7 +74,7 @@ def serve_folder(sampler, folder, requests):
     from postrain.samples import Decoding
 
     sampler.overlay.request = LoRARequest("stored", 1, str(folder))
-    return sampler.generate(requests, Decoding(0.7, 1.0, 8, ()))
+    return sampler.generate_all(requests, Decoding(0.7, 1.0, 8, ()))
 
 
 def lose_one_expert(sampler, adapter):
