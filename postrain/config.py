@@ -7,43 +7,45 @@ from dataclasses import dataclass, field, is_dataclass
 from functools import reduce
 from typing import Any
 
+from postrain.support.limits import AtLeast, AtMost, NotBlank, OneOf, Positive, limited
+
 
 @dataclass
 class RunConfig:
     name: str = "run"
-    dir: str = "runs/${run.name}/${now:%Y-%m-%d_%H-%M-%S}"
-    steps: int = 100
-    seed: int = 0
+    dir: str = limited("runs/${run.name}/${now:%Y-%m-%d_%H-%M-%S}", NotBlank())
+    steps: int = limited(100, AtLeast(0))
+    seed: int = limited(0, AtLeast(0))
     rehearsal: bool = False
 
 
 @dataclass
 class ModelConfig:
-    path: str = "???"
-    dtype: str = "bfloat16"
+    path: str = limited("???", NotBlank())
+    dtype: str = limited("bfloat16", OneOf("bfloat16", "float32"))
     quantize: bool = False
-    layers: int | None = None
+    layers: int | None = limited(None, Positive())
 
 
 @dataclass
 class LoraConfig:
-    rank: int = 16
-    alpha: float = 32.0
+    rank: int = limited(16, AtLeast(1), AtMost(512))
+    alpha: float = limited(32.0, Positive())
     targets: list[str] = field(default_factory=lambda: ["attention", "experts"])
-    expert_layout: str = "per_expert"
-    init_from: str | None = None
+    expert_layout: str = limited("per_expert", OneOf("per_expert", "shared_outer"))
+    init_from: str | None = limited(None, NotBlank())
     refuse_unserved: bool = True
 
 
 @dataclass
 class TrainerConfig:
-    workers: int = 1
-    ep: int = 1
-    tp: int = 1
-    pp: int = 1
-    micro_batch_tokens: int = 4096
+    workers: int = limited(1, AtLeast(1))
+    ep: int = limited(1, AtLeast(1))
+    tp: int = limited(1, AtLeast(1))
+    pp: int = limited(1, AtLeast(1))
+    micro_batch_tokens: int = limited(4096, AtLeast(1))
     recompute: bool = False
-    logit_chunk_tokens: int = 256
+    logit_chunk_tokens: int = limited(256, AtLeast(1))
     fused_kernels: bool = True
     share_prompts: bool = True
     skip_zero_advantage: bool = True
@@ -51,19 +53,19 @@ class TrainerConfig:
 
 @dataclass
 class RolloutConfig:
-    workers: int = 1
-    tp: int = 1
+    workers: int = limited(1, AtLeast(1))
+    tp: int = limited(1, AtLeast(1))
     expert_parallel: bool = False
-    prompts_per_step: int = 8
-    group_size: int = 8
-    max_prompt_tokens: int = 1024
-    max_tokens: int = 256
-    temperature: float = 1.0
-    top_p: float = 1.0
-    max_sequences: int = 256
-    batch_tokens: int = 2048
-    kv_cache_gb: float | None = None
-    max_staleness: int = 0
+    prompts_per_step: int = limited(8, AtLeast(1))
+    group_size: int = limited(8, AtLeast(2))  # an advantage compares a sample with the rest of its group
+    max_prompt_tokens: int = limited(1024, AtLeast(1))
+    max_tokens: int = limited(256, AtLeast(1))
+    temperature: float = limited(1.0, AtLeast(0.01))  # vLLM raises anything lower to this
+    top_p: float = limited(1.0, Positive(), AtMost(1))
+    max_sequences: int = limited(256, AtLeast(1))
+    batch_tokens: int = limited(2048, AtLeast(1))
+    kv_cache_gb: float | None = limited(None, Positive())
+    max_staleness: int = limited(0, AtLeast(0))
 
     @property
     def max_length(self) -> int:
@@ -82,9 +84,9 @@ class DataConfig:
     eval_split: str = "test"
     system_prompt: str | None = None
     chat: bool = False
-    too_long: str = "drop"
+    too_long: str = limited("drop", OneOf("drop", "refuse"))
     generator: dict[str, Any] = field(default_factory=dict)
-    generator_size: int = 10_000
+    generator_size: int = limited(10_000, AtLeast(1))
 
 
 @dataclass
@@ -93,80 +95,80 @@ class RewardConfig:
     weights: list[float] | None = None
     answer_column: str | None = None
     pattern: str | None = None
-    workers: int = 4
-    timeout_s: float = 60.0
-    max_failures: float = 0.1
+    workers: int = limited(4, AtLeast(1))
+    timeout_s: float = limited(60.0, AtLeast(0.01))
+    max_failures: float = limited(0.1, AtLeast(0), AtMost(1))
 
 
 @dataclass
 class EnvConfig:
     cls: str | None = None
-    max_turns: int = 8
-    timeout_s: float = 60.0
+    max_turns: int = limited(8, AtLeast(1))
+    timeout_s: float = limited(60.0, AtLeast(0.01))
 
 
 @dataclass
 class EvalConfig:
-    every: int = 10
-    size: int = 64
-    temperature: float = 0.0
+    every: int = limited(10, AtLeast(0))
+    size: int = limited(64, AtLeast(0))
+    temperature: float = limited(0.0, AtLeast(0))
 
 
 @dataclass
 class ScheduleConfig:
-    warmup: int = 0
-    decay: str = "none"
-    end: int | None = None
-    floor: float = 0.0
+    warmup: int = limited(0, AtLeast(0))
+    decay: str = limited("none", OneOf("none", "linear", "cosine"))
+    end: int | None = limited(None, AtLeast(0))
+    floor: float = limited(0.0, AtLeast(0), AtMost(1))
 
 
 @dataclass
 class OptimConfig:
-    lr: float = 1e-5
+    lr: float = limited(1e-5, AtLeast(0))
     schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
     betas: list[float] = field(default_factory=lambda: [0.9, 0.98])
-    eps: float = 1e-8
-    weight_decay: float = 0.0
+    eps: float = limited(1e-8, Positive())
+    weight_decay: float = limited(0.0, AtLeast(0))
     weight_decay_schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
-    max_grad_norm: float = 1.0
+    max_grad_norm: float = limited(1.0, Positive(allow_infinity=True))  # infinity means no clipping
 
 
 @dataclass
 class RegularizerConfig:
-    coef: float = 0.0
+    coef: float = limited(0.0, AtLeast(0))
     schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
 
 
 @dataclass
 class KlConfig(RegularizerConfig):
-    estimator: str = "k3"
-    place: str = "loss"
+    estimator: str = limited("k3", OneOf("k1", "k2", "k3"))
+    place: str = limited("loss", OneOf("loss", "reward"))
 
 
 @dataclass
 class ImportanceConfig:
-    mode: str = "auto"
-    level: str = "token"
-    low: float = 0.0
-    high: float = 2.0
+    mode: str = limited("auto", OneOf("auto", "none", "truncate", "mask"))
+    level: str = limited("token", OneOf("token", "sequence"))
+    low: float = limited(0.0, AtLeast(0), AtMost(1))
+    high: float = limited(2.0, AtLeast(1))
 
 
 @dataclass
 class AlgoConfig:
-    loss: str = "grpo"
+    loss: str = limited("grpo", OneOf("grpo", "dapo", "dr_grpo", "gspo", "cispo"))
     # The parts of the objective. Each one that is None comes from `loss`.
-    ratio: str | None = None
-    surrogate: str | None = None
-    clip_low: float | None = None
-    clip_high: float | None = None
-    normalize: str | None = None
+    ratio: str | None = limited(None, OneOf("token", "sequence"))
+    surrogate: str | None = limited(None, OneOf("clip", "cap"))
+    clip_low: float | None = limited(None, AtLeast(0), AtMost(1))
+    clip_high: float | None = limited(None, AtLeast(0))
+    normalize: str | None = limited(None, OneOf("tokens", "sequences", "constant"))
     scale_advantages: bool | None = None
-    resample: int | None = None
-    overlong_tokens: int | None = None
+    resample: int | None = limited(None, AtLeast(0))
+    overlong_tokens: int | None = limited(None, AtLeast(0))
 
-    overlong_penalty: float = 1.0
-    minibatches: int = 1
-    epochs: int = 1
+    overlong_penalty: float = limited(1.0, AtLeast(0))
+    minibatches: int = limited(1, AtLeast(1))
+    epochs: int = limited(1, AtLeast(1))
     kl: KlConfig = field(default_factory=KlConfig)
     entropy: RegularizerConfig = field(default_factory=RegularizerConfig)
     importance: ImportanceConfig = field(default_factory=ImportanceConfig)
@@ -175,9 +177,9 @@ class AlgoConfig:
 
 @dataclass
 class GuardConfig:
-    action: str = "warn"
-    window: int = 3
-    tries: int = 3
+    action: str = limited("warn", OneOf("warn", "stop", "rollback"))
+    window: int = limited(3, AtLeast(1))
+    tries: int = limited(3, AtLeast(0))
 
 
 @dataclass
@@ -188,28 +190,28 @@ class WandbConfig:
 
 @dataclass
 class CheckpointConfig:
-    every: int = 10
-    keep: int = 3
+    every: int = limited(10, AtLeast(0))
+    keep: int = limited(3, AtLeast(0))
 
 
 @dataclass
 class ClusterConfig:
     address: str | None = None
-    device: str = "auto"
+    device: str = limited("auto", OneOf("auto", "cpu", "cuda"))
     colocate: bool = True
     offload: bool = False
-    sync: str = "auto"
-    wait_s: float = 300.0
-    timeout_s: float = 7200.0
-    silence_s: float = 120.0
-    restarts: int = 3
+    sync: str = limited("auto", OneOf("auto", "object_store", "collective"))
+    wait_s: float = limited(300.0, AtLeast(1))
+    timeout_s: float = limited(7200.0, AtLeast(1))
+    silence_s: float = limited(120.0, AtLeast(3))
+    restarts: int = limited(3, AtLeast(0))
 
 
 @dataclass
 class MemoryConfig:
     gpu: str | None = None
-    gpus_per_node: int = 8
-    host_gb: float | None = None
+    gpus_per_node: int = limited(8, AtLeast(1))
+    host_gb: float | None = limited(None, Positive())
     try_anyway: bool = False
 
 

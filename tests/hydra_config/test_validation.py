@@ -50,3 +50,30 @@ def test_the_docs_describe_exactly_the_keys_that_exist():
     assert {key for row in rows for key in re.findall(r"`(.*?)`", row)} == {
         re.sub(r"(schedule)\..*", r"\1", key) for key in flattened(Config())
     }
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("rollout.group_size=1", "rollout.group_size=1 must be a finite number of at least 2."),
+        ("optim.lr=inf", "optim.lr=inf must be a finite number of at least 0."),
+        ("reward.max_failures=nan", "reward.max_failures=nan must be a finite number of at least 0."),
+        ("lora.rank=513", "lora.rank=513 must be at most 512."),
+        ("rollout.top_p=0", "rollout.top_p=0.0 must be above 0."),
+        ("lora.alpha=inf", "lora.alpha=inf must be finite."),
+        ("optim.max_grad_norm=nan", "optim.max_grad_norm=nan must be above 0."),
+        ("lora.init_from=' '", "lora.init_from is empty. If a shell variable stands there, it is not set."),
+        ("algo.kl.coef=-1", "algo.kl.coef=-1.0 must be a finite number of at least 0."),
+        ("algo.entropy.schedule.floor=2", "algo.entropy.schedule.floor=2.0 must be at most 1."),
+        ("algo.ratio=word", "algo.ratio=word is not supported. Choose from: sequence, token."),
+    ],
+)
+def test_a_value_outside_its_limits_is_refused(override, message):
+    with pytest.raises(PostrainError) as refusal:
+        load_config(["+experiment=smoke", override])
+    assert str(refusal.value) == message
+
+
+def test_values_on_their_limits_are_accepted():
+    overrides = ["rollout.group_size=2", "lora.rank=512", "optim.max_grad_norm=inf", "algo.ratio=null"]
+    assert load_config(["+experiment=smoke", *overrides]).lora.rank == 512
