@@ -123,6 +123,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main() -> None:
+    """Runs the command that the first argument names. Each command's docstring is its line in `--help`."""
     parser = _parser()
     arguments, rest = parser.parse_known_args()
     if rest and (not hasattr(arguments, "overrides") or any(word.startswith("-") for word in rest)):

@@ -1,16 +1,15 @@
-"""`python -m postrain.run +experiment=NAME [key=value ...]` trains."""
+"""The training command: `python -m postrain.run +experiment=NAME [key=value ...]`. With `-m` it runs a sweep."""
 
 import os
 import sys
-from unittest.mock import patch
 
 import hydra
-from hydra._internal.utils import get_args_parser
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from postrain import signals
+from postrain.compat.hydra import parse_command_line, using_command_line
 from postrain.config import Config
 from postrain.hydra_config import explained, to_config
 from postrain.hydra_config.overrides import parse_overrides, with_quotes
@@ -28,9 +27,10 @@ def train(config: Config) -> None:
 
 
 def main() -> None:
+    """Composes the config of each job that the command line asks for, and only then trains them."""
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors instead of printing them
     with reported(), signals.caught(defer=False):
-        arguments = get_args_parser().parse_args()
+        arguments = parse_command_line()
         parse_overrides(arguments.overrides, arguments.multirun)
         sweep = Sweep(arguments.overrides)
         configs: list[Config] = []
@@ -45,7 +45,7 @@ def main() -> None:
                 elif declared_in_yaml(HydraConfig.get()):
                     say("Warning: this is a single run. Add -m to run the sweep in hydra.sweeper.params.")
 
-        with explained(), patch.object(sys, "argv", [with_quotes(word, arguments.multirun) for word in sys.argv]):
+        with explained(), using_command_line([with_quotes(word, arguments.multirun) for word in sys.argv]):
             compose()
         if sweep.varies:
             sweep.train()

@@ -9,32 +9,38 @@ from pathlib import Path
 from typing import Any
 
 from postrain import signals
+from postrain.compat.hydra import is_builtin_plugin
 from postrain.config import Config, changed
 from postrain.errors import PostrainError, with_notes
 from postrain.hydra_config.overrides import parse_overrides
 from postrain.monitor.console import say
 
 _LONGEST_NAME = 255  # bytes, of a folder
-_OWN_PLUGINS = "hydra._internal.core_plugins."
 
 
 def declared_in_yaml(hydra: Any) -> list[str]:
-    """The overrides under `hydra.sweeper.params`."""
+    """Returns the overrides under `hydra.sweeper.params`."""
     return [f"{key}={value}" for key, value in (hydra.sweeper.get("params") or {}).items()]
 
 
 def _swept_keys(arguments: Sequence[str]) -> set[str]:
+    """Returns the keys whose last override lists several values."""
     last = {override.key_or_group: override for override in parse_overrides(arguments)}
     return {key for key, override in last.items() if override.is_sweep_override()}
 
 
 def _with_digest(name: str, of: str) -> str:
+    """Returns a name that fits a folder and ends in a hash of `of`, for an arm whose own is too long or taken."""
     digest = hashlib.sha256(os.fsencode(of)).hexdigest()[:8]
     return f"{os.fsencode(name)[: _LONGEST_NAME - 9].decode(errors='ignore')}-{digest}"
 
 
 class Sweep:
-    """Each arm has a folder under the sweep's, named for the values that differ between arms."""
+    """The jobs, or arms, that Hydra has composed for one command.
+
+    Each arm has a folder under the sweep's, named for the values that differ between arms. `rollout.group_size=4,8`
+    gives the folders `rollout.group_size=4` and `rollout.group_size=8`.
+    """
 
     def __init__(self, command_line: Sequence[str]) -> None:
         self._command_line = command_line
@@ -43,9 +49,9 @@ class Sweep:
         self.arms: dict[str, Config] = {}
 
     def add(self, config: Config, hydra: Any) -> None:
-        """`hydra` is Hydra's own config for the job that has composed this arm."""
+        """Adds an arm, and gives it its folder. `hydra` is Hydra's own config for the job that composed it."""
         for kind in ("launcher", "sweeper"):
-            if not hydra[kind]._target_.startswith(_OWN_PLUGINS):
+            if not is_builtin_plugin(hydra[kind]._target_):
                 raise PostrainError(f"postrain trains a sweep's arms itself. Remove hydra/{kind}.")
         overrides = parse_overrides(hydra.overrides.task)
         in_yaml = declared_in_yaml(hydra)
@@ -69,10 +75,11 @@ class Sweep:
 
     @property
     def varies(self) -> bool:
+        """Whether any key is swept. If none is, a command with `-m` is an ordinary run."""
         return bool(self._swept)
 
     def train(self) -> None:
-        """A failed arm does not stop the others."""
+        """Trains the arms in turn, in one session. A failed arm does not stop the others, and is reported last."""
         from postrain.session import Session  # late, so that a mistake is reported without waiting for PyTorch
 
         failed = []

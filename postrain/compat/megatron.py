@@ -1,14 +1,76 @@
-"""Patches that Megatron-Core needs on every device."""
+"""Patches that Megatron-Core needs on every device. Those for a CPU are in `postrain.compat.cpu.megatron`."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
 
 from megatron.core.transformer import multi_latent_attention
+from megatron.core.transformer.experimental_attention_variant import dsa_kernels
 from megatron.core.transformer.moe import moe_utils
+from torch import Tensor
+
+from postrain.errors import PostrainError
+
+# The tilelang backend lacks this all-in-one hook. Megatron then calls the two separate ones, which is as good.
+_OPTIONAL_HOOK = "run_fused_dsa_attention"
 
 
 def allow_latent_attention_without_transformer_engine() -> None:
-    """Without Transformer Engine this type is None, which Megatron's latent attention hands to isinstance()."""
+    """Gives latent attention an empty tuple in place of Transformer Engine's `QuantizedTensor`, if that is missing.
+
+    Megatron sets the name to None then, and still hands it to `isinstance`.
+    """
     multi_latent_attention.QuantizedTensor = multi_latent_attention.QuantizedTensor or ()
 
 
 def keep_router_off_transformer_engine() -> None:
-    """Where Transformer Engine is installed, the router would use its GEMM, even for tensors on a CPU."""
+    """Makes the router multiply with PyTorch. It would use Transformer Engine's GEMM, even for tensors on a CPU."""
     moe_utils.te_general_gemm = None
+
+
+def override_expert_choice(router: Any, choose: Callable[[Tensor], Tensor]) -> None:
+    """Has a router use the experts `choose(own)` in place of its `own` choice. Both are `[tokens, top_k]`.
+
+    The experts' weights still come from the router's scores. Megatron's `RouterReplay` is meant for this, but its
+    queue of indices assumes one order of forward and backward passes.
+    """
+    router.router_replay = _RouterReplay(choose)
+
+
+class _RouterReplay:
+    """Has the one method that Megatron's routing calls on its `RouterReplay`."""
+
+    def __init__(self, choose: Callable[[Tensor], Tensor]) -> None:
+        self._choose = choose
+
+    def get_replay_topk(
+        self,
+        scores: Tensor,
+        topk: int,
+        num_groups: int | None,
+        group_topk: int | None,
+        default_compute_topk: Callable[..., tuple[Tensor, Tensor]],
+    ) -> tuple[Tensor, Tensor]:
+        _, own = default_compute_topk(scores, topk, num_groups=num_groups, group_topk=group_topk)
+        chosen = self._choose(own)
+        return scores.gather(1, chosen), chosen
+
+
+def refuse_sparse_attention_fallback() -> None:
+    """Makes it an error if a fused kernel of sparse attention declines a call.
+
+    Megatron would build the scores of every pair of tokens instead. Its only sign of that is a debug message, so a
+    filter on its logger raises the error.
+    """
+    logger = logging.getLogger(dsa_kernels.__name__)
+    logger.setLevel(logging.DEBUG)
+    logger.addFilter(_raise_on_fallback)
+
+
+def _raise_on_fallback(record: logging.LogRecord) -> bool:
+    if "falling back" in (message := record.getMessage()) and _OPTIONAL_HOOK not in message:
+        raise PostrainError(
+            f"{message} Without that kernel, attention takes memory for every pair of tokens. "
+            "To accept this, set trainer.fused_kernels=false and check `python -m postrain plan`."
+        )
+    return False

@@ -6,5 +6,8 @@ from vllm.distributed.aux_output_connector import worker
 
 
 def record_routes_on_every_rank() -> None:
-    """vLLM keeps them on the first rank only, and has no setting for it. Every other rank's scheduler would fail."""
+    """Tells vLLM's record of routed experts that this rank is the first, whichever it is.
+
+    vLLM keeps that record on the first rank only, and has no setting for it. Every other rank's scheduler would fail.
+    """
     worker.get_tp_group = lambda: SimpleNamespace(is_first_rank=True)

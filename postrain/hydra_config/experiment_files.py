@@ -1,19 +1,20 @@
-"""Reads the YAML files of experiments for Hydra, whose own reader is strict about their first line."""
+"""Reads the YAML files of experiments for Hydra.
+
+Hydra's own reader nests an experiment's settings under `experiment` unless the file starts with `# @package _global_`.
+This one needs no such line, and its errors say what to change in a file.
+"""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from importlib.resources import files
 from pathlib import Path
-from unittest.mock import patch
 
 import yaml
-from hydra._internal.sources_registry import SourcesRegistry
-from hydra.core.plugins import Plugins
 from hydra.plugins.config_source import ConfigLoadError, ConfigResult, ConfigSource
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from postrain.compat.hydra import using_config_reader
 from postrain.config import Config
 from postrain.errors import PostrainError, first_line
 from postrain.support.files import read_text
@@ -21,7 +22,8 @@ from postrain.support.files import read_text
 _PACKAGE = re.compile(r"^\s*#\s*@package\s+(\S+)\s*$", re.MULTILINE)
 
 
-def _settings(path: Path, text: str) -> DictConfig:
+def _parse_settings(path: Path, text: str) -> DictConfig:
+    """Returns the settings in a file's text, or raises an error that names the file."""
     try:
         settings = OmegaConf.create(text)
     except yaml.MarkedYAMLError as error:
@@ -43,6 +45,7 @@ def _settings(path: Path, text: str) -> DictConfig:
 
 
 def _load_config(source: ConfigSource, config_path: str) -> ConfigResult:
+    """Returns a file's settings, with the "package": the place in the config at which Hydra merges them."""
     name = Path(config_path.removesuffix(".yaml") + ".yaml")
     folder = files(source.path) if source.scheme() == "pkg" else source.path
     if not (path := Path(str(folder), name)).is_file():
@@ -52,13 +55,9 @@ def _load_config(source: ConfigSource, config_path: str) -> ConfigResult:
     # A file in a folder such as experiment/algo/ is Hydra's way to hold that section alone.
     usual = "_global_" if name.parts[0] == "experiment" and name.parent.name not in vars(Config()) else None
     header = {"package": declared[1] if declared else usual}
-    return ConfigResult(source.provider, source.full_path(), _settings(path, text), header)
+    return ConfigResult(source.provider, source.full_path(), _parse_settings(path, text), header)
 
 
-@contextmanager
-def reading_experiments() -> Iterator[None]:
-    """Only for the block, as the calling program may use Hydra for configs of its own."""
-    Plugins.instance()  # which registers the sources
-    folders, packages = map(SourcesRegistry.instance().resolve, ("file", "pkg"))
-    with patch.object(folders, "load_config", _load_config), patch.object(packages, "load_config", _load_config):
-        yield
+def reading_experiments() -> AbstractContextManager[None]:
+    """Has Hydra read its files with this module's reader in the block."""
+    return using_config_reader(_load_config)

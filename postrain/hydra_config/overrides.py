@@ -43,10 +43,12 @@ def check_key(key: str) -> None:
 
 
 def quote(text: str) -> str:
+    """Returns the text as a quoted string of Hydra's grammar, in which no sign has a meaning."""
     return QuotedString(text, Quote.single).with_quotes()
 
 
 def _parse(argument: str) -> Override | None:
+    """Returns the argument as Hydra reads it, or None if Hydra cannot."""
     try:
         return OverridesParser.create().parse_overrides([argument])[0]
     except HydraException:
@@ -81,6 +83,7 @@ def with_quotes(argument: str, sweeping: bool = False) -> str:
 
 
 def unreadable(argument: str) -> PostrainError:
+    """Returns the error for an argument that does not fit Hydra's grammar."""
     return PostrainError(
         f"Cannot read the argument {argument}. Write key=value, and quote a value that has commas, "
         """brackets or other signs twice: key="'a, b'"."""
@@ -88,7 +91,10 @@ def unreadable(argument: str) -> PostrainError:
 
 
 def parse_overrides(arguments: Sequence[str], sweeping: bool = False) -> list[Override]:
-    """Also refuses unknown keys. Hydra would advise adding them with a plus sign, after which they did nothing."""
+    """Parses `key=value` arguments, and refuses unknown keys. `sweeping` says that commas may separate a sweep's arms.
+
+    Hydra would advise adding an unknown key with a plus sign, after which it did nothing.
+    """
     overrides = []
     for argument in arguments:
         if (override := _parse(with_quotes(argument, sweeping))) is None:

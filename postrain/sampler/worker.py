@@ -8,8 +8,13 @@ from postrain.sampler.arguments import CACHE_LIMITS
 
 
 class Worker(gpu_worker.Worker):
+    """vLLM builds this class in place of its own because `engine_arguments` names it as `worker_cls`."""
+
     def determine_available_memory(self) -> int:
-        """By now the weights, NCCL's buffers and the kernels' workspaces are in place. Ranks take the least result."""
+        """Returns the bytes for this rank's KV cache. vLLM gives every rank the least of their results.
+
+        By now the weights, NCCL's buffers and the kernels' workspaces are in place, so what is free can be measured.
+        """
         planned = super().determine_available_memory()
         least, spare = self.vllm_config.additional_config[CACHE_LIMITS]
         torch.cuda.empty_cache()

@@ -17,6 +17,11 @@ _TIMEOUT_MINUTES = 60  # ranks wait for one another while the slowest reads its 
 
 @dataclass(frozen=True)
 class Ranks:
+    """This process's place among the trainer's tensor-, data-, expert- and pipeline-parallel ranks.
+
+    `experts` and `layers` are global numbers. With 8 experts and `ep=2`, the second rank has `experts == range(4, 8)`.
+    """
+
     layout: Layout
     device: torch.device
     tp_rank: int
@@ -29,16 +34,17 @@ class Ranks:
     last_stage: bool
 
     def split(self, size: int) -> slice:
-        """This rank's share of a dimension that tensor parallelism splits."""
+        """Returns this rank's share of a dimension that tensor parallelism splits."""
         share = -(-size // self.layout.tp)
         return slice(self.tp_rank * share, min((self.tp_rank + 1) * share, size))
 
     def owns(self, per_expert: bool) -> bool:
-        """Whether this is the one rank, of those that hold a tensor, that counts and sends it."""
+        """Returns whether this is the one rank, of those that hold a tensor, that counts and sends it."""
         return self.expert_replica == 0 if per_expert else self.tp_rank == self.dp_rank == 0
 
 
 def join(layout: Layout, rank: int, rendezvous: str, device: torch.device) -> None:
+    """Joins the process group of all trainer ranks, which meet at the URL `rendezvous`."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
         kernels.avoid_recompiling()
@@ -48,7 +54,7 @@ def join(layout: Layout, rank: int, rendezvous: str, device: torch.device) -> No
 
 
 def divide(architecture: Architecture, layout: Layout, device: torch.device) -> Ranks:
-    """Sets up Megatron's groups within the current process group."""
+    """Sets up Megatron's groups within the current process group, and returns this process's place in them."""
     if device.type != "cuda":
         cpu_megatron.install(device)
     parallel_state.destroy_model_parallel()

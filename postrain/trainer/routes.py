@@ -1,19 +1,24 @@
 """Makes each router use the experts that the sampler chose, and counts the tokens that each expert gets."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from postrain.compat.megatron import override_expert_choice
 from postrain.models.architecture import Architecture
 from postrain.trainer.lora import Lora
 from postrain.trainer.packing import Pack
 
 
 class Routes:
-    """The counts for one rank. Only passes with a gradient count, so recomputation counts each token once."""
+    """Routing replay for one rank's part of the model, into whose routers it hooks itself.
+
+    Rounding can make the trainer's router prefer other experts than the sampler's did. The trainer would then compute
+    the logprobs of another policy than the one that sampled. Only passes with a gradient add to `counts`, which is
+    `[layers, experts + 1]`, so recomputation counts each token once.
+    """
 
     def __init__(self, model: Any, architecture: Architecture, lora: Lora) -> None:
         self.lora = lora
@@ -24,11 +29,12 @@ class Routes:
         self._experts = experts
         for number, layer in zip(ranks.layers, model.decoder.layers, strict=True):
             if number in experts.layers:
-                layer.mlp.router.router_replay = router = _Router(self, number)
-                layer.register_forward_pre_hook(router.meet_pack, with_kwargs=True)
+                layer_routes = _LayerRoutes(self, number)
+                override_expert_choice(layer.mlp.router, layer_routes.choose_experts)
+                layer.register_forward_pre_hook(layer_routes.remember_pack, with_kwargs=True)
 
     def take_metrics(self, replayed: bool) -> dict[str, float]:
-        """Over all ranks, since the last call."""
+        """Returns the experts' load over all ranks since the last call. Every rank must call it."""
         dist.all_reduce(self.counts)
         counts = self.counts[sorted(self._experts.layers)].double().cpu()
         self.counts.zero_()
@@ -40,8 +46,8 @@ class Routes:
         return {name: value.item() for name, value in metrics.items()}
 
 
-class _Router:
-    """Stands in for Megatron's `RouterReplay`, whose queue of indices assumes one order of passes."""
+class _LayerRoutes:
+    """Chooses and counts the experts of one layer."""
 
     pack: Pack
 
@@ -49,17 +55,17 @@ class _Router:
         self.routes = routes
         self.layer = layer
 
-    def meet_pack(self, _layer: Any, _args: Any, kwargs: dict[str, Any]) -> None:
+    def remember_pack(self, _layer: Any, _args: Any, kwargs: dict[str, Any]) -> None:
+        """Notes which pack is passing. As a hook before the layer, it also runs when the layer is recomputed."""
         self.pack = kwargs["packed_seq_params"].pack
 
-    def get_replay_topk(
-        self, scores: Tensor, top_k: int, groups: Any, top_groups: Any, choose: Callable[..., tuple[Tensor, Tensor]]
-    ) -> tuple[Tensor, Tensor]:
+    def choose_experts(self, own: Tensor) -> Tensor:
+        """Returns the sampler's experts if the pack has them, else the router's `own`. Both are `[tokens, top_k]`."""
         pack = self.pack
         lora = self.routes.lora
-        own = chosen = choose(scores, top_k, num_groups=groups, group_topk=top_groups)[1]
-        first = lora.ranks.tp_rank * len(scores)  # sequence parallelism gives each rank a stretch of the pack
-        real = max(0, min(len(scores), pack.real_tokens - first))
+        chosen = own
+        first = lora.ranks.tp_rank * len(own)  # sequence parallelism gives each rank a stretch of the pack
+        real = max(0, min(len(own), pack.real_tokens - first))
         if pack.routes is not None and lora.enabled:  # the KL reference is the base with its own routes
             sampled = pack.routes[first : first + real, self.layer].to(own, non_blocking=True)
             chosen = torch.cat([sampled, own[real:]])
@@ -68,4 +74,4 @@ class _Router:
             used = chosen[:real].flatten()
             counts.index_add_(0, used, torch.ones_like(used))
             counts[-1] += (chosen.sort(1)[0] != own.sort(1)[0]).any(1).sum()
-        return scores.gather(1, chosen), chosen
+        return chosen

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 
-from postrain.cluster import start
+from postrain.cluster import cleanup, network, start
 from postrain.cluster.host import Host
 from postrain.errors import PostrainError
 
@@ -53,7 +53,7 @@ def test_a_long_tmpdir_holds_rays_files_and_its_short_path_goes_with_the_driver(
 
 def test_a_long_tmpdir_without_a_place_for_a_link_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / ("long" * 30)))
-    monkeypatch.setattr(start, "_SHORT_FOLDERS", (str(tmp_path / "missing"),))
+    monkeypatch.setattr(cleanup, "_SHORT_FOLDERS", (str(tmp_path / "missing"),))
     with pytest.raises(PostrainError, match="Set TMPDIR to a path of at most"), start.connected(None, 1):
         pass
 
@@ -61,9 +61,9 @@ def test_a_long_tmpdir_without_a_place_for_a_link_is_refused(tmp_path, monkeypat
 def test_a_node_binds_gloo_and_vllm_to_its_address_unless_the_user_has_chosen(monkeypatch):
     for name in ("GLOO_SOCKET_IFNAME", "VLLM_HOST_IP"):
         monkeypatch.delenv(name, raising=False)
-    assert start.node_environment("127.0.0.1") == {"GLOO_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": "127.0.0.1"}
+    assert network.node_environment("127.0.0.1") == {"GLOO_SOCKET_IFNAME": "lo", "VLLM_HOST_IP": "127.0.0.1"}
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "ib0")
-    assert start.node_environment("127.0.0.1")["GLOO_SOCKET_IFNAME"] == "ib0"
+    assert network.node_environment("127.0.0.1")["GLOO_SOCKET_IFNAME"] == "ib0"
 
 
 def test_nothing_can_take_the_port_of_a_rendezvous_before_its_first_rank_arrives(monkeypatch):

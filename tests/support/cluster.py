@@ -9,7 +9,7 @@ import subprocess
 import sys
 from contextlib import ExitStack, contextmanager, suppress
 
-from postrain.cluster.start import LOOPBACK
+from postrain.cluster.network import LOOPBACK
 
 
 def unused_port():

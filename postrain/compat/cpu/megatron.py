@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class _Stream:
-    """On a CPU all work is already in order, so there is nothing to wait for."""
+    """Stands in for a CUDA stream. On a CPU all work is already in order, so there is nothing to wait for."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
@@ -44,7 +44,10 @@ def _rotary_table(self: Any, length: int, offset: int, packed: bool, cp_group: A
 
 
 def install(device: torch.device) -> None:
-    """`device` is the CPU, or the meta device for building a model without its memory."""
+    """Patches this process for good, so that what Megatron asks of the current CUDA device goes to `device`.
+
+    That is the CPU, or the meta device for building a model without its memory.
+    """
     from megatron.core.models.common.embeddings import RotaryEmbedding
     from megatron.core.pipeline_parallel import schedules
     from megatron.core.transformer.moe import token_dispatcher
@@ -61,5 +64,5 @@ def install(device: torch.device) -> None:
         vars(module)["get_rng_state"] = lambda *args, **kwargs: torch.get_rng_state()
     torch._dynamo.config.disable = True  # Megatron's fused helpers would need a C++ compiler
     schedules.torch = _TorchWithoutCuda()
-    token_dispatcher.maybe_move_tensor_to_cpu = _already_on_host
+    token_dispatcher.maybe_move_tensor_to_cpu = _already_on_host  # the original converts only tensors from a GPU
     RotaryEmbedding._get_cached_emb = _rotary_table  # the original's cache key names a CUDA device

@@ -11,7 +11,7 @@ from vllm.v1.kv_cache_interface import KVCacheLayout
 
 
 @dataclass(frozen=True)
-class Batch:
+class RequestBatch:
     """The requests that have equally many new tokens, and so are one attention call."""
 
     tokens: Tensor  # [requests, new tokens]: rows of the step's flat tensors
@@ -21,8 +21,10 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Metadata:
-    batches: list[Batch]
+class TorchAttentionMetadata:
+    """What every attention layer needs to know of one step."""
+
+    batches: list[RequestBatch]
     slot_mapping: Tensor
     num_actual_tokens: int
     # Latent attention reads these. Reporting every token as a decode selects its absorbed form throughout.
@@ -31,11 +33,15 @@ class Metadata:
     num_prefills: int = 0
 
 
-class Builder(AttentionMetadataBuilder):
+class TorchAttentionMetadataBuilder(AttentionMetadataBuilder):
+    """Divides a step's requests into batches, and finds their keys in the cache, once for all layers."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)  # abstract in the base class
 
-    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Metadata:
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
+    ) -> TorchAttentionMetadata:
         step = common_attn_metadata
         block_size = self.kv_cache_spec.block_size
         bounds = step.query_start_loc[: step.num_reqs + 1].long()
@@ -49,18 +55,20 @@ class Builder(AttentionMetadataBuilder):
             # Shorter requests repeat their last key: a masked NaN from unwritten memory would still spread.
             written = keys.minimum(lengths - 1)
             batches.append(
-                Batch(
+                RequestBatch(
                     tokens=bounds[requests, None] + new,
                     blocks=step.block_table_tensor[requests[:, None], written // block_size].long(),
                     slots=written % block_size,
                     visible=keys <= (lengths - count + new)[..., None],
                 )
             )
-        return Metadata(batches, step.slot_mapping, step.num_actual_tokens, step.num_reqs, step.num_actual_tokens)
+        return TorchAttentionMetadata(
+            batches, step.slot_mapping, step.num_actual_tokens, step.num_reqs, step.num_actual_tokens
+        )
 
 
-class Impl(AttentionImpl):
-    """The cache is `[blocks, key-value heads, slots, key and value]`."""
+class TorchAttentionImpl(AttentionImpl):
+    """Runs PyTorch's attention on each batch. The cache is `[blocks, key-value heads, slots, key and value]`."""
 
     def __init__(self, num_heads: int, head_size: int, scale: float, num_kv_heads: int, *_: Any, **__: Any) -> None:
         self.num_heads = num_heads
@@ -82,7 +90,7 @@ class Impl(AttentionImpl):
         key: Tensor,
         value: Tensor,
         cache: Tensor,
-        metadata: Metadata | None,
+        metadata: TorchAttentionMetadata | None,
         output: Tensor,
         **_: Any,
     ) -> Tensor:
@@ -99,7 +107,9 @@ class Impl(AttentionImpl):
         return output
 
 
-class Backend(AttentionBackend):
+class TorchAttentionBackend(AttentionBackend):
+    """Tells vLLM which classes compute attention, and how they want the cache laid out."""
+
     forward_includes_kv_cache_update = False
     supported_dtypes = (torch.bfloat16, torch.float32)
 
@@ -109,11 +119,11 @@ class Backend(AttentionBackend):
 
     @staticmethod
     def get_impl_cls() -> type:
-        return Impl
+        return TorchAttentionImpl
 
     @staticmethod
     def get_builder_cls() -> type:
-        return Builder
+        return TorchAttentionMetadataBuilder
 
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[Any]:

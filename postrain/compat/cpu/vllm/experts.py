@@ -15,13 +15,15 @@ from postrain.nvfp4.groups import Groups
 from postrain.nvfp4.ops import grouped_linear, grouped_lora
 
 
-class Experts(LoRAExpertsMixin, CPUUnquantizedExperts):
+class GroupedExperts(LoRAExpertsMixin, CPUUnquantizedExperts):
+    """Sorts the tokens by expert, and runs each expert's SwiGLU and its LoRA on its group, in NVFP4 or 16 bits."""
+
     @staticmethod
     def is_supported_config(*_: Any) -> tuple[bool, None]:
         return True, None  # postrain.models admits plain SwiGLU experts only
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        """The checkpoint's bytes are used as they are."""
+        """Leaves the checkpoint's bytes as they are."""
 
     def apply(
         self,
@@ -35,6 +37,11 @@ class Experts(LoRAExpertsMixin, CPUUnquantizedExperts):
         expert_map: Tensor | None,
         **_: Any,
     ) -> None:
+        """Writes the weighted sum of this rank's experts to `output`, which like `hidden_states` is `[tokens, hidden]`.
+
+        `w1` stacks each expert's gate and up projections, and `w2` its down projection. `topk_weights` and `topk_ids`
+        are `[tokens, top_k]`. `expert_map` turns a global number into a local one, or into -1.
+        """
         gate_up: Weight = w1
         down: Weight = w2
         if w1.dtype == torch.uint8:
@@ -63,6 +70,7 @@ class Experts(LoRAExpertsMixin, CPUUnquantizedExperts):
 
 
 def install() -> None:
-    unquantized.backend_to_kernel_cls = lambda _backend: [Experts]
+    """Makes vLLM choose this class. It looks one up in a fixed table, whose CPU entries need its C++ kernels."""
+    unquantized.backend_to_kernel_cls = lambda _backend: [GroupedExperts]
     # Emulation is the one NVFP4 backend for which vLLM leaves the checkpoint's layout alone.
-    nvfp4.backend_to_kernel_cls = lambda backend: [Experts] if backend is nvfp4.NvFp4MoeBackend.EMULATION else []
+    nvfp4.backend_to_kernel_cls = lambda backend: [GroupedExperts] if backend is nvfp4.NvFp4MoeBackend.EMULATION else []

@@ -18,8 +18,8 @@ from postrain.nvfp4.groups import one_group
 from postrain.nvfp4.ops import grouped_lora, linear
 
 
-class Punica(PunicaWrapperCPU):
-    """Multiplies once per adapter. The base class gathers a copy of the adapter for every token."""
+class GroupedPunicaWrapper(PunicaWrapperCPU):
+    """Applies LoRA with one product per adapter. The base class gathers a copy of the adapter for every token."""
 
     in_use: Sequence[tuple[int, Tensor | None]] = ()  # each slot, with a mask of its tokens unless it has them all
 
@@ -44,9 +44,11 @@ def _affine(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     return linear(x, weight) if bias is None else linear(x, weight) + bias
 
 
-class PackedLinear(EmulationNvFp4LinearKernel):
+class PackedLinearKernel(EmulationNvFp4LinearKernel):
+    """Multiplies from an NVFP4 weight's packed bytes, and leaves the activations unquantized, as the trainer does."""
+
     def process_weights_after_loading(self, layer: Any) -> None:
-        """The checkpoint's bytes are used as they are."""
+        """Leaves the checkpoint's bytes as they are."""
 
     def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return _affine(x, Packed(layer.weight, layer.weight_scale, layer.weight_global_scale), bias)
@@ -61,12 +63,13 @@ def _router_logits(gate: Any, x: Tensor) -> Any:
 
 
 def _vocabulary_logits(_processor: Any, head: Any, hidden: Tensor, _bias: None) -> Tensor:
-    """vLLM's own way to float32 logits would convert the whole matrix at every step."""
+    """Returns float32 logits. vLLM's own way to them would convert the whole matrix at every step."""
     return linear(hidden, head.weight, torch.float32)
 
 
 def install() -> None:
-    modelopt.init_nvfp4_linear_kernel = lambda **_: PackedLinear(NvFp4LinearLayerConfig())
+    """Sends every dense product through the trainer's `linear`, so that both engines round alike."""
+    modelopt.init_nvfp4_linear_kernel = lambda **_: PackedLinearKernel(NvFp4LinearLayerConfig())
     utils.dispatch_cpu_unquantized_gemm = _use_plain_weight
     GateLinear.forward = _router_logits
     LogitsProcessor._apply_head = _vocabulary_logits

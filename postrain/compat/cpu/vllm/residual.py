@@ -7,15 +7,17 @@ from torch import Tensor
 from vllm.model_executor.layers.layernorm import RMSNorm
 
 
-def _norm(norm: Any, x: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
+def _rms_norm(norm: Any, x: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
     total = x.float() if residual is None else x.float() + residual
     out = F.rms_norm(total, total.shape[-1:], norm.weight.float(), norm.variance_epsilon).to(norm.weight.dtype)
     return out if residual is None else (out, total)
 
 
-def widen(model: Any) -> None:
+def upcast_embeddings(model: Any) -> None:
+    """Makes the embedding return float32, as its output is the first layer's residual."""
     model.model.embed_tokens.register_forward_hook(lambda _module, _inputs, out: out.float())
 
 
 def install() -> None:
-    RMSNorm.forward_native = _norm
+    """Replaces vLLM's RMS norm, which also adds the residual, and rounds that sum to the model's type."""
+    RMSNorm.forward_native = _rms_norm

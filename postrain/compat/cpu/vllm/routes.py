@@ -7,7 +7,9 @@ from vllm.distributed.aux_output_connector.worker import get_aux_output_connecto
 from vllm.v1.worker.cpu import standalone_model_runner
 
 
-class Runner(standalone_model_runner.StandaloneCPUModelRunner):
+class RouteRecordingRunner(standalone_model_runner.StandaloneCPUModelRunner):
+    """The CPU runner, with the calls to the connector that the GPU runner makes at the same points."""
+
     connector: Any = None
 
     def initialize_kv_cache(self, kv_cache_config: Any, *args: Any, **kwargs: Any) -> None:
@@ -35,4 +37,5 @@ class Runner(standalone_model_runner.StandaloneCPUModelRunner):
 
 
 def install() -> None:
-    standalone_model_runner.StandaloneCPUModelRunner = Runner
+    """Makes vLLM's CPU worker build this runner. No setting names the runner's class."""
+    standalone_model_runner.StandaloneCPUModelRunner = RouteRecordingRunner

@@ -100,5 +100,6 @@ def gumbel_sample_cpu(
 
 
 def install() -> None:
+    """Puts each function named `*_cpu` where vLLM looks for the C++ operation of that name, which the wheel lacks."""
     operations = {name: function for name, function in globals().items() if name.endswith("_cpu")}
     vars(torch.ops._C).update(operations, init_cpu_memory_env=lambda _numa_nodes: None)

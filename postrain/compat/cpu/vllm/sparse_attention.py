@@ -12,8 +12,8 @@ from vllm.v1.attention.backends.mla.cpu_mla import CPUMLAImpl
 from postrain.compat.cpu.vllm import attention
 
 
-class Impl(MLAAttentionImpl):
-    """The cache is `[blocks, slots, latent and rotary part]`."""
+class TorchMLAImpl(MLAAttentionImpl):
+    """Computes latent attention in its absorbed form. The cache is `[blocks, slots, latent and rotary part]`."""
 
     is_sparse = True  # also without an indexer: vLLM then wants no second kernel for prefill
     supports_dense_mha_prefill = False
@@ -25,10 +25,10 @@ class Impl(MLAAttentionImpl):
         self.picked = topk_indices_buffer
 
     def record_logical_topk_ready(self) -> None:
-        """There is no second stream to tell."""
+        """Does nothing: there is no second stream to tell."""
 
     def forward_mqa(
-        self, query: Tensor | tuple[Tensor, ...], cache: Tensor, metadata: attention.Metadata, layer: Any
+        self, query: Tensor | tuple[Tensor, ...], cache: Tensor, metadata: attention.TorchAttentionMetadata, layer: Any
     ) -> tuple[Tensor, None]:
         query = query if isinstance(query, Tensor) else torch.cat(query, -1)
         output = query.new_empty(*query.shape[:2], self.latent_width)
@@ -45,10 +45,12 @@ class Impl(MLAAttentionImpl):
         return output, None
 
 
-class Backend(attention.Backend):
+class TorchMLABackend(attention.TorchAttentionBackend):
+    """Tells vLLM to compute latent attention (MLA) with `TorchMLAImpl`."""
+
     @staticmethod
     def get_impl_cls() -> type:
-        return Impl
+        return TorchMLAImpl
 
     @classmethod
     def is_mla(cls) -> bool:
@@ -60,11 +62,13 @@ class Backend(attention.Backend):
 
 
 class IndexerCache(deepseek_v2.DeepseekV32IndexerCache):
+    """Holds the indexer's keys in the model's type. The base class holds them as FP8 bytes."""
+
     def __init__(self, *, dtype: torch.dtype, **kwargs: Any) -> None:
         super().__init__(dtype=torch.get_default_dtype(), **kwargs)
 
     def get_attn_backend(self) -> type:
-        return Backend
+        return TorchMLABackend
 
 
 class Indexer(nn.Module):
@@ -99,6 +103,7 @@ def _leave_unquantized(x: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
 
 
 def install() -> None:
+    """Replaces the parts of the indexer that need FP8 kernels for CUDA, in the module that defines the model."""
     deepseek_v2.DeepseekV32IndexerCache = IndexerCache
     deepseek_v2.SparseAttnIndexer = Indexer
     deepseek_v2.per_token_group_quant_fp8 = _leave_unquantized

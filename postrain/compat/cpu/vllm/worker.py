@@ -8,7 +8,7 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 from postrain.compat.cpu.vllm import experts, linear, residual, routes, runner_ops, sparse_attention
 
 
-class Worker(CPUWorker):
+class TorchCpuWorker(CPUWorker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         for module in (runner_ops, linear, experts, sparse_attention, residual, routes):
             module.install()
@@ -21,7 +21,7 @@ class Worker(CPUWorker):
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
-        residual.widen(self.model_runner.get_model())
+        residual.upcast_embeddings(self.model_runner.get_model())
 
     def discard(self, tags: tuple[str, ...]) -> None:
         """Keeps the cache, which vLLM's own worker refuses to discard. The engine around it sleeps as on a GPU."""
