@@ -12,7 +12,7 @@ from torch import Tensor
 from postrain.adapter.options import MERGE_ADVICE, SELECTING_OPTIONS, TENSOR_OPTIONS, PeftOptions
 from postrain.adapter.spec import MOST_RANK, AdapterSpec, Factor
 from postrain.errors import PostrainError, some_of
-from postrain.models.architecture import Projection
+from postrain.models.projection import Projection
 from postrain.support.files import staged, write_json
 from postrain.support.tensor_files import FLOATS, open_safetensors, write_tensors
 

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from postrain.config import LoraConfig
 from postrain.errors import PostrainError, some_of, suggest
-from postrain.models.architecture import Architecture, Projection
+from postrain.models.architecture import Architecture
+from postrain.models.projection import Projection
 from postrain.samples import derive_seed
 
 ATTENTION = "attention"

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from postrain.export.stored import StoredAdapter
-from postrain.models.architecture import Projection
+from postrain.models.projection import Projection
 from postrain.models.weights import BaseWeights
 from postrain.nvfp4.codec import Packed, Weight, global_scale_for, quantize
 from postrain.nvfp4.ops import dequantize

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from postrain.adapter.spec import AdapterSpec
-from postrain.models.architecture import Projection
+from postrain.models.projection import Projection
 from postrain.store.checkpoints import shard_offsets
 from postrain.support.tensor_files import open_safetensors
 

@@ -8,7 +8,8 @@ from functools import cached_property
 
 from postrain.adapter.spec import AdapterSpec
 from postrain.config import Config
-from postrain.models.architecture import Architecture, GroupedQueryAttention, Projection, SparseLatentAttention
+from postrain.models.architecture import Architecture
+from postrain.models.projection import Projection
 from postrain.nvfp4.codec import BLOCK, CPU_TILE_VALUES, GPU_BUFFER_VALUES
 
 PACKED = "packed base"
@@ -24,8 +25,6 @@ TRANSFER = "transfer"
 RUNTIME = "runtime"
 WORKSPACE = "workspace"
 
-_WHOLE_ON_EVERY_RANK = ("q_a_proj", "kv_a_proj_with_mqa", "wq_b", "wk")
-_SPLIT_BY_INPUT = ("o_proj", "down_proj")
 _VLLM_VOCABULARY_MULTIPLE = 64
 
 
@@ -57,7 +56,7 @@ class Model:
         for layer in layers:
             plain += sum(map(math.prod, architecture.layer_plain_tensors(layer).values()))
             for projection in architecture.layer_projections(layer):
-                ways = expert_ways if projection.experts else self._tensor_ways(projection, tp)
+                ways = expert_ways if projection.experts else projection.shards(tp)
                 values = (projection.experts or 1) * projection.out_features * projection.in_features // ways
                 if self.packed(projection):
                     sizes[PACKED] += values // 2 + values // BLOCK
@@ -65,12 +64,6 @@ class Model:
                     plain += values
         sizes[UNQUANTIZED] = plain * self.value_bytes
         return sizes
-
-    def _tensor_ways(self, projection: Projection, tp: int) -> int:
-        attention = self.architecture.attention
-        if isinstance(attention, GroupedQueryAttention) and projection.leaf in ("k_proj", "v_proj"):
-            return min(tp, attention.kv_heads)
-        return 1 if projection.leaf in _WHOLE_ON_EVERY_RANK else tp
 
     def adapter_values(self, layers: range | None = None, expert_ways: int = 1) -> int:
         factors = self.spec.factors_of(layers or self.spec.layers).values()
@@ -94,7 +87,7 @@ class Model:
         sizes = self.base(range(architecture.layers), tp, tp, rows * (1 if architecture.tied_embeddings else 2))
         for projection in architecture.projections():
             # vLLM folds it into attention, for which a GPU lays it out anew and a CPU only decodes it.
-            if projection.leaf == "kv_b_proj" and (self.gpu or self.packed(projection)):
+            if projection.absorbed and (self.gpu or self.packed(projection)):
                 sizes[UNQUANTIZED] += projection.out_features * projection.in_features // tp * self.value_bytes
         sizes[ADAPTER] = sum(map(self._adapter_slot, architecture.projections())) * self.value_bytes
         return sizes
@@ -104,26 +97,18 @@ class Model:
         rollout = self.config.rollout
         outer = projection.in_features
         inner = projection.out_features
-        if projection.leaf in _SPLIT_BY_INPUT:
+        if projection.split == "columns":
             outer, inner = inner, outer
         if not projection.experts:
-            return self.spec.served_rank * (outer + inner // self._tensor_ways(projection, rollout.tp))
+            return self.spec.served_rank * (outer + inner // projection.shards(rollout.tp))
         local = projection.experts // (rollout.tp if rollout.expert_parallel else 1)
         outers = 1 if self.spec.shared_outer else local
         return self.spec.served_rank * (outers * outer + projection.experts * inner // rollout.tp)
 
     def cache_bytes_per_token(self) -> int:
         architecture = self.architecture
-        attention = self.architecture.attention
-        if isinstance(attention, GroupedQueryAttention):
-            heads = max(1, attention.kv_heads // self.config.rollout.tp)
-            return architecture.layers * 2 * heads * attention.head_dim * self.value_bytes
-        latent = (attention.kv_rank + attention.rope_dim) * self.value_bytes  # every rank keeps all of them
-        if not isinstance(attention, SparseLatentAttention):
-            return architecture.layers * latent
-        # The indexer's keys are FP8 on a GPU, with a float32 scale per 128.
-        index_key = (attention.index_dim + attention.index_dim // 128 * 4) * (1 if self.gpu else self.value_bytes)
-        return architecture.layers * latent + sum(attention.has_indexer) * index_key
+        tp = self.config.rollout.tp
+        return architecture.attention.cache_bytes_per_token(architecture.layers, tp, self.value_bytes, self.gpu)
 
     def decode_buffer(self) -> int:
         if self.gpu:

@@ -1,25 +1,21 @@
-"""The supported model families, and their checkpoints."""
+"""Describes models without an engine, and reads and writes their checkpoints.
+
+`read_architecture` turns a folder's config.json into an `Architecture`, through one of the `families`. Each kind of
+attention is a class in `attention`. `weights.BaseWeights` reads the tensors.
+"""
 
 import math
 from pathlib import Path
 from typing import Any
 
 from postrain.errors import PostrainError
-from postrain.models import deepseek_v3, glm4_moe, glm_moe_dsa, granite_moe, qwen3_moe
 from postrain.models.architecture import Architecture, constants
+from postrain.models.families import FAMILIES
 from postrain.support.files import read_json
-
-FAMILIES = {
-    "deepseek_v3": deepseek_v3,
-    "glm4_moe": glm4_moe,
-    "glm_moe_dsa": glm_moe_dsa,
-    "granitemoe": granite_moe,
-    "qwen3_moe": qwen3_moe,
-}
 
 
 def read_config(folder: Path) -> Any:
-    """transformers' config object, which fills in defaults and older spellings."""
+    """Returns transformers' config object, which fills in defaults and older spellings."""
     from transformers import CONFIG_MAPPING
 
     path = folder / "config.json"
@@ -35,11 +31,11 @@ def read_config(folder: Path) -> Any:
 
 
 def read_architecture(folder: Path, layers: int | None = None) -> Architecture:
-    """With `layers`, of a model that ends after so many."""
+    """Describes the model in `folder` from its config.json. With `layers`, the model ends after so many."""
     config = read_config(folder)
     invalid = f"{folder / 'config.json'} is not a valid {config.model_type} config"
     try:
-        architecture = FAMILIES[config.model_type].describe(config)
+        architecture = FAMILIES[config.model_type](config)
     except (TypeError, ZeroDivisionError) as error:
         raise PostrainError(f"{invalid}: a number in it is null or 0 ({error}).") from None
     for name, value in constants(architecture).items():

@@ -6,13 +6,17 @@ from itertools import pairwise, product
 
 from postrain.config import Config, RolloutConfig, TrainerConfig
 from postrain.errors import PostrainError
-from postrain.models.architecture import Architecture, GroupedQueryAttention, SparseLatentAttention
+from postrain.models.architecture import Architecture
 from postrain.nvfp4.codec import BLOCK
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Within a pipeline stage, attention is split `tp` ways and the experts `ep` ways, over the same workers."""
+    """How the trainer's workers share a model.
+
+    The layers are divided into `pp` pipeline stages. Within a stage, attention is split `tp` ways and the experts `ep`
+    ways, over the same workers.
+    """
 
     workers: int
     tp: int
@@ -28,14 +32,11 @@ class Layout:
 
 
 def _stage_starts(architecture: Architecture) -> list[int]:
-    """A layer that borrows its indexer's choice must be on the same stage as the layer it borrows from."""
-    attention = architecture.attention
-    shares = isinstance(attention, SparseLatentAttention)
-    return [i for i in range(architecture.layers) if not shares or attention.has_indexer[i]]  # type: ignore[union-attr]
+    return [layer for layer in range(architecture.layers) if architecture.attention.can_start_stage(layer)]
 
 
 def pipeline_stages(architecture: Architecture, pp: int) -> list[range]:
-    """The layers of each stage, as even as the model allows."""
+    """Returns the layers of each stage, divided as evenly as the model allows."""
     allowed = _stage_starts(architecture)
     starts = [0]
     for stage in range(1, pp):
@@ -46,20 +47,20 @@ def pipeline_stages(architecture: Architecture, pp: int) -> list[range]:
 
 
 def tensor_parallel_fault(architecture: Architecture, tp: int) -> str | None:
+    """Says why neither engine can split the model `tp` ways, or returns None."""
     attention = architecture.attention
     experts = architecture.experts
     if attention.heads % tp:
         return f"{tp} does not divide the {attention.heads} attention heads"
-    head_dim = attention.head_dim if isinstance(attention, GroupedQueryAttention) else attention.v_dim
     dense = architecture.dense_width if len(experts.layers) < architecture.layers else 0
-    for width in (attention.heads * head_dim, dense, experts.shared_width):
+    for width in (attention.output_width, dense, experts.shared_width):
         if tp > 1 and width % (tp * BLOCK):
             return f"a width of {width} does not split {tp} ways into whole blocks of {BLOCK}"
     return None
 
 
 def layout_fault(architecture: Architecture, layout: Layout) -> str | None:
-    attention = architecture.attention
+    """Says why the trainer cannot use this layout, or returns None."""
     for key, size in (("tp", layout.tp), ("ep", layout.ep)):
         if layout.workers % (size * layout.pp):
             return f"trainer.workers must be a multiple of trainer.{key} x trainer.pp = {size * layout.pp}"
@@ -67,13 +68,11 @@ def layout_fault(architecture: Architecture, layout: Layout) -> str | None:
         return f"trainer.ep must divide the {architecture.experts.count} experts"
     if layout.pp > (starts := len(_stage_starts(architecture))):
         return f"only {starts} of the model's layers can start a pipeline stage"
-    if isinstance(attention, GroupedQueryAttention) and attention.kv_heads % layout.tp:
-        return f"trainer.tp must divide the {attention.kv_heads} key-value heads"
-    return tensor_parallel_fault(architecture, layout.tp)
+    return architecture.attention.trainer_tp_fault(layout.tp) or tensor_parallel_fault(architecture, layout.tp)
 
 
 def nearest_layouts(architecture: Architecture, wanted: Layout) -> list[Layout]:
-    """The three valid layouts that differ least from `wanted`."""
+    """Returns the three valid layouts that differ least from `wanted`."""
 
     def distance(layout: Layout) -> float:
         pairs = zip(vars(layout).values(), vars(wanted).values(), strict=True)
@@ -93,11 +92,11 @@ def nearest_layouts(architecture: Architecture, wanted: Layout) -> list[Layout]:
 
 
 def rollout_fault(architecture: Architecture, rollout: RolloutConfig) -> str | None:
-    attention = architecture.attention
+    """Says why the sampler cannot use its layout, or returns None."""
     experts = architecture.experts
     tp = rollout.tp
-    if isinstance(attention, GroupedQueryAttention) and max(attention.kv_heads, tp) % min(attention.kv_heads, tp):
-        return f"{tp} neither divides nor is a multiple of the {attention.kv_heads} key-value heads"
+    if fault := architecture.attention.rollout_tp_fault(tp):
+        return fault
     if rollout.expert_parallel and experts.count % tp:
         return f"{tp} does not divide the {experts.count} experts"
     if not rollout.expert_parallel and experts.width % (tp * BLOCK):
@@ -106,6 +105,7 @@ def rollout_fault(architecture: Architecture, rollout: RolloutConfig) -> str | N
 
 
 def check_layouts(architecture: Architecture, config: Config) -> None:
+    """Refuses a layout that either engine cannot use, and names the nearest ones that work."""
     layout = Layout.of(config.trainer)
     rollout = config.rollout
     if fault := layout_fault(architecture, layout):
@@ -122,5 +122,5 @@ def check_layouts(architecture: Architecture, config: Config) -> None:
 
 
 def rehearsal_layers(architecture: Architecture, pp: int) -> int:
-    """Enough for two layers with experts, and for every pipeline stage."""
+    """Returns how many layers a rehearsal needs: two with experts, and a start for every pipeline stage."""
     return max(sorted(architecture.experts.layers)[:2][-1], _stage_starts(architecture)[:pp][-1]) + 1

@@ -14,16 +14,21 @@ from postrain.support.files import staged
 
 
 def quantize_model(source: Path, destination: Path, scope: str = "experts") -> None:
-    """`scope` is `experts` for the routed experts, or `all` for attention, dense and shared MLPs too."""
+    """Writes an NVFP4 copy of the 16-bit model in `source` to the new folder `destination`.
+
+    `scope` is `experts` for the routed experts, or `all` for attention, dense and shared MLPs too.
+    """
     require_empty(destination)
     base = BaseWeights(source)
     if base.quantized:
         raise PostrainError(f"{source} is already NVFP4. Name the 16-bit model that it was made from.")
-    groups = [
-        group
-        for group in base.architecture.fused_groups()
-        if ".experts." in group[0] or (scope == "all" and ".indexer." not in group[0])
-    ]
+    wanted = {
+        f"{module}.weight"
+        for projection in base.architecture.projections()
+        if projection.quantization == "allowed" and (projection.experts or scope == "all")
+        for module in projection.modules()
+    }
+    groups = [group for group in base.architecture.fused_groups() if group[0] in wanted]
     for name, *_ in groups:
         if base.shapes[name][1] % BLOCK:
             raise PostrainError(f"{name} has {base.shapes[name][1]} inputs; NVFP4 needs a multiple of {BLOCK}.")

@@ -92,8 +92,8 @@ class BaseWeights:
             if self._sources[name].shape != shape:
                 stored = list(self._sources[name].shape)
                 raise PostrainError(f"{self.folder}: {name} has shape {stored}, but config.json implies {list(shape)}.")
-        index_keys = [name for name in self.shapes if name.endswith(".indexer.wk.weight")]  # fused with a plain weight
-        if packed := [name for name in (*self.architecture.plain_tensors(), *index_keys) if self.is_packed(name)]:
+        never_quantized = [p.weight_name() for p in self.architecture.projections() if p.quantization == "refused"]
+        if packed := [name for name in (*self.architecture.plain_tensors(), *never_quantized) if self.is_packed(name)]:
             raise PostrainError(f"{self.folder}: {some_of(packed)} must not be quantized. {_REQUANTIZE}")
         # vLLM keeps the members of a fused group, and all routed experts of a layer, in one kind of storage.
         together: dict[str, set[bool]] = {}

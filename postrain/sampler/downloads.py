@@ -6,10 +6,9 @@ from pathlib import Path
 import requests
 
 from postrain.errors import PostrainError
-from postrain.models.architecture import Architecture, GroupedQueryAttention
+from postrain.models.architecture import Architecture
 
 _BLACKWELL = 10
-_LATENT_SIZES = (512, 64)  # the only latent and rotary widths that FlashInfer has kernels for
 _TIMEOUT_SECONDS = 5
 _ADVICE = "Run `python -m flashinfer download-kernels` in this environment, on a machine that is online."
 
@@ -47,11 +46,7 @@ def _uses_downloaded_kernels(architecture: Architecture) -> bool:
     """Follows vLLM's choice of an attention backend on Blackwell, for a KV cache in bfloat16."""
     from vllm.utils.flashinfer import has_flashinfer_cubin
 
-    attention = architecture.attention
-    if isinstance(attention, GroupedQueryAttention):
-        # Offline, vLLM takes other kernels, unless it sees this package. FlashInfer ignores one of another release.
-        return has_flashinfer_cubin()
-    return (attention.kv_rank, attention.rope_dim) == _LATENT_SIZES
+    return architecture.attention.uses_flashinfer_downloads(has_flashinfer_cubin())
 
 
 def _has_all_kernels(manifest: Path) -> bool:

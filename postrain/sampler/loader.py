@@ -10,7 +10,7 @@ from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
-from postrain.models.architecture import Architecture, LatentAttention
+from postrain.models.architecture import Architecture
 from postrain.models.weights import BaseWeights
 from postrain.nvfp4.modelopt import stored_tensors
 
@@ -50,15 +50,16 @@ def _tensors(base: BaseWeights, experts: range) -> Iterator[tuple[str, Tensor]]:
     """Views of the mapped files: vLLM copies its slice of each."""
     names = list(base.architecture.plain_tensors())
     for projection in base.architecture.projections():
-        names += [f"{projection.module(expert)}.weight" for expert in (experts if projection.experts else [0])]
+        names += [projection.weight_name(expert) for expert in (experts if projection.experts else [0])]
     for name in names:
         yield from stored_tensors(name, base.read(name))
 
 
 def _compute_as_the_trainer(model: Any, architecture: Architecture) -> None:
-    attention = architecture.attention
+    norm_eps = architecture.attention.vllm_norm_eps()
     for name, module in model.named_modules():
         if isinstance(module, GateLinear) and module.out_dtype is None:
             module.set_out_dtype(torch.float32)  # rounded router logits send tokens to other experts
-        if isinstance(attention, LatentAttention) and name.endswith(("q_a_layernorm", "kv_a_layernorm")):
-            module.variance_epsilon = attention.latent_norm_eps
+        for suffix, eps in norm_eps.items():
+            if name.endswith(suffix):
+                module.variance_epsilon = eps

@@ -11,7 +11,7 @@ from vllm.lora.request import LoRARequest
 from postrain.adapter.peft import STACKED_LEAVES
 from postrain.adapter.spec import AdapterSpec
 from postrain.errors import PostrainError, some_of
-from postrain.models.architecture import GATED_MLP
+from postrain.models.projection import GATED_MLP
 
 
 class Overlay:

@@ -1,24 +1,17 @@
-"""Attention and norms for Megatron's layer spec."""
+"""PyTorch's attention kernel and norms, in the form that Megatron's layer spec takes."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from megatron.core.tensor_parallel import ColumnParallelLinear
-from megatron.core.transformer import multi_latent_attention
-from megatron.core.transformer.experimental_attention_variant.absorbed_mla import AbsorbedMLASelfAttention
 from torch import Tensor, nn
 from torch.nn.attention.bias import causal_lower_right
 
-from postrain.compat.megatron import allow_latent_attention_without_transformer_engine
 from postrain.trainer.packing import Segment
 
 _MASKED_PACK_TOKENS = 512  # up to here, one call with a mask is cheaper than a call for each segment
-
-allow_latent_attention_without_transformer_engine()
 
 
 def place_branches(_layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -72,24 +65,3 @@ class Norm:
     def __new__(cls, config: Any, hidden_size: int, eps: float, own_eps: float | None = None) -> Any:
         kind = _RMSNorm if config.normalization == "RMSNorm" else nn.LayerNorm
         return kind(hidden_size, own_eps or eps, dtype=config.params_dtype)
-
-
-class _OwnDownProjections:
-    """Megatron accepts only its own classes for the two down projections, so they are exchanged once it is built."""
-
-    def __init__(self, *, submodules: Any, **megatron: Any) -> None:
-        stand_ins = replace(
-            submodules, linear_q_down_proj=ColumnParallelLinear, linear_kv_down_proj=ColumnParallelLinear
-        )
-        megatron["submodules"] = stand_ins
-        super().__init__(**megatron)
-        self.linear_q_down_proj = submodules.linear_q_down_proj()
-        self.linear_kv_down_proj = submodules.linear_kv_down_proj()
-
-
-class DenseLatent(_OwnDownProjections, multi_latent_attention.MLASelfAttention):
-    pass
-
-
-class SparseLatent(_OwnDownProjections, AbsorbedMLASelfAttention):
-    pass

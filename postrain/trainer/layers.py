@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
-from postrain.models.architecture import Projection
+from postrain.models.projection import Projection, Split
 from postrain.models.weights import BaseWeights
 from postrain.nvfp4.checkpoint import ALL
 from postrain.nvfp4.codec import BLOCK, Packed, Weight
@@ -17,8 +17,6 @@ from postrain.nvfp4.groups import Groups, one_group
 from postrain.nvfp4.ops import dequantize, grouped_linear
 from postrain.trainer.lora import Lora
 from postrain.trainer.ranks import Ranks
-
-Split = Literal["rows", "columns", "none"]
 
 
 @dataclass(frozen=True)
@@ -106,12 +104,12 @@ class Linear(nn.Module):
         *_sizes: int,
         context: Context,
         projections: Sequence[Projection],
-        split: Split = "none",
         interleave: int = 1,
         biased: bool = False,
         **_megatron: Any,
     ) -> None:
         super().__init__()
+        split = projections[0].split
         self.frozen = Frozen(context, projections, split)
         self.split = split if context.ranks.layout.tp > 1 else "none"
         self.interleave = interleave

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from postrain.adapter.spec import AdapterSpec, Factor, Probe, Shard
-from postrain.models.architecture import Projection
+from postrain.models.projection import Projection
 from postrain.nvfp4.checkpoint import ALL
 from postrain.nvfp4.groups import Groups
 from postrain.nvfp4.ops import grouped_lora

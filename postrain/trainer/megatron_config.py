@@ -4,13 +4,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from megatron.core.transformer.experimental_attention_variant.dsa import is_dsa_skip_topk_layer
-from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
 
 from postrain.config import TrainerConfig
-from postrain.errors import PostrainError
-from postrain.models.architecture import Architecture, GroupedQueryAttention, LatentAttention, SparseLatentAttention
+from postrain.models.architecture import Architecture
 from postrain.models.layout import pipeline_stages
+from postrain.trainer.attention_specs import attention_spec
 
 
 def transformer_config(architecture: Architecture, config: TrainerConfig, dtype: torch.dtype, gpu: bool) -> Any:
@@ -38,16 +36,7 @@ def transformer_config(architecture: Architecture, config: TrainerConfig, dtype:
     }
     if config.recompute:
         settings |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
-    attention = architecture.attention
-    if isinstance(attention, GroupedQueryAttention):
-        return TransformerConfig(
-            **settings,
-            num_query_groups=attention.kv_heads,
-            kv_channels=attention.head_dim,
-            qk_layernorm=attention.qk_norm,
-            softmax_scale=attention.softmax_scale,
-        )
-    return MLATransformerConfig(**settings, **_latent_attention(attention), rotary_base=architecture.rope_theta)
+    return attention_spec(architecture.attention).transformer_config(settings, architecture.rope_theta)
 
 
 def _routing(architecture: Architecture) -> dict[str, Any]:
@@ -88,56 +77,3 @@ def _parallelism(architecture: Architecture, config: TrainerConfig, dtype: torch
         stages[-1].append("loss")
         settings["pipeline_model_parallel_layout"] = stages
     return settings
-
-
-def _latent_attention(attention: LatentAttention) -> dict[str, Any]:
-    settings = {
-        "multi_latent_attention": True,
-        "qk_layernorm": True,
-        "q_lora_rank": attention.q_rank,
-        "kv_lora_rank": attention.kv_rank,
-        "qk_head_dim": attention.nope_dim,
-        "qk_pos_emb_head_dim": attention.rope_dim,
-        "v_head_dim": attention.v_dim,
-        "rope_type": "rope",
-        "rotary_scaling_factor": 1.0,
-        "mscale": 1.0,
-        "mscale_all_dim": 1.0,
-    }
-    if yarn := attention.yarn:
-        settings |= {
-            "rope_type": "yarn",
-            "rotary_scaling_factor": yarn.factor,
-            "original_max_position_embeddings": yarn.original_positions,
-            **{name: getattr(yarn, name) for name in ("beta_fast", "beta_slow", "mscale", "mscale_all_dim")},
-        }
-    return settings | _indexer(attention) if isinstance(attention, SparseLatentAttention) else settings
-
-
-def _indexer(attention: SparseLatentAttention) -> dict[str, Any]:
-    period, offset = _index_sharing(attention.has_indexer)
-    return {
-        "experimental_attention_variant": "dsa",
-        "dsa_kernel_backend": "none",
-        "dsa_indexer_n_heads": attention.index_heads,
-        "dsa_indexer_head_dim": attention.index_dim,
-        "dsa_indexer_topk": attention.index_topk,
-        "dsa_indexer_topk_freq": period,
-        "dsa_indexer_skip_topk_offset": offset,
-        "dsa_indexer_rope_interleaved": True,
-        "dsa_indexer_rotate_activation": False,
-        "dsa_indexer_k_norm_epsilon": 1e-6,
-        "dsa_indexer_loss_coeff": 0.0,
-        "dsa_indexer_weights_proj_output_dtype": "fp32",
-        "dsa_indexer_weights_proj_use_quantization": False,
-    }
-
-
-def _index_sharing(has_indexer: tuple[bool, ...]) -> tuple[int, int]:
-    """Megatron describes the layers with an indexer by a period and an offset; the config lists them."""
-    numbers = range(1, len(has_indexer) + 1)
-    for period in numbers:
-        for offset in numbers:
-            if has_indexer == tuple(not is_dsa_skip_topk_layer(number, offset, period) for number in numbers):
-                return period, offset
-    raise PostrainError("config.json: indexer_types must be some full layers and then a repeating pattern.")

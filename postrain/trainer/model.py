@@ -17,29 +17,22 @@ from postrain.nvfp4.checkpoint import ALL
 from postrain.nvfp4.codec import Weight
 from postrain.trainer import kernels
 from postrain.trainer.attention import place_branches
+from postrain.trainer.attention_specs import attention_spec
 from postrain.trainer.layer_spec import layer_spec
 from postrain.trainer.layers import Context, Frozen
 from postrain.trainer.megatron_config import transformer_config
 from postrain.trainer.ranks import Ranks
 
-# Where a layer keeps each weight that is not a projection, by the end of its Hugging Face name.
+# Where a layer keeps each plain tensor outside attention, by the end of its Hugging Face name.
 _IN_LAYER = {
     ".input_layernorm.weight": "input_layernorm.weight",
     ".post_attention_layernorm.weight": "pre_mlp_layernorm.weight",
-    ".self_attn.q_norm.weight": "self_attention.q_layernorm.weight",
-    ".self_attn.k_norm.weight": "self_attention.k_layernorm.weight",
-    **{f".{leaf}_proj.bias": f"self_attention.linear_qkv.biases.{leaf}_proj" for leaf in "qkv"},
-    ".q_a_layernorm.weight": "self_attention.q_layernorm.weight",
-    ".kv_a_layernorm.weight": "self_attention.kv_layernorm.weight",
-    ".indexer.k_norm.weight": "self_attention.core_attention.indexer.k_norm.weight",
-    ".indexer.k_norm.bias": "self_attention.core_attention.indexer.k_norm.bias",
-    ".indexer.weights_proj.weight": "self_attention.core_attention.indexer.linear_weights_proj.weight",
     ".e_score_correction_bias": "mlp.router.expert_bias",  # float32: in bfloat16 most tokens would change experts
 }
 
 
 def build_model(architecture: Architecture, run: Config, context: Context) -> Any:
-    """The model with its weights allocated but not read."""
+    """Returns this rank's part of the model, with its weights allocated but not read."""
     ranks = context.ranks
     config = run.trainer
     gpu = ranks.device.type == "cuda"
@@ -57,7 +50,7 @@ def build_model(architecture: Architecture, run: Config, context: Context) -> An
             pre_process=ranks.first_stage,
             post_process=ranks.last_stage,
             position_embedding_type="rope",
-            rotary_percent=getattr(architecture.attention, "rotary_share", 1.0),
+            rotary_percent=attention_spec(architecture.attention).rotary_percent(),
             rotary_base=architecture.rope_theta,
             # The weights are frozen, so a last stage can simply read its own copy.
             share_embeddings_and_output_weights=architecture.tied_embeddings and config.pp == 1,
@@ -73,7 +66,7 @@ def build_model(architecture: Architecture, run: Config, context: Context) -> An
 
 
 def plain_weights(model: Any, architecture: Architecture, ranks: Ranks) -> Iterator[tuple[str, slice, Tensor]]:
-    """Each weight that Megatron's own modules hold: its name in the checkpoint, this rank's rows, and its place."""
+    """Yields each weight that Megatron's own modules hold: its name, this rank's rows, and the tensor to fill."""
     vocab = ranks.split(architecture.vocab)
     if ranks.first_stage:
         yield EMBEDDING, vocab, model.embedding.word_embeddings.weight
@@ -82,9 +75,12 @@ def plain_weights(model: Any, architecture: Architecture, ranks: Ranks) -> Itera
         if not model.share_embeddings_and_output_weights:
             yield EMBEDDING if architecture.tied_embeddings else HEAD, vocab, model.output_layer.weight
     places = _IN_LAYER | {f".{architecture.experts.router}.weight": "mlp.router.weight"}
+    in_attention = attention_spec(architecture.attention).parameter_paths()
     for number, layer in zip(ranks.layers, model.decoder.layers, strict=True):
+        parent = architecture.attention_name(number)
+        paths = places | {f"{parent}.{name}": f"self_attention.{path}" for name, path in in_attention.items()}
         for name, shape in architecture.layer_plain_tensors(number).items():
-            (path,) = (path for suffix, path in places.items() if name.endswith(suffix))
+            (path,) = (path for suffix, path in paths.items() if name.endswith(suffix))
             yield name, ranks.split(shape[0]) if ".biases." in path else ALL, reduce(getattr, path.split("."), layer)
 
 
@@ -97,12 +93,14 @@ def base_tensors(model: Any) -> list[Tensor]:
 
 
 def base_weights(model: Any) -> dict[str, Weight]:
+    """Returns the base weights by name as this rank holds them, for the memory audit."""
     projections = {frozen.projections[0].name: frozen.weight for frozen in frozen_weights(model)}
     return dict(model.named_parameters()) | projections
 
 
 @torch.no_grad()
 def load_weights(model: Any, base: BaseWeights, ranks: Ranks) -> None:
+    """Copies this rank's part of every base weight into the model, and raises if any parameter is left unfilled."""
     unfilled = {id(parameter): name for name, parameter in model.named_parameters()}
     for name, rows, target in plain_weights(model, base.architecture, ranks):
         values = base.read_plain(name, rows)

@@ -12,7 +12,7 @@ import pytest
 
 from postrain.errors import PostrainError
 from postrain.models import read_architecture
-from postrain.models.architecture import GroupedQueryAttention
+from postrain.models.attention.grouped_query import GroupedQueryAttention
 from postrain.sampler.downloads import check_kernel_downloads
 from tests.support import glm_5_2
 

@@ -8,7 +8,6 @@ from postrain.adapter.spec import Probe
 from postrain.cluster.engines import Engines
 from postrain.cluster.faults import ActorLost
 from postrain.errors import PostrainError
-from postrain.models.architecture import SparseLatentAttention
 from postrain.orchestrator.checks.text import as_sample, natural_text
 from postrain.orchestrator.job import Job
 from postrain.samples import Decoding, Request
@@ -49,8 +48,7 @@ class _ServingCheck:
         self.dtype = job.config.model.dtype
         attention = job.model.architecture.attention
         longest = job.config.rollout.max_length - 1
-        # Sparse attention only chooses among keys once there are more than it keeps.
-        lead = 2 * attention.index_topk if isinstance(attention, SparseLatentAttention) else 1
+        lead = attention.min_test_context()
         self.decoded = min(_DECODE_TOKENS, longest // 2)
         self.prompt = natural_text(job, min(lead + _PREFILL_TOKENS, longest - self.decoded))
         self.start = max(1, len(self.prompt) - _PREFILL_TOKENS)

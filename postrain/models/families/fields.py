@@ -3,7 +3,7 @@
 from typing import Any
 
 from postrain.errors import PostrainError
-from postrain.models.architecture import Experts
+from postrain.models.experts import Experts
 
 FOLDED_TARGETS = {
     "kv_b_proj": "vLLM folds this weight into attention, where it cannot be relied on to apply an adapter"
@@ -21,7 +21,10 @@ def require(config: Any, **expected: Any) -> None:
 
 
 def common_fields(config: Any, *, bias: bool = False, yarn: bool = False) -> dict[str, Any]:
-    """Of `Architecture`. Biases in attention and YaRN are refused unless the family says that it describes them."""
+    """Returns the fields of `Architecture` that every family's config spells alike.
+
+    Biases in attention and YaRN are refused, unless the family says that it describes them.
+    """
     require(config, hidden_act="silu", mlp_bias=False, use_sliding_window=False)
     if not bias:
         require(config, attention_bias=False)
@@ -48,7 +51,7 @@ def head_dim(config: Any) -> int:
 
 
 def sigmoid_experts(config: Any, dense_layers: int) -> Experts:
-    """DeepSeek-V3's routing, which the GLM models have too."""
+    """Describes experts with DeepSeek-V3's routing, which the GLM models have too."""
     require(config, **SIGMOID_ROUTING, norm_topk_prob=True)
     return Experts(
         count=config.n_routed_experts,
@@ -64,6 +67,7 @@ def sigmoid_experts(config: Any, dense_layers: int) -> Experts:
 
 
 def latent_fields(config: Any) -> dict[str, Any]:
+    """Returns the fields of `LatentAttention`, except for `yarn`."""
     require(config, rope_interleave=True)
     if config.q_lora_rank is None:
         raise PostrainError(

@@ -3,8 +3,15 @@
 from typing import Any
 
 from postrain.errors import PostrainError
-from postrain.models.architecture import Architecture, LatentAttention, Yarn
-from postrain.models.fields import FOLDED_TARGETS, SIGMOID_ROUTING, common_fields, latent_fields, sigmoid_experts
+from postrain.models.architecture import Architecture
+from postrain.models.attention.latent import LatentAttention, Yarn
+from postrain.models.families.fields import (
+    FOLDED_TARGETS,
+    SIGMOID_ROUTING,
+    common_fields,
+    latent_fields,
+    sigmoid_experts,
+)
 
 
 def _yarn(rope: dict[str, Any]) -> Yarn | None:

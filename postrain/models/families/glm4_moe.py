@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from postrain.models.architecture import Architecture, GroupedQueryAttention
-from postrain.models.fields import common_fields, head_dim, sigmoid_experts
+from postrain.models.architecture import Architecture
+from postrain.models.attention.grouped_query import GroupedQueryAttention
+from postrain.models.families.fields import common_fields, head_dim, sigmoid_experts
 
 
 def describe(config: Any) -> Architecture:

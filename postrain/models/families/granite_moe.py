@@ -2,8 +2,10 @@
 
 from typing import Any
 
-from postrain.models.architecture import Architecture, Experts, GroupedQueryAttention
-from postrain.models.fields import common_fields
+from postrain.models.architecture import Architecture
+from postrain.models.attention.grouped_query import GroupedQueryAttention
+from postrain.models.experts import Experts
+from postrain.models.families.fields import common_fields
 
 
 def describe(config: Any) -> Architecture:

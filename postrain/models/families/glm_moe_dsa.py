@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from postrain.models.architecture import Architecture, SparseLatentAttention
-from postrain.models.fields import (
+from postrain.models.architecture import Architecture
+from postrain.models.attention.sparse_latent import SparseLatentAttention
+from postrain.models.families.fields import (
     FOLDED_TARGETS,
     SIGMOID_ROUTING,
     common_fields,

@@ -1,0 +1,92 @@
+"""Latent attention made sparse by an indexer: DeepSeek sparse attention (DSA), as in GLM-5."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Self
+
+from postrain.models.attention.base import ActivationBytes, MicroBatch, Shapes
+from postrain.models.attention.latent import LatentAttention
+from postrain.models.projection import Projection
+
+_TILELANG_SIZES = (512, 64)  # the only latent and rotary widths that Megatron's sparse kernels are written for
+_INDEXER_BLOCK_TOKENS = 8192  # the queries that Megatron's fused indexer scores at a time
+_VLLM_TOPK_MULTIPLE = 128
+
+
+@dataclass(frozen=True, kw_only=True)
+class SparseLatentAttention(LatentAttention):
+    """Latent attention over the `index_topk` keys that a small indexer picks for each query.
+
+    A layer without an indexer reuses the choice of the last layer that has one.
+    """
+
+    index_heads: int
+    index_dim: int
+    index_topk: int
+    has_indexer: tuple[bool, ...]  # for each layer
+
+    def projections(self, parent: str, hidden: int, layer: int) -> Iterator[Projection]:
+        yield from super().projections(parent, hidden, layer)
+        if self.has_indexer[layer]:
+            indexer = f"{parent}.indexer"
+            queries = self.index_heads * self.index_dim
+            yield Projection(indexer, "wq_b", queries, self.q_rank, target="wq_b", quantization="read_only")
+            # vLLM fuses this one with weights_proj, which is plain.
+            yield Projection(indexer, "wk", self.index_dim, hidden, target="wk", quantization="refused")
+
+    def plain_tensors(self, hidden: int, layer: int) -> Shapes:
+        shapes = super().plain_tensors(hidden, layer)
+        if self.has_indexer[layer]:
+            shapes["indexer.k_norm.weight"] = (self.index_dim,)
+            shapes["indexer.k_norm.bias"] = (self.index_dim,)
+            shapes["indexer.weights_proj.weight"] = (self.index_heads, hidden)
+        return shapes
+
+    def first_layers(self, count: int) -> Self:
+        return replace(self, has_indexer=self.has_indexer[:count])
+
+    def can_start_stage(self, layer: int) -> bool:
+        """A layer that borrows an indexer's choice must be on the same stage as the layer it borrows from."""
+        return self.has_indexer[layer]
+
+    def cache_bytes_per_token(self, layers: int, tp: int, value_bytes: int, gpu: bool) -> int:
+        # The indexer's keys are FP8 on a GPU, with a float32 scale per 128.
+        index_key = (self.index_dim + self.index_dim // 128 * 4) * (1 if gpu else value_bytes)
+        return super().cache_bytes_per_token(layers, tp, value_bytes, gpu) + sum(self.has_indexer) * index_key
+
+    def activation_bytes(self, batch: MicroBatch) -> ActivationBytes:
+        tokens = batch.tokens
+        size = batch.value_bytes
+        heads = self.heads // batch.tp
+        latent = self.cached_width
+        kept = tokens * (batch.hidden // batch.tp + 3 * self.q_rank + heads * (self.kv_rank + self.v_dim)) * size
+        kept += tokens * heads * (self.nope_dim + self.rope_dim + latent) * size  # queries, plain and absorbed
+        if batch.fused_kernels and self.has_sparse_kernels:
+            core = tokens * max(16, heads) * (latent + self.kv_rank) * size + 4 * tokens * self.index_topk
+            return ActivationBytes(kept + core, max(2 * core, 8 * min(tokens, _INDEXER_BLOCK_TOKENS) * tokens))
+        scores = heads * tokens * tokens
+        core = 4 * tokens * heads * latent + (9 + size) * scores
+        return ActivationBytes(kept + core, max(16 * scores, 8 * self.index_heads * tokens * tokens - core))
+
+    def bytes_kept_despite_recompute(self, batch: MicroBatch, layer: int) -> int:
+        """Counts the positions of the keys that the layer's indexer picked."""
+        return 4 * batch.tokens * min(batch.tokens, self.index_topk) if self.has_indexer[layer] else 0
+
+    def sampler_buffer_bytes(self) -> int:
+        return 1_400_000_000
+
+    @property
+    def has_sparse_kernels(self) -> bool:
+        return (self.kv_rank, self.rope_dim) == _TILELANG_SIZES
+
+    def gpu_fault(self) -> str | None:
+        if self.index_topk % _VLLM_TOPK_MULTIPLE:
+            return (
+                f"This model's index_topk is {self.index_topk}, and on a GPU vLLM's sparse attention needs "
+                f"a multiple of {_VLLM_TOPK_MULTIPLE}."
+            )
+        return None
+
+    def min_test_context(self) -> int:
+        """The indexer only chooses among keys once there are more than it keeps."""
+        return 2 * self.index_topk
