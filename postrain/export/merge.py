@@ -9,12 +9,12 @@ from torch import Tensor
 from postrain.export.stored import StoredAdapter
 from postrain.models.projection import Projection
 from postrain.models.weights import BaseWeights
-from postrain.nvfp4.codec import Packed, Weight, global_scale_for, quantize
-from postrain.nvfp4.ops import dequantize
+from postrain.nvfp4.codec import Weight, global_scale_for, quantize
+from postrain.nvfp4.formats import NVFP4, format_of
 
 
 def _values(weight: Weight) -> Tensor:
-    return dequantize(weight, torch.float32) if isinstance(weight, Packed) else weight.float()
+    return format_of(weight).decode(weight, torch.float32)
 
 
 class Merge:
@@ -49,13 +49,13 @@ class Merge:
                 )
                 continue
             for expert, weights in enumerate(experts):
-                yield from ((f"{p.module(expert)}.weight", w) for p, w in zip(siblings, weights, strict=True))
+                yield from ((p.weight_name(expert), w) for p, w in zip(siblings, weights, strict=True))
 
     def _experts(self, siblings: list[Projection]) -> Iterator[list[Weight]]:
         factors = [self._adapter.factors(projection) if self._adapter else None for projection in siblings]
         for expert in range(siblings[0].experts or 1):
-            stored = [self._base.read(f"{projection.module(expert)}.weight") for projection in siblings]
-            was_packed = isinstance(stored[0], Packed)
+            stored = [self._base.read(projection.weight_name(expert)) for projection in siblings]
+            was_packed = format_of(stored[0]) is NVFP4
             packed = self._nvfp4 and (was_packed if self._quantized else siblings[0].experts > 0)
             if packed and was_packed and not any(factors):
                 yield stored

@@ -1,6 +1,6 @@
 """Estimates of the memory that lives only during a pass. benchmarks/layer_memory.py measures them on a CPU."""
 
-from postrain.memory.footprint import Model
+from postrain.memory.footprint import ModelFootprint
 from postrain.models.attention.base import ActivationBytes, MicroBatch
 from postrain.models.kernels import uses_fused_kernels
 
@@ -9,7 +9,7 @@ _FRAGMENTATION = 1.25  # the allocator holds freed blocks that are too small for
 _LOGIT_COPIES = 5  # scaled, normalized, exponentiated, and the gradients of these
 
 
-def pack_tokens(model: Model) -> int:
+def pack_tokens(model: ModelFootprint) -> int:
     """Returns the most tokens that one micro-batch can have."""
     trainer = model.config.trainer
     rollout = model.config.rollout
@@ -17,7 +17,7 @@ def pack_tokens(model: Model) -> int:
     return max(min(trainer.micro_batch_tokens, in_step), rollout.max_length)
 
 
-def _micro_batch(model: Model) -> MicroBatch:
+def _micro_batch(model: ModelFootprint) -> MicroBatch:
     return MicroBatch(
         tokens=pack_tokens(model),
         hidden=model.architecture.hidden,
@@ -28,7 +28,7 @@ def _micro_batch(model: Model) -> MicroBatch:
     )
 
 
-def _mlp(model: Model, batch: MicroBatch, layer: int) -> ActivationBytes:
+def _mlp(model: ModelFootprint, batch: MicroBatch, layer: int) -> ActivationBytes:
     experts = model.architecture.experts
     size = batch.value_bytes
     routed = layer in experts.layers
@@ -40,19 +40,19 @@ def _mlp(model: Model, batch: MicroBatch, layer: int) -> ActivationBytes:
     return ActivationBytes(kept + rows * (batch.hidden + 6 * experts.width) * size, 4 * rows * batch.hidden * size)
 
 
-def _layer(model: Model, batch: MicroBatch, layer: int) -> ActivationBytes:
+def _layer(model: ModelFootprint, batch: MicroBatch, layer: int) -> ActivationBytes:
     attention = model.architecture.attention.activation_bytes(batch)
     mlp = _mlp(model, batch, layer)
     norms = 2 * 4 * batch.tokens // batch.tp * batch.hidden
     return ActivationBytes(norms + attention.kept + mlp.kept, max(attention.working - mlp.kept, mlp.working))
 
 
-def training(model: Model, layers: range, stage: int) -> int:
+def training(model: ModelFootprint, layers: range, stage: int) -> int:
     """Estimates the peak bytes of activations on a trainer rank whose pipeline `stage` has these `layers`."""
     return int(_FRAGMENTATION * _training_tensors(model, layers, stage))
 
 
-def _training_tensors(model: Model, layers: range, stage: int) -> int:
+def _training_tensors(model: ModelFootprint, layers: range, stage: int) -> int:
     trainer = model.config.trainer
     batch = _micro_batch(model)
     costs = [_layer(model, batch, layer) for layer in layers]
@@ -64,28 +64,28 @@ def _training_tensors(model: Model, layers: range, stage: int) -> int:
     return in_flight * inputs + max(cost.kept + cost.working for cost in costs)
 
 
-def training_logits(model: Model) -> int:
+def training_logits(model: ModelFootprint) -> int:
     chunk = min(model.config.trainer.logit_chunk_tokens, pack_tokens(model))
     return _LOGIT_COPIES * 4 * chunk * model.architecture.vocab
 
 
-def _widest_sampling_tensor(model: Model) -> int:
+def _widest_sampling_tensor(model: ModelFootprint) -> int:
     architecture = model.architecture
     rollout = model.config.rollout
     widest = max(architecture.dense_width // rollout.tp, architecture.experts.top_k * architecture.hidden)
     return rollout.batch_tokens * widest * model.value_bytes
 
 
-def sampling(model: Model) -> int:
+def sampling(model: ModelFootprint) -> int:
     """Estimates a sampler rank's activations as four of its widest tensor. On a GPU, two are in the workspace."""
     return (2 if model.gpu else 4) * _widest_sampling_tensor(model)
 
 
-def sampling_workspace(model: Model) -> int:
+def sampling_workspace(model: ModelFootprint) -> int:
     """Estimates what vLLM's GPU kernels allocate once and keep, also while the sampler sleeps."""
     buffers = model.architecture.attention.sampler_buffer_bytes()
     return 2 * _widest_sampling_tensor(model) + buffers if model.gpu else 0
 
 
-def sampling_logits(model: Model, sequences: int) -> int:
+def sampling_logits(model: ModelFootprint, sequences: int) -> int:
     return _LOGIT_COPIES * 4 * sequences * model.architecture.vocab

@@ -1,6 +1,6 @@
 """Finds changes that make a run fit, by planning them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +9,7 @@ from postrain.memory.hardware import GPUS, Hardware
 from postrain.memory.plan import make_plan
 from postrain.models.architecture import Architecture
 from postrain.models.layout import Layout, layout_fault, rollout_fault
+from postrain.nvfp4.formats import FormatLookup
 
 Change = dict[str, Any]
 _MOST_WORKERS = 64
@@ -39,9 +40,7 @@ def _candidates(config: Config, hardware: Hardware) -> Iterator[Change]:
                 yield free | layout | {"rollout.workers": 1, "rollout.tp": workers, "rollout.expert_parallel": True}
 
 
-def remedies(
-    config: Config, architecture: Architecture, is_packed: Callable[[str], bool], hardware: Hardware
-) -> list[str]:
+def remedies(config: Config, architecture: Architecture, formats: FormatLookup, hardware: Hardware) -> list[str]:
     """Up to three sets of overrides, each of which is enough."""
     found: list[Change] = []
     for candidate in _candidates(config, hardware):
@@ -53,7 +52,7 @@ def remedies(
         if layout_fault(architecture, Layout.of(other.trainer)) or rollout_fault(architecture, other.rollout):
             continue
         machine = replace(hardware, gpu=gpu, gpu_bytes=GPUS[gpu]) if gpu else hardware
-        if not make_plan(other, architecture, is_packed, machine).faults():
+        if not make_plan(other, architecture, formats, machine).faults():
             found.append(change)
         if len(found) == 3:
             break

@@ -13,7 +13,8 @@ from postrain.memory.copies import CopyFinder, is_wide_float
 from postrain.memory.footprint import DECODE_BUFFER, PACKED, UNQUANTIZED
 from postrain.memory.hardware import GB
 from postrain.nvfp4.buffers import decode_buffers
-from postrain.nvfp4.codec import Packed, Weight
+from postrain.nvfp4.codec import Weight
+from postrain.nvfp4.formats import format_of
 
 COPIES = "copies of weights"
 OTHER = "other"
@@ -58,10 +59,6 @@ def _live_tensors() -> dict[Place, Tensor]:
     return {_place(t): t for t in sorted(stored, key=Tensor.numel)}
 
 
-def _parts(weight: Weight) -> tuple[Tensor, ...]:
-    return (weight.codes, weight.block_scales, weight.global_scale) if isinstance(weight, Packed) else (weight,)
-
-
 def audit(weights: Mapping[str, Weight], state: Mapping[str, Iterable[Tensor]]) -> Audit:
     """Sorts the live tensors by kind. `weights` are the base as the engine uses it, and `state` all else it knows."""
     unclaimed = _live_tensors()
@@ -72,7 +69,9 @@ def audit(weights: Mapping[str, Weight], state: Mapping[str, Iterable[Tensor]]) 
         sizes[kind] += sum(tensor.untyped_storage().nbytes() for tensor in found if tensor is not None)
 
     for weight in weights.values():
-        claim(UNQUANTIZED if isinstance(weight, Tensor) and is_wide_float(weight) else PACKED, _parts(weight))
+        # A GPU kernel's rearranged codes and scales arrive as tensors of their own, so the type decides.
+        parts = format_of(weight).tensors(weight)
+        claim(UNQUANTIZED if is_wide_float(parts[0]) else PACKED, parts)
     for kind, tensors in {**state, DECODE_BUFFER: decode_buffers()}.items():
         claim(kind, tensors)
     finder = CopyFinder(weights)

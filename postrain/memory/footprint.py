@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,7 +9,8 @@ from postrain.adapter.spec import AdapterSpec
 from postrain.config import Config
 from postrain.models.architecture import Architecture
 from postrain.models.projection import Projection
-from postrain.nvfp4.codec import BLOCK, CPU_TILE_VALUES, GPU_BUFFER_VALUES
+from postrain.nvfp4.codec import CPU_TILE_VALUES, GPU_BUFFER_VALUES
+from postrain.nvfp4.formats import FormatLookup
 
 PACKED = "packed base"
 UNQUANTIZED = "unquantized base"
@@ -29,10 +29,10 @@ _VLLM_VOCABULARY_MULTIPLE = 64
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelFootprint:
     config: Config
     architecture: Architecture
-    is_packed: Callable[[str], bool]
+    formats: FormatLookup
     gpu: bool
 
     @cached_property
@@ -46,9 +46,6 @@ class Model:
     def checkpoint_bytes(self) -> int:
         return 3 * 4 * self.adapter_values()  # master weights and Adam's two moments
 
-    def packed(self, projection: Projection) -> bool:
-        return self.is_packed(f"{projection.module(0)}.weight")
-
     def base(self, layers: range, tp: int, expert_ways: int, vocabulary_rows: int) -> Counter[str]:
         architecture = self.architecture
         sizes = Counter({PACKED: 0, UNQUANTIZED: 0})
@@ -58,11 +55,10 @@ class Model:
             for projection in architecture.layer_projections(layer):
                 ways = expert_ways if projection.experts else projection.shards(tp)
                 values = (projection.experts or 1) * projection.out_features * projection.in_features // ways
-                if self.packed(projection):
-                    sizes[PACKED] += values // 2 + values // BLOCK
-                else:
-                    plain += values
-        sizes[UNQUANTIZED] = plain * self.value_bytes
+                weight_format = self.formats(projection.weight_name())
+                kind = PACKED if weight_format.quantized else UNQUANTIZED
+                sizes[kind] += weight_format.nbytes(values, self.value_bytes)
+        sizes[UNQUANTIZED] += plain * self.value_bytes
         return sizes
 
     def adapter_values(self, layers: range | None = None, expert_ways: int = 1) -> int:
@@ -87,7 +83,7 @@ class Model:
         sizes = self.base(range(architecture.layers), tp, tp, rows * (1 if architecture.tied_embeddings else 2))
         for projection in architecture.projections():
             # vLLM folds it into attention, for which a GPU lays it out anew and a CPU only decodes it.
-            if projection.absorbed and (self.gpu or self.packed(projection)):
+            if projection.absorbed and (self.gpu or self.formats(projection.weight_name()).quantized):
                 sizes[UNQUANTIZED] += projection.out_features * projection.in_features // tp * self.value_bytes
         sizes[ADAPTER] = sum(map(self._adapter_slot, architecture.projections())) * self.value_bytes
         return sizes

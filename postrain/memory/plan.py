@@ -1,17 +1,17 @@
 """Adds up what the processes on one device and on one node hold in each phase of a run."""
 
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from postrain.config import Config
 from postrain.memory import activations
 from postrain.memory import footprint as kind
-from postrain.memory.footprint import Model
+from postrain.memory.footprint import ModelFootprint
 from postrain.memory.hardware import GB, Hardware
 from postrain.models.architecture import Architecture
 from postrain.models.layout import pipeline_stages
+from postrain.nvfp4.formats import FormatLookup
 
 PHASES = ("load", "rollout", "train", "sync", "save")
 Phases = dict[str, Counter[str]]
@@ -106,7 +106,7 @@ def base_bytes(phases: Phases) -> int:
     return phases["load"][kind.PACKED] + phases["load"][kind.UNQUANTIZED]
 
 
-def _runtime(model: Model, ranks: int, graphs: bool) -> int:
+def _runtime(model: ModelFootprint, ranks: int, graphs: bool) -> int:
     return _CUDA_CONTEXT + _NCCL * (ranks > 1) + _CUDA_GRAPHS * graphs if model.gpu else _HOST_RUNTIME[False]
 
 
@@ -114,7 +114,7 @@ def _without_base(sizes: Counter[str]) -> Counter[str]:
     return Counter({name: size for name, size in sizes.items() if name not in (kind.PACKED, kind.UNQUANTIZED)})
 
 
-def _trainer(model: Model, layers: range, stage: int) -> Phases:
+def _trainer(model: ModelFootprint, layers: range, stage: int) -> Phases:
     config = model.config
     state = model.trainer_state(layers) + Counter({kind.RUNTIME: _runtime(model, config.trainer.workers, False)})
     work = Counter({kind.ACTIVATIONS: activations.training(model, layers, stage)})
@@ -127,12 +127,12 @@ def _trainer(model: Model, layers: range, stage: int) -> Phases:
     return {"load": state, "rollout": idle, "train": state + work, "sync": idle + _bucket(model), "save": idle + copy}
 
 
-def _bucket(model: Model) -> Counter[str]:
+def _bucket(model: ModelFootprint) -> Counter[str]:
     """As it travels, and once more as it is put together."""
     return Counter({kind.TRANSFER: 2 * max(map(model.spec.values, model.spec.buckets())) * model.value_bytes})
 
 
-def _rollout(model: Model, sequences: int, cache_bytes: int) -> Phases:
+def _rollout(model: ModelFootprint, sequences: int, cache_bytes: int) -> Phases:
     config = model.config
     runtime = Counter({kind.RUNTIME: _runtime(model, config.rollout.tp, True)})
     runtime += Counter({kind.WORKSPACE: activations.sampling_workspace(model)})
@@ -152,7 +152,7 @@ def _rollout(model: Model, sequences: int, cache_bytes: int) -> Phases:
     }
 
 
-def _cache_bytes(model: Model, hardware: Hardware, stages: list[Phases], sequences: int) -> int:
+def _cache_bytes(model: ModelFootprint, hardware: Hardware, stages: list[Phases], sequences: int) -> int:
     config = model.config
     if config.rollout.kv_cache_gb:
         return int(config.rollout.kv_cache_gb * GB)
@@ -164,12 +164,12 @@ def _cache_bytes(model: Model, hardware: Hardware, stages: list[Phases], sequenc
     return max(one, min(room, sequences * one))
 
 
-def _sequence_bytes(model: Model) -> int:
+def _sequence_bytes(model: ModelFootprint) -> int:
     """With room for rounding up to vLLM's largest blocks, and for the block that it keeps empty."""
     return (model.config.rollout.max_length + (256 if model.gpu else 8)) * model.cache_bytes_per_token()
 
 
-def _host(model: Model, hardware: Hardware, trainer: Phases, rollout: Phases) -> dict[str, int]:
+def _host(model: ModelFootprint, hardware: Hardware, trainer: Phases, rollout: Phases) -> dict[str, int]:
     config = model.config
     per_node = hardware.devices_per_node
     trainers = min(per_node, config.trainer.workers)
@@ -186,8 +186,8 @@ def _host(model: Model, hardware: Hardware, trainer: Phases, rollout: Phases) ->
     return dict.fromkeys(PHASES, resident)
 
 
-def make_plan(config: Config, architecture: Architecture, is_packed: Callable[[str], bool], hardware: Hardware) -> Plan:
-    model = Model(config, architecture, is_packed, hardware.gpu is not None)
+def make_plan(config: Config, architecture: Architecture, formats: FormatLookup, hardware: Hardware) -> Plan:
+    model = ModelFootprint(config, architecture, formats, hardware.gpu is not None)
     rollout = config.rollout
     stages = [_trainer(model, layers, i) for i, layers in enumerate(pipeline_stages(architecture, config.trainer.pp))]
     wanted = max(-(-rollout.prompts_per_step // rollout.workers) * rollout.group_size, config.eval.size)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,8 +13,10 @@ from torch import Tensor
 from postrain.errors import PostrainError, some_of
 from postrain.models import read_architecture
 from postrain.models.architecture import HEAD
-from postrain.nvfp4.checkpoint import ALL, Checkpoint, weight_files
-from postrain.nvfp4.codec import Packed, Weight
+from postrain.nvfp4.checkpoint import ALL, Checkpoint
+from postrain.nvfp4.codec import Weight
+from postrain.nvfp4.formats import NVFP4, WeightFormat
+from postrain.nvfp4.weight_files import weight_files
 
 _STACKED = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
@@ -26,6 +29,7 @@ def _within(layers: int | None) -> Callable[[str], bool]:
 
 
 def needed_files(folder: Path, layers: int | None) -> list[Path]:
+    """Returns the weight files of a model that ends after `layers`, or of the whole model."""
     return weight_files(folder, _within(layers))
 
 
@@ -44,7 +48,14 @@ class _Source:
 
 
 class BaseWeights:
-    """Experts are always named `...experts.N.gate_proj.weight`. Opening reads headers only."""
+    """The frozen weights in a model's folder, under the names and shapes that its `Architecture` gives.
+
+    Opening reads only the files' headers, and refuses a checkpoint that does not match its config. An expert's matrix
+    is always named `...experts.N.gate_proj.weight`, also where the files stack all experts in one tensor.
+
+        base = BaseWeights(folder)
+        shard = base.read("model.layers.3.self_attn.o_proj.weight", columns=slice(0, 2048))  # [hidden, 2048]
+    """
 
     def __init__(self, folder: Path, layers: int | None = None) -> None:
         self.folder = folder
@@ -55,6 +66,7 @@ class BaseWeights:
         self.skipped = sorted({source.stored for name, source in sources.items() if name not in self.shapes})
         self._sources = sources
         self._check_names_and_shapes()
+        self._check_formats()
 
     def _list_sources(self) -> dict[str, _Source]:
         sources = {}
@@ -79,7 +91,7 @@ class BaseWeights:
         return sources
 
     def _is_unused(self, name: str) -> bool:
-        """Layers past the last (multi-token prediction), indexers of layers that share one, and a tied head's copy."""
+        """Accepts layers past the last (multi-token prediction), indexers that no layer runs, and a tied head."""
         layer = _LAYER.match(name)
         return bool(layer and int(layer[1]) >= self.architecture.layers) or ".indexer." in name or name == HEAD
 
@@ -92,23 +104,25 @@ class BaseWeights:
             if self._sources[name].shape != shape:
                 stored = list(self._sources[name].shape)
                 raise PostrainError(f"{self.folder}: {name} has shape {stored}, but config.json implies {list(shape)}.")
+
+    def _check_formats(self) -> None:
         never_quantized = [p.weight_name() for p in self.architecture.projections() if p.quantization == "refused"]
         if packed := [name for name in (*self.architecture.plain_tensors(), *never_quantized) if self.is_packed(name)]:
             raise PostrainError(f"{self.folder}: {some_of(packed)} must not be quantized. {_REQUANTIZE}")
         # vLLM keeps the members of a fused group, and all routed experts of a layer, in one kind of storage.
-        together: dict[str, set[bool]] = {}
+        together: dict[str, set[WeightFormat[Any]]] = {}
         for group in self.architecture.fused_groups():
             experts, is_expert, _ = group[0].partition(".experts.")
             label = f"the experts of {experts}" if is_expert else " and ".join(group)
-            together.setdefault(label, set()).update(map(self.is_packed, group))
-        for label, kinds in together.items():
-            if len(kinds) > 1:
+            together.setdefault(label, set()).update(map(self.weight_format, group))
+        for label, formats in together.items():
+            if len(formats) > 1:
                 raise PostrainError(f"{self.folder}: {label} are only partly quantized. {_REQUANTIZE}")
 
     def check_fused_scales(self) -> None:
-        """vLLM would use one member's global scale for a whole fused group, and so sample from another model."""
+        """Refuses a fused group whose global scales differ. vLLM would use one for all, and sample another model."""
         for group in self.architecture.fused_groups():
-            if len(group) > 1 and self.is_packed(group[0]):
+            if len(group) > 1 and self.weight_format(group[0]) is NVFP4:
                 scales = [self.checkpoint.global_scale(self._sources[name].stored).item() for name in group]
                 if len(set(scales)) > 1:
                     raise PostrainError(
@@ -117,20 +131,24 @@ class BaseWeights:
                         f"{_REQUANTIZE}"
                     )
 
+    def weight_format(self, name: str) -> WeightFormat[Any]:
+        return self.checkpoint.entries[self._sources[name].stored].format
+
     def is_packed(self, name: str) -> bool:
-        return self.checkpoint.entries[self._sources[name].stored].packed
+        """Returns whether a weight is quantized, in whichever format."""
+        return self.weight_format(name).quantized
 
     @property
     def quantized(self) -> bool:
         return any(map(self.is_packed, self.shapes))
 
     def unquantized_modules(self) -> list[str]:
-        """For vLLM's ignore list: each matrix that is not NVFP4, with a layer's experts as one entry."""
+        """Returns vLLM's ignore list: each matrix that is not NVFP4, with a layer's experts as one entry."""
         plain = (name for name, shape in self.shapes.items() if len(shape) == 2 and not self.is_packed(name))
         return module_list(plain)
 
     def read(self, name: str, rows: slice = ALL, columns: slice = ALL) -> Weight:
-        """A view of the mapped file. Copy it to keep it."""
+        """Returns a part of a weight, as a view of the mapped file. Copy it to keep it."""
         source = self._sources[name]
         if source.expert is None:
             return self.checkpoint.read(source.stored, rows, columns)
@@ -144,21 +162,21 @@ class BaseWeights:
         return weight
 
     def fingerprint(self) -> str:
-        """Tells base models apart without reading them whole: all names and shapes, and rows from across the model.
+        """Returns a hash that tells base models apart without reading them whole.
 
-        It does not depend on how the files are sharded, or on where they lie.
+        It covers all names and shapes, and rows from across the model. It does not depend on how the files are
+        sharded, or on where they lie. Checkpoints store it, so it must never change.
         """
         names = sorted(self.shapes)
         digest = hashlib.sha256(repr([(name, self.shapes[name], self.is_packed(name)) for name in names]).encode())
         for name in names[:: max(1, len(names) // _FINGERPRINT_TENSORS)]:
-            weight = self.read(name, slice(0, 8))
-            values = weight.codes if isinstance(weight, Packed) else weight
+            values = self.weight_format(name).tensors(self.read(name, slice(0, 8)))[0]
             digest.update(values.contiguous().view(torch.uint8).numpy())
         return digest.hexdigest()
 
 
 def module_list(weight_names: Iterable[str]) -> list[str]:
-    """The modules that hold these weights, as vLLM's ignore lists name them."""
+    """Returns the modules that hold these weights, as vLLM's ignore lists name them."""
     modules = {re.sub(r"(\.experts)\.\d+\..*", r"\1", name.removesuffix(".weight")) for name in weight_names}
     # For Qwen3's dense layers, vLLM does not know which two modules make up the fused one.
     fused = {name.replace(".gate_proj", ".gate_up_proj") for name in modules}

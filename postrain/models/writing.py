@@ -7,7 +7,8 @@ from pathlib import Path
 from postrain.errors import PostrainError
 from postrain.models.weights import module_list
 from postrain.nvfp4 import modelopt
-from postrain.nvfp4.codec import Packed, Weight
+from postrain.nvfp4.codec import Weight
+from postrain.nvfp4.formats import format_of
 from postrain.support.files import read_json, write_json
 
 # What a model needs beside its weights and config: tokenizer, chat template, generation settings and licence.
@@ -20,19 +21,22 @@ def require_empty(destination: Path) -> None:
 
 
 def write_model(source: Path, folder: Path, weights: Iterable[tuple[str, Weight]]) -> None:
-    """With the other files of `source`. Multi-token prediction layers are left out."""
+    """Writes `weights` to the new `folder`, with the config and companion files of the model in `source`.
+
+    The config is changed to say which weights are quantized, and that there are no multi-token prediction layers.
+    """
     folder.mkdir()
     for path in (path for pattern in COMPANION_FILES for path in source.glob(pattern)):
         if path.name != "hf_quant_config.json":
             shutil.copyfile(path, folder / path.name)
     packed: dict[str, bool] = {}
 
-    def noted(name: str, weight: Weight) -> tuple[str, Weight]:
+    def record_format(name: str, weight: Weight) -> tuple[str, Weight]:
         if len(weight.shape) == 2:
-            packed[name] = isinstance(weight, Packed)
+            packed[name] = format_of(weight).quantized
         return name, weight
 
-    modelopt.write_weights(folder, (noted(*pair) for pair in weights))
+    modelopt.write_weights(folder, (record_format(*pair) for pair in weights))
     config = read_json(source / "config.json")
     config.pop("quantization_config", None)
     if any(packed.values()):

@@ -7,8 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from postrain.nvfp4.checkpoint import INDEX_FILE
-from postrain.nvfp4.codec import BLOCK, Packed, Weight
+from postrain.nvfp4.codec import BLOCK, Weight
+from postrain.nvfp4.formats import format_of
+from postrain.nvfp4.weight_files import INDEX_FILE
 from postrain.support.files import write_json
 from postrain.support.tensor_files import write_tensors
 
@@ -16,16 +17,14 @@ SHARD_BYTES = 1 << 30
 
 
 def stored_tensors(name: str, weight: Weight) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(weight, Packed):
-        yield name, weight.codes
-        yield f"{name}_scale", weight.block_scales
-        yield f"{name}_scale_2", weight.global_scale
-    else:
-        yield name, weight
+    """Yields the tensors of a weight under the names that ModelOpt writes and vLLM loads."""
+    weight_format = format_of(weight)
+    for suffix, tensor in zip(weight_format.suffixes, weight_format.tensors(weight), strict=True):
+        yield name + suffix, tensor
 
 
 def quantization_config(unquantized_modules: list[str]) -> dict[str, Any]:
-    """The `quantization_config` of config.json for 4-bit weights with unquantized activations and KV cache."""
+    """Returns config.json's `quantization_config` for 4-bit weights with unquantized activations and KV cache."""
     return {"quant_method": "modelopt", "quant_algo": "W4A16_NVFP4", "group_size": BLOCK, "ignore": unquantized_modules}
 
 

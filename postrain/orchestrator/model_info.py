@@ -12,9 +12,9 @@ from postrain.memory.plan import Plan, make_plan
 from postrain.memory.table import verdict
 from postrain.models import folders, read_architecture
 from postrain.models.architecture import constants
+from postrain.models.expected_formats import expected_formats
 from postrain.models.kernels import require_gpu_kernels
 from postrain.models.layout import check_layouts, rehearsal_layers
-from postrain.models.packed import packed_weights
 from postrain.models.weights import BaseWeights, has_weights
 from postrain.store.checkpoints import Manifest
 from postrain.store.run_folder import folder_of
@@ -24,7 +24,12 @@ _REHEARSAL_EVAL_SIZE = 8
 
 
 class ModelInfo:
-    """The model as its config describes it, and as its tensor headers do if they are on this machine."""
+    """What the driver knows of a run's model before any engine starts.
+
+    Making one reads the model's config, and its tensor headers if they are on this machine. It refuses LoRA targets,
+    layouts and lengths that the model does not allow. No weights are downloaded until `fetch`.
+    For a rehearsal, `config` is the run's config cut down to a few layers and steps.
+    """
 
     def __init__(self, config: Config) -> None:
         self.folder = folders.locate(config.model.path, weights=False)
@@ -41,16 +46,16 @@ class ModelInfo:
         self.base = BaseWeights(self.folder, config.model.layers) if present else None
 
     def plan(self, hardware: Hardware) -> tuple[Plan, str]:
-        """With the verdict in words."""
+        """Returns the run's memory plan on this hardware, and a verdict for the user on whether it fits."""
         if hardware.gpu:
             require_gpu_kernels(self.config, self.architecture)
-        is_packed = packed_weights(self.folder, self.base, self.config.model.quantize)
-        arguments = (self.config, self.architecture, is_packed, hardware)
+        formats = expected_formats(self.folder, self.base, self.config.model.quantize)
+        arguments = (self.config, self.architecture, formats, hardware)
         plan = make_plan(*arguments)
         return plan, verdict(plan, remedies(*arguments) if plan.faults() else [])
 
     def fetch(self) -> BaseWeights:
-        """Downloads and quantizes what is missing."""
+        """Downloads, verifies and quantizes what is missing, and returns the weights that the engines will load."""
         model = self.config.model
         layers = None if model.quantize else model.layers
         verify = self.config.checks.weights
@@ -67,10 +72,11 @@ class ModelInfo:
         return self.base
 
     def constants(self) -> dict[str, float]:
-        """The numbers from config.json that decide what the weights compute."""
+        """Returns the numbers from config.json that decide what the weights compute."""
         return {name: value for name, value in constants(self.architecture).items() if name != "max_positions"}
 
     def require_base_of(self, checkpoint: Path, manifest: Manifest, fingerprint: str) -> None:
+        """Refuses a checkpoint that was trained on another base than this one, whose `fingerprint` is given."""
         ours = self.constants()
         theirs = manifest.base_constants
         other = [f" Its {name} was {value}." for name, value in theirs.items() if ours.get(name, value) != value]

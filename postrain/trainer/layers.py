@@ -1,6 +1,6 @@
 """The linear layers that postrain puts into Megatron's model: a frozen weight, packed or not, plus the adapter."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from postrain.models.projection import Projection, Split
 from postrain.models.weights import BaseWeights
 from postrain.nvfp4.checkpoint import ALL
-from postrain.nvfp4.codec import BLOCK, Packed, Weight
+from postrain.nvfp4.codec import Weight
+from postrain.nvfp4.formats import FormatLookup
 from postrain.nvfp4.groups import Groups, one_group
-from postrain.nvfp4.ops import dequantize, grouped_linear
+from postrain.nvfp4.ops import grouped_linear
 from postrain.trainer.lora import Lora
 from postrain.trainer.ranks import Ranks
 
@@ -26,15 +27,15 @@ class Context:
     ranks: Ranks
     lora: Lora
     dtype: torch.dtype
-    is_packed: Callable[[str], bool]
+    formats: FormatLookup
 
 
-class Frozen(nn.Module):
-    """This rank's part of sibling projections, one above the other: `[experts, out, in]`, in the checkpoint's bytes."""
+class FrozenProjections(nn.Module):
+    """This rank's shard of sibling projections, such as gate and up, with the adapter on top.
 
-    values: Tensor
-    block_scales: Tensor
-    global_scale: Tensor
+    The siblings lie one above the other in one `[experts, out, in]` weight, which stays in the checkpoint's format.
+    For a dense layer, `experts` is 1.
+    """
 
     def __init__(self, context: Context, projections: Sequence[Projection], split: Split = "none") -> None:
         super().__init__()
@@ -46,45 +47,33 @@ class Frozen(nn.Module):
         self.rows = [ranks.split(p.out_features) if split == "rows" else ALL for p in projections]
         self.columns = ranks.split(first.in_features) if split == "columns" else ALL
         self.heights = [len(range(p.out_features)[rows]) for p, rows in zip(projections, self.rows, strict=True)]
-        self.packed = context.is_packed(f"{first.module(0)}.weight")
-        count = len(self.experts)
-        height = sum(self.heights)
+        self.format = context.formats(first.weight_name())
         width = len(range(first.in_features)[self.columns])
-
-        def allocate(name: str, dtype: torch.dtype, *shape: int) -> None:
-            self.register_buffer(name, torch.empty(shape, dtype=dtype, device=ranks.device), persistent=False)
-
-        if self.packed:
-            allocate("values", torch.uint8, count, height, width // 2)
-            allocate("block_scales", torch.float8_e4m3fn, count, height, width // BLOCK)
-            allocate("global_scale", torch.float32, count)
-        else:
-            allocate("values", context.dtype, count, height, width)
-
-    def sources(self) -> list[str]:
-        return [f"{projection.module(expert)}.weight" for expert in self.experts for projection in self.projections]
-
-    def load(self, base: BaseWeights) -> None:
-        names = iter(self.sources())
-        for i in range(len(self.experts)):
-            start = 0
-            for rows, height in zip(self.rows, self.heights, strict=True):
-                weight = base.read(next(names), rows, self.columns)
-                target = slice(start, start + height)
-                if isinstance(weight, Packed):
-                    self.values[i, target] = weight.codes
-                    self.block_scales[i, target] = weight.block_scales
-                    self.global_scale[i] = weight.global_scale  # siblings share it; see check_fused_scales
-                else:
-                    self.values[i, target] = weight
-                start += height
+        stack = self.format.empty(len(self.experts), sum(self.heights), width, context.dtype, ranks.device)
+        self._buffer_names = [f"values{suffix}" for suffix in self.format.suffixes]
+        for name, tensor in zip(self._buffer_names, self.format.tensors(stack), strict=True):
+            self.register_buffer(name, tensor, persistent=False)
 
     @property
     def weight(self) -> Weight:
-        return Packed(self.values, self.block_scales, self.global_scale) if self.packed else self.values
+        return self.format.from_tensors(*(getattr(self, name) for name in self._buffer_names))
+
+    def sources(self) -> list[str]:
+        """Returns the names of the checkpoint's weights that `load` reads, in its order."""
+        return [projection.weight_name(expert) for expert in self.experts for projection in self.projections]
+
+    def load(self, base: BaseWeights) -> None:
+        names = iter(self.sources())
+        stack = self.weight
+        for index in range(len(self.experts)):
+            start = 0
+            for rows, height in zip(self.rows, self.heights, strict=True):
+                shard = base.read(next(names), rows, self.columns)
+                self.format.copy_into(stack, index, slice(start, start + height), shard)
+                start += height
 
     def forward(self, x: Tensor, groups: Groups) -> list[Tensor]:
-        """The output of each projection for `x` of shape `[tokens, in]`."""
+        """Returns each projection's `[tokens, out]` output for `x`, which is `[tokens, in]` and sorted by expert."""
         outputs = grouped_linear(x, self.weight, groups).split(self.heights, dim=1)
         return [
             self.lora.add(out, x, projection, groups, rows, self.columns)
@@ -110,7 +99,7 @@ class Linear(nn.Module):
     ) -> None:
         super().__init__()
         split = projections[0].split
-        self.frozen = Frozen(context, projections, split)
+        self.frozen = FrozenProjections(context, projections, split)
         self.split = split if context.ranks.layout.tp > 1 else "none"
         self.interleave = interleave
         self.dtype = context.dtype
@@ -119,9 +108,8 @@ class Linear(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """Latent attention folds `kv_b_proj` into its queries and outputs, and so reads that matrix itself."""
-        weight = self.frozen.weight
-        return (dequantize(weight, self.dtype) if isinstance(weight, Packed) else weight)[0]
+        """The decoded `[out, in]` matrix. Latent attention reads that of `kv_b_proj`, to fold it into its queries."""
+        return self.frozen.format.decode(self.frozen.weight, self.dtype)[0]
 
     def forward(self, x: Tensor) -> tuple[Tensor, None]:
         if self.split == "rows":
@@ -143,8 +131,8 @@ class RoutedExperts(nn.Module):
     def __init__(self, *_: Any, context: Context, projections: Sequence[Projection], **_megatron: Any) -> None:
         super().__init__()
         gate, up, down = projections
-        self.gate_up = Frozen(context, [gate, up])
-        self.down = Frozen(context, [down])
+        self.gate_up = FrozenProjections(context, [gate, up])
+        self.down = FrozenProjections(context, [down])
 
     def forward(self, x: Tensor, tokens_per_expert: Tensor, probs: Tensor) -> tuple[Tensor, None]:
         groups = Groups(tokens_per_expert.tolist())

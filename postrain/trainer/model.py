@@ -19,7 +19,7 @@ from postrain.trainer import kernels
 from postrain.trainer.attention import place_branches
 from postrain.trainer.attention_specs import attention_spec
 from postrain.trainer.layer_spec import layer_spec
-from postrain.trainer.layers import Context, Frozen
+from postrain.trainer.layers import Context, FrozenProjections
 from postrain.trainer.megatron_config import transformer_config
 from postrain.trainer.ranks import Ranks
 
@@ -84,8 +84,8 @@ def plain_weights(model: Any, architecture: Architecture, ranks: Ranks) -> Itera
             yield name, ranks.split(shape[0]) if ".biases." in path else ALL, reduce(getattr, path.split("."), layer)
 
 
-def frozen_weights(model: Any) -> list[Frozen]:
-    return [module for module in model.modules() if isinstance(module, Frozen)]
+def frozen_weights(model: Any) -> list[FrozenProjections]:
+    return [module for module in model.modules() if isinstance(module, FrozenProjections)]
 
 
 def base_tensors(model: Any) -> list[Tensor]:

@@ -58,8 +58,9 @@ class Trainer:
         self.lora = Lora(AdapterSpec(architecture, config.lora), self.ranks)
         self.optimizer = Optimizer(self.lora)
         self.reset(config)
-        packed = set(filter(base.is_packed, base.shapes))  # `base` itself would keep the files' pages mapped
-        self.model = build_model(architecture, config, Context(self.ranks, self.lora, self.dtype, packed.__contains__))
+        formats = {name: base.weight_format(name) for name in base.shapes}  # `base` would keep the files mapped
+        context = Context(self.ranks, self.lora, self.dtype, formats.__getitem__)
+        self.model = build_model(architecture, config, context)
         load_weights(self.model, base, self.ranks)
         self.offload = Offload(self.model, self.ranks.device)
         self.routes = Routes(self.model, architecture, self.lora)

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from postrain.memory.footprint import Model
+from postrain.memory.footprint import ModelFootprint
 from postrain.models.weights import BaseWeights
 from postrain.samples import Decoding, Request
 from tests.support.models import make_config, random_adapter, random_samples, spec_for
@@ -31,7 +31,7 @@ def run(request, models):
     adapters = [{name: (value / 2).bfloat16() for name, value in random_adapter(spec, s).items()} for s in range(2)]
     (result,) = on_samplers("sample_around_a_release", config, folder, *adapters, REQUESTS, DECODING, device="cuda:0")
     base = BaseWeights(folder)
-    state = Model(config, base.architecture, base.is_packed, gpu=True).rollout_state()
+    state = ModelFootprint(config, base.architecture, base.weight_format, gpu=True).rollout_state()
     planned = state["packed base"] + state["unquantized base"]
     return SimpleNamespace(folder=folder, config=config, spec=spec, adapters=adapters, planned=planned, **result)
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from postrain.errors import PostrainError
-from postrain.memory.footprint import Model
+from postrain.memory.footprint import ModelFootprint
 from postrain.models.weights import BaseWeights
 from tests.support.models import make_config, random_adapter, random_samples, spec_for
 from tests.support.parity import assert_matches_in_float32, expected
@@ -65,7 +65,7 @@ def test_the_audit_finds_the_planned_bytes_and_then_a_second_copy(build, models)
     reference_for.cache_clear()  # it holds decoded copies
     base = BaseWeights(models("wide", "experts"))
     config = make_config("qwen", **BFLOAT16)
-    state = Model(config, base.architecture, base.is_packed, gpu=True).trainer_state(range(3))
+    state = ModelFootprint(config, base.architecture, base.weight_format, gpu=True).trainer_state(range(3))
     planned = state["packed base"] + state["unquantized base"]
     trainer = build(config, base.folder)
     audit = trainer.audit()

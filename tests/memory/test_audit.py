@@ -1,7 +1,7 @@
 import pytest
 
 from postrain.errors import PostrainError
-from postrain.memory.footprint import Model
+from postrain.memory.footprint import ModelFootprint
 from postrain.models.weights import BaseWeights
 from tests.support.models import make_config, random_samples
 from tests.support.ranks import on_trainers
@@ -11,7 +11,7 @@ from tests.support.ranks import on_trainers
 def audited(models):
     base = BaseWeights(models("glm", "experts"))
     config = make_config()
-    planned = Model(config, base.architecture, base.is_packed, gpu=False).trainer_state(range(4))
+    planned = ModelFootprint(config, base.architecture, base.weight_format, gpu=False).trainer_state(range(4))
     return on_trainers("audits", config, base.folder, random_samples())[0], planned
 
 

@@ -7,7 +7,7 @@ import torch
 
 from postrain.adapter.peft import save_adapter
 from postrain.errors import PostrainError
-from postrain.memory.footprint import Model
+from postrain.memory.footprint import ModelFootprint
 from postrain.models.weights import BaseWeights
 from postrain.samples import Decoding, Request, Sample
 from tests.support.models import make_config, random_adapter, random_samples, rewrite, spec_for
@@ -33,7 +33,7 @@ def assert_matches_transformers(folder, config):
     (want,) = reference_for(folder).logprobs([(ids[:1], ids[1:])], per_expert_names(spec, adapter), spec.scale)
     torch.testing.assert_close(torch.tensor(prefill), want, atol=1e-3, rtol=0)
     base = BaseWeights(folder)
-    planned = Model(config, base.architecture, base.is_packed, gpu=False).rollout_state()
+    planned = ModelFootprint(config, base.architecture, base.weight_format, gpu=False).rollout_state()
     for others, _, audit in ranks:
         assert others == completions
         assert audit.base_bytes == pytest.approx(planned["packed base"] + planned["unquantized base"], rel=0.02)
