@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.harness import engines_for
-from postrain.orchestrator.batch import Collector
+from postrain.orchestrator.collector import Collector
 from postrain.samples import Sample
 
 if __name__ == "__main__":
@@ -18,15 +18,15 @@ if __name__ == "__main__":
         config = job.config
         rollout = job.config.rollout
         if config.lora.init_from:
-            engines.on_trainers("warm_start", Path(config.lora.init_from).absolute())
-        engines.sync(0)
-        groups = Collector(config, job.task, engines).collect(1, 0, resample=0).groups
+            engines.trainers.warm_start(Path(config.lora.init_from).absolute())
+        engines.weight_sync.push(0)
+        groups = Collector(config, job.task, engines.samplers.replicas).collect(1, 0, resample=0).groups
         samples = [Sample(episode.prompt.ids, episode.completion, 1.0) for group in groups for episode in group]
         sampled = np.concatenate([sample.completion.logprobs for sample in samples])
         stripped = [replace(sample, completion=replace(sample.completion, routes=None)) for sample in samples]
         with engines.training():
             for label, batch in (("own routes", stripped), ("replayed", samples)):
-                gaps = abs(np.concatenate(engines.on_batch("score", batch)) - sampled)
+                gaps = abs(np.concatenate(engines.trainers.score(batch)) - sampled)
                 print(f"{label}: mean {gaps.mean():.4f}, largest {gaps.max():.2f}")
-            differing = engines.on_batch("compute_gradients", samples[: 4 * rollout.group_size])["mismatch/routes"]
+            differing = engines.trainers.compute_gradients(samples[: 4 * rollout.group_size])["mismatch/routes"]
         print(f"{len(sampled)} tokens. The trainer would have chosen other experts in {differing:.1%} of cases.")

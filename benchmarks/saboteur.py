@@ -22,7 +22,7 @@ from postrain.support.shutdown import run_and_leave
 
 # For each phase: the calls that begin its first and its second half, and about how many seconds a half takes.
 PHASES = {
-    "sampling": (("generate", "advance"), ("generate", "advance"), 0.2),
+    "sampling": (("generate",), ("generate",), 0.2),
     "training": (("train_step",), ("train_step",), 0.3),
     "sync": (("adapter_shard", "post_adapter"), ("load_adapter", "receive_adapter"), 0.005),
     "saving": (("begin_save",), ("begin_save",), 0.03),
@@ -78,14 +78,17 @@ class Saboteur:
             due = method in halves[fault.chance >= 0.5] and (method != "begin_save" or len(args) == 1)
         if step < fault.step or not due:
             return
-        side = loop.engines.trainers if fault.kind.endswith("trainer") else loop.engines.samplers
-        victim = side[int(fault.chance * 1000) % len(side)].place.pid
+        engines = loop.services.running.engines
+        side = engines.trainers if fault.kind.endswith("trainer") else engines.samplers
+        victim = side.actors[int(fault.chance * 1000) % len(side.actors)].place.pid
         if fault.kind.endswith(("trainer", "rollout")) and victim in self.struck:
             return
-        if fault.kind in (*SIGNALS, *FATAL) and any(actor.place.pid in self.struck for actor in loop.engines.trainers):
+        if fault.kind in (*SIGNALS, *FATAL) and any(
+            actor.place.pid in self.struck for actor in engines.trainers.actors
+        ):
             return  # nothing could be saved
         for _ in range(2000 * (method == "begin_save")):  # until the writing has begun
-            if any(loop.folder.path.glob(f"checkpoints/*step_{step:06d}*")):
+            if any(loop.job.folder.path.glob(f"checkpoints/*step_{step:06d}*")):
                 break
             time.sleep(0.001)
         time.sleep(2 * fault.chance % 1 * seconds)
@@ -110,7 +113,7 @@ class Saboteur:
             self.task.strike(fault.kind)
         elif fault.kind == "fill-disk":
             # A save gets room for a part of its four copies of the adapter, so that it fails at any of its files.
-            spec = self.loop.engines.spec
+            spec = self.loop.job.model.spec
             self.room = int(fault.chance * 4 * 4 * spec.values(spec.layers)) if fault.phase == "saving" else 0
             self.fill_disk()
         else:
@@ -118,31 +121,33 @@ class Saboteur:
             os.kill(victim, signal.SIGKILL if fault.kind.startswith("kill") else signal.SIGSTOP)
 
     def fill_disk(self) -> None:
-        disk = self.loop.folder.path.parent
+        disk = self.loop.job.folder.path.parent
         with suppress(OSError), (disk / FILLER).open("ab") as filler:
             filler.write(bytes(max(0, shutil.disk_usage(disk).free - self.room)))
 
 
 def main() -> None:
     from postrain import run
-    from postrain.cluster import engines
+    from postrain.cluster.calls import record
+    from postrain.cluster.group import ActorGroup
     from postrain.orchestrator.loop import Loop
 
     saboteur = Saboteur(Path(sys.argv.pop(1)), FaultyTask(Path(sys.argv.pop(1))))
-    start = engines.start
-    train = Loop.train
+    start = ActorGroup.start
+    run_loop = Loop.run
 
-    def watched_start(actors: Any, method: str, *args: Any) -> Any:
-        calls = start(actors, method, *args)
+    def watched_start(group: Any, call: Any, *ranks: slice) -> Any:
+        calls = start(group, call, *ranks)
+        method, args, _ = record(call)
         saboteur.after_call(method, args)
         return calls
 
-    def watched_train(loop: Loop) -> Any:
+    def watched_run(loop: Loop) -> Any:
         saboteur.loop = loop
-        return train(loop)
+        return run_loop(loop)
 
-    engines.start = watched_start
-    Loop.train = watched_train
+    ActorGroup.start = watched_start
+    Loop.run = watched_run
     try:
         run.main()
     finally:

@@ -17,13 +17,13 @@ def main() -> None:
         job,
         engines,
     ):
-        engines.sync(0, ("experts", 0.1))
-        groups = [
-            [Request(prompt.ids, seed)] for seed, prompt in enumerate(job.task.prompts.draw(0, SAMPLING_BATCH).prompts)
+        engines.weight_sync.push(0, ("experts", 0.1))
+        requests = [
+            Request(prompt.ids, seed) for seed, prompt in enumerate(job.task.prompts.draw(0, SAMPLING_BATCH).prompts)
         ]
         for length in (2, *[SAMPLING_TOKENS] * _REPEATS):
             start = time.perf_counter()
-            engines.generate(groups, Decoding(1.0, 1.0, length, stop_ids=()))
+            engines.samplers.replicas[0].generate_all(requests, Decoding(1.0, 1.0, length, stop_ids=()))
             seconds.append(time.perf_counter() - start)
     ours = tokens / median(seconds[1:])
     print(f"Sampling {SAMPLING_TOKENS} tokens for each of {SAMPLING_BATCH} prompts: {ours:.1f} tokens/s")

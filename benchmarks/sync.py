@@ -27,7 +27,7 @@ def main() -> None:
             seconds = []
             for version in range(_REPEATS):
                 start = time.perf_counter()
-                engines.sync(version)
+                engines.weight_sync.push(version)
                 seconds.append(time.perf_counter() - start)
     matrices = sum(factor.shape[0] for factor in spec.factors.values())
     print(

@@ -14,7 +14,8 @@ from postrain.errors import PostrainError
 from postrain.hydra_config import checked, saved_config
 from postrain.hydra_config.overrides import parse_overrides
 from postrain.monitor.console import figure, say
-from postrain.orchestrator.batch import Collector
+from postrain.orchestrator.collector import EVALUATION, Collector
+from postrain.orchestrator.held_out import held_out_trained_on
 from postrain.orchestrator.job import Job
 from postrain.session import Session
 from postrain.store.run_folder import run_and_checkpoint
@@ -24,6 +25,7 @@ from postrain.tasks.user_code import has_run
 
 
 def config_of_run(path: Path, overrides: Sequence[str]) -> Config:
+    """Returns the config that evaluates a run's newest checkpoint, or the one at `path`, with `key=value` changes."""
     run, checkpoint = run_and_checkpoint(path)
     trained = saved_config(run.config)
     config = saved_config(run.config, overrides)
@@ -59,7 +61,7 @@ def _own_folder(run: Path) -> Path:
 
 
 def _estimates(rows: Sequence[tuple[bytes, list[float]]], samples: int, threshold: float) -> dict[str, Any] | None:
-    """From each row's key and rewards. None if no row has a reward."""
+    """Returns the estimates from each row's key and rewards, or None if no row has a reward."""
     if not (scored := [(key, rewards) for key, rewards in rows if rewards]):
         return None
     estimates = {"reward": mean_reward([rewards for _, rewards in scored], [key for key, _ in scored])}
@@ -70,7 +72,14 @@ def _estimates(rows: Sequence[tuple[bytes, list[float]]], samples: int, threshol
 
 
 def evaluate(session: Session, config: Config, samples: int | None, threshold: float) -> dict[str, Any]:
-    """Of the adapter that `lora.init_from` names, or else of the base. A sample passes with `threshold` or more."""
+    """Returns the held-out reward and pass@k of the adapter that `lora.init_from` names, or else of the base.
+
+        with Session() as session:
+            result = evaluate(session, config_of_run(Path("runs/mine"), []), samples=8, threshold=1.0)
+        result["estimates"]["pass@8"]  # {"value": ..., "low": ..., "high": ...}, a 95% interval
+
+    Each prompt gets `samples` samples, or `rollout.group_size` for None. One passes if its reward reaches `threshold`.
+    """
     config = checked(config)
     samples = config.rollout.group_size if samples is None else samples
     if samples < 1:
@@ -79,7 +88,7 @@ def evaluate(session: Session, config: Config, samples: int | None, threshold: f
     temperature = config.eval.temperature or (config.rollout.temperature if samples > 1 else 0.0)
     folder = _own_folder(Path(config.run.dir).expanduser().absolute())
     job = Job(changed(config, {"run.dir": str(folder), "run.steps": 0}))
-    manifest = job.warm_start.manifest if job.warm_start else None
+    manifest = job.start.warm_start.manifest if job.start.warm_start else None
     state = trainer_state(config, manifest.progress.step if manifest else 0)
     with closing(job.task.reward):
         return _evaluate(session, job, state, samples, temperature, threshold)
@@ -91,16 +100,15 @@ def _evaluate(
     if not (prompts := job.task.prompts.held_out):
         raise PostrainError("There is nothing to evaluate on. Set data.eval, and eval.size to the number of prompts.")
     engines = session.load(job).engines
-    engines.on_trainers("reset", job.config)
-    if job.warm_start:
-        engines.on_trainers("warm_start", job.warm_start.folder)
-    engines.sync(0)
-    groups = Collector(job.config, job.task, engines).play(prompts, samples, temperature, "eval", {}, state)
+    job.start.load_into(engines.trainers)
+    engines.weight_sync.push(0)
+    collector = Collector(job.config, job.task, engines.samplers.replicas)
+    groups = collector.sample_groups(prompts, samples, temperature, EVALUATION, state, {})
     keys = job.task.prompts.held_out_keys.keys
     rows = list(zip(keys, map(rewards_of, groups), strict=True))
     if (estimates := _estimates(rows, samples, threshold)) is None:
         raise PostrainError("No sample has a reward, so there is nothing to estimate. The lines above say why.")
-    seen = job.held_out_trained_on()
+    seen = held_out_trained_on(job.task.prompts, job.start)
     unseen = [row for row, was_seen in zip(rows, seen, strict=True) if not was_seen] if seen else []
     return {
         "adapter": job.config.lora.init_from,

@@ -9,12 +9,16 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Request:
+    """Asks for one completion. The same prompt, seed and adapter give the same tokens."""
+
     prompt_ids: list[int]
     seed: int
 
 
 @dataclass(frozen=True)
 class Decoding:
+    """How tokens are sampled, and when a completion ends."""
+
     temperature: float
     top_p: float
     max_tokens: int
@@ -23,12 +27,20 @@ class Decoding:
 
 @dataclass(frozen=True)
 class Completion:
-    """`ids` includes the end-of-sequence token, if one was sampled. `logprobs` are after temperature and top-p."""
+    """What follows a prompt: the model's tokens and, in a multi-turn episode, the environment's between them.
+
+    `ids` includes the end-of-sequence token, if one was sampled. `logprobs` has one entry for each sampled token, after
+    temperature and top-p. Two turns of two tokens around a reply of three are:
+
+        ids       [7, 2,  9, 9, 9,  5, 2]
+        mask      [1, 1,  0, 0, 0,  1, 1]
+        logprobs  4 entries
+    """
 
     ids: list[int]
     logprobs: list[float]
-    finish_reason: str
-    policy_version: int
+    finish_reason: str  # "stop" or "length"
+    policy_version: int  # the steps that the adapter which sampled it had been trained for
     # `[tokens, layers, top_k]`: the experts that the sampler chose for the prompt and all of `ids` but the last
     routes: np.ndarray | None = field(default=None, compare=False, repr=False)
     # False for the tokens that an environment added. They are context only, and have no entry in `logprobs`.
@@ -49,6 +61,8 @@ class Completion:
 
 @dataclass(frozen=True)
 class Sample:
+    """One episode as the trainer gets it. Its length counts the prompt too."""
+
     prompt_ids: list[int]
     completion: Completion
     advantage: float
@@ -67,5 +81,5 @@ class Divergence:
 
 
 def derive_seed(*parts: int | str) -> int:
-    """A seed that depends on nothing but `parts`, so that no random state needs saving."""
+    """Returns a seed that depends on nothing but `parts`, so that no random state needs saving."""
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8]) >> 1

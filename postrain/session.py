@@ -11,9 +11,9 @@ from postrain.monitor.console import say
 from postrain.monitor.wandb_log import WandbLog
 from postrain.orchestrator.deadline import Deadline
 from postrain.orchestrator.job import Job
-from postrain.orchestrator.loop import Loop
 from postrain.orchestrator.resume import changes_since
 from postrain.orchestrator.startup import RunningEngines, launched
+from postrain.orchestrator.supervisor import Supervisor
 from postrain.store.checkpoints import remove_checkpoint
 from postrain.store.events import read_events
 from postrain.store.run_folder import folder_of
@@ -40,14 +40,21 @@ def _engine_settings(config: Config) -> dict[str, Any]:
 
 
 def _comparable_steps(job: Job) -> list[dict[str, Any]]:
-    """The run's metrics so far, unless a setting has changed, which may have made its steps shorter."""
-    if not job.resume or changes_since(job.folder, job.config).keys() - {"run.steps", "cluster.address"}:
+    """Returns the run's metrics so far, unless a setting has changed, which may have made its steps shorter."""
+    if not job.start.resume or changes_since(job.folder, job.config).keys() - {"run.steps", "cluster.address"}:
         return []
     return job.folder.read_metrics()
 
 
 class Session:
-    """A context manager. `group` names the sweep that its jobs belong to."""
+    """Keeps the engines loaded from one job to the next, which saves the minutes that loading a base takes.
+
+        with Session() as session:
+            for seed in (0, 1):
+                session.train(changed(config, {"run.seed": seed, "run.dir": f"runs/seed{seed}"}))
+
+    A job whose model, layout or lengths differ gets new engines. `group` is the jobs' group in Weights & Biases.
+    """
 
     def __init__(self, group: str | None = None) -> None:
         self._group = group
@@ -66,6 +73,7 @@ class Session:
         self._stack.close()
 
     def load(self, job: Job) -> RunningEngines:
+        """Returns engines for the job: those that run already if they fit, and otherwise new ones."""
         settings = _engine_settings(job.config)
         if self._running is None or self._running[0] != settings:
             self._stop_engines()
@@ -74,7 +82,7 @@ class Session:
         return self._running[1]
 
     def _launch(self, job: Job) -> RunningEngines:
-        """Tries again if an actor dies or hangs. An exception this early is most likely a fault in the set-up."""
+        """Starts the engines, and again if an actor dies or hangs. One that raises most likely has a wrong set-up."""
         failures = 0
         limit = job.config.cluster.restarts
         while True:
@@ -99,14 +107,15 @@ class Session:
                 self._train(job)
 
     def _train(self, job: Job) -> None:
-        if job.finished and not has_open_alarm(job.config, read_events(job.folder.events), job.progress.step):
-            say(f"{job.folder.path} is at step {job.progress.step} already. Raise run.steps to go on.")
+        step = job.start.progress.step
+        if job.finished and not has_open_alarm(job.config, read_events(job.folder.events), step):
+            say(f"{job.folder.path} is at step {step} already. Raise run.steps to go on.")
             return
         self._deadline.recall(_comparable_steps(job))
-        loaded = self.load(job)
+        running = self.load(job)
         try:
             with closing(WandbLog(job.config, job.folder, self._group)) as wandb:
-                Loop(job, loaded, wandb, self._deadline, in_sweep=self._group is not None).run()
+                Supervisor(job, running, wandb, self._deadline, in_sweep=self._group is not None).run()
         except GuardStop:
             raise
         except BaseException:  # a rank may be dead, or waiting for another

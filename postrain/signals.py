@@ -23,12 +23,23 @@ class StopRequested(Exception):
 
 
 class Interrupted(KeyboardInterrupt):
+    """Training has stopped, and saved, on a signal or before its time limit. `status` is the exit status to end with.
+
+    It is a `KeyboardInterrupt`, so that `except Exception` around a run does not swallow it:
+
+        try:
+            train(config)
+        except Interrupted as stop:
+            sys.exit(stop.status)  # 75 asks the launch scripts to requeue the job
+    """
+
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
 
 
 def pending() -> bool:
+    """Returns whether a signal has asked the run to stop."""
     return bool(_received)
 
 
@@ -38,7 +49,7 @@ def raise_if_pending() -> None:
 
 
 def note_progress() -> None:
-    """This process has saved something that the next job would not have to do again."""
+    """Records that this process has saved something that the next job would not have to do again."""
     _progress.set()
 
 
@@ -63,7 +74,7 @@ def _handle(number: int, _frame: object) -> None:
 
 
 def _ignore(*_: object) -> None:
-    """Unlike SIG_IGN, this is not passed on to the programs that a process starts."""
+    """Does nothing. Unlike SIG_IGN, this is not passed on to the programs that a process starts."""
 
 
 def ignore() -> None:
@@ -73,7 +84,7 @@ def ignore() -> None:
 
 
 def _reset_after_fork() -> None:
-    """A reward or an environment must be able to terminate a process that it has forked."""
+    """Restores the default handlers, so that a reward or an environment can terminate a process that it has forked."""
     for number in STOPS:
         if signal.getsignal(number) in (_handle, _ignore):
             signal.signal(number, signal.SIG_DFL)

@@ -3,55 +3,59 @@
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from postrain.cluster.calls import Actor, Call, ask, start
+from postrain.cluster.calls import Actor, Call, call_hosts
 from postrain.cluster.engines import Engines, threads_of
+from postrain.cluster.host import RankSetup
 from postrain.errors import PostrainError
-from postrain.memory.plan import Plan
-
-_TRAINER = "postrain.trainer.trainer:Trainer"
-_SAMPLER = "postrain.sampler.sampler:Sampler"
+from postrain.memory.plan import CacheLimits, Plan
 
 
 @dataclass(frozen=True)
 class Builder:
+    """Loads the base into actors: into all at the start, and later into those that replace lost ones."""
+
     engines: Engines
     model_folder: Path
     plan: Plan
     scratch: Path
 
-    def build(self, empty: Sequence[Actor]) -> None:
-        """`empty` are whole process groups. The samplers end up with the memory of any shared GPUs."""
+    def build(self, empty: Sequence[Actor[Any]]) -> None:
+        """Builds whole process groups. The samplers end up with the memory of any shared GPUs."""
         engines = self.engines
+        cluster = engines.config.cluster
+        trainers = engines.trainers.actors
+        loading = engines.wait.for_loading()
         self._require_shared_files(empty)
-        new_trainers = engines.trainers[0] in empty
-        if engines.take_turns and not new_trainers:
-            engines.on_trainers("release")
-        cache = self.plan.kv_cache_bytes, self.plan.cache_limits(before_trainer=new_trainers)
-        calls = [
-            call
-            for replica in engines.replicas
-            if replica[0] in empty
-            for call in self._build(replica, engines.samplers, _SAMPLER, *cache)
-        ]
+        new_trainers = trainers[0] in empty
+        if cluster.colocate and not new_trainers:
+            engines.trainers.release()
+        limits = self.plan.cache_limits(before_trainer=new_trainers)
+        calls: list[Call[None]] = []
+        for replica in engines.samplers.replicas:
+            if replica.actors[0] in empty:
+                setups = self._setups(replica.actors, peers=engines.samplers.actors)
+                calls += map(partial(self._build_sampler, limits=limits), replica.actors, setups)
         if new_trainers:
-            if engines.take_turns:  # the trainer loads into the room of the KV cache
-                engines.finish_loading(calls)
-                engines.on_samplers("release")
-            calls += self._build(engines.trainers, engines.trainers, _TRAINER)
-        engines.finish_loading(calls)
+            if cluster.colocate:  # the trainer loads into the room of the KV cache
+                loading.finish(calls)
+                engines.samplers.release()
+            calls += map(self._build_trainer, trainers, self._setups(trainers, peers=trainers))
+        loading.finish(calls)
         engines.hand_to_samplers()
-        if not engines.on_gpus and not engines.config.cluster.address:
+        if trainers[0].place.gpu is None and not cluster.address:
             with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
-                engines.on_samplers("share_weights", Path(folder))
-                engines.on_trainers("share_weights", Path(folder))
-        if engines.collective:
-            self._open_channel()
+                engines.samplers.share_weights(Path(folder))
+                engines.trainers.share_weights(Path(folder))
+        if engines.weight_sync.uses_collective:
+            engines.weight_sync.open_channel(self._rendezvous)
 
-    def _require_shared_files(self, actors: Sequence[Actor]) -> None:
-        found = self.engines.finish(ask(actors, "missing", self.model_folder, actors[0].log.parent))
+    def _require_shared_files(self, actors: Sequence[Actor[Any]]) -> None:
+        logs = actors[0].log.parent
+        found = self.engines.wait.finish(call_hosts(actors, lambda host: host.missing(self.model_folder, logs)))
         for actor, missing in zip(actors, found, strict=True):
             if missing:
                 raise PostrainError(
@@ -59,30 +63,31 @@ class Builder:
                     "The model and run.dir must be on a file system that all nodes share, at the same path."
                 )
 
-    def _build(self, ranks: list[Actor], peers: list[Actor], factory: str, *args: Any) -> list[Call]:
+    def _setups(self, ranks: Sequence[Actor[Any]], peers: Sequence[Actor[Any]]) -> list[RankSetup]:
+        """Describes the ranks of one process group. `peers` are the actors that compute at the same time."""
         rendezvous = self._rendezvous(ranks[0])
-        calls = []
-        for rank, actor in enumerate(ranks):
-            device = "cpu" if actor.place.gpu is None else f"cuda:{actor.place.gpu}"
-            arguments = (self.engines.config, self.model_folder, device, rank, rendezvous, *args)
-            calls += ask([actor], "build", factory, actor.log, threads_of(actor, peers), *arguments)
-        return calls
+        return [
+            RankSetup(
+                config=self.engines.config,
+                model_folder=self.model_folder,
+                device="cpu" if actor.place.gpu is None else f"cuda:{actor.place.gpu}",
+                rank=rank,
+                rendezvous=rendezvous,
+                log=actor.log,
+                threads=threads_of(actor, peers),
+            )
+            for rank, actor in enumerate(ranks)
+        ]
 
-    def _rendezvous(self, leader: Actor) -> str:
+    def _build_trainer(self, actor: Actor[Any], setup: RankSetup) -> Call[None]:
+        return call_hosts([actor], lambda host: host.build_trainer(setup))[0]
+
+    def _build_sampler(self, actor: Actor[Any], setup: RankSetup, limits: CacheLimits | None) -> Call[None]:
+        return call_hosts([actor], lambda host: host.build_sampler(setup, self.plan.kv_cache_bytes, limits))[0]
+
+    def _rendezvous(self, leader: Actor[Any]) -> str:
+        """Returns the URL at which a new process group meets."""
         if self.engines.config.cluster.address:
-            return self.engines.finish_loading(ask([leader], "serve_rendezvous", leader.place.address))[0]
+            calls = call_hosts([leader], lambda host: host.serve_rendezvous(leader.place.address))
+            return self.engines.wait.for_loading().finish(calls)[0]
         return f"file://{tempfile.mkdtemp(dir=self.scratch)}/store"
-
-    def _open_channel(self) -> None:
-        """Colocated ranks of the same number share a device."""
-        engines = self.engines
-        cluster = self.engines.config.cluster
-        engines.finish(ask(engines.actors, "roll_call"))  # the others would wait in vain for one that is gone
-        lenders = min(len(engines.trainers), len(engines.samplers)) if cluster.colocate else 0
-        members = engines.samplers + engines.trainers[lenders:]
-        ends = [(actor, number, False) for number, actor in enumerate(members)]
-        ends += [(actor, number, True) for number, actor in enumerate(engines.trainers[:lenders])]
-        rendezvous = self._rendezvous(members[0])
-        wait = cluster.timeout_s
-        calls = [start([actor], "open_channel", rendezvous, n, len(members), lends, wait) for actor, n, lends in ends]
-        engines.finish_together([call for (call,) in calls])

@@ -1,120 +1,76 @@
-"""Calls a set of actors, and turns whatever goes wrong into a message that names the actor."""
+"""Typed remote calls. A call is written as a lambda, which mypy checks against the class that runs in the actor:
 
-from collections.abc import Callable, Iterable, Sequence
+    calls = call_engines(trainers, lambda rank: rank.finish_save(wait=True))  # list[Call[bool]]
+
+The driver imports `Trainer` and `Sampler` only for type checking, so it loads neither Megatron-Core nor vLLM.
+"""
+
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 
-from postrain.cluster.faults import ActorLost, crash, out_of_memory
-from postrain.cluster.host import Place
-from postrain.cluster.pulse import last_beat
-from postrain.errors import PostrainError, first_line
-from postrain.signals import StopRequested
-
-_POLL_S = 0.5
-_ROLL_CALL_S = 2.0
+from postrain.cluster.host import Host, Place
 
 
 @dataclass(frozen=True)
-class Actor:
+class Actor[Engine]:
+    """One process, whose `Host` holds one rank of an engine: a `Trainer` or a `Sampler`."""
+
     name: str
-    handle: Any
-    slot: int
+    handle: Any  # Ray's
+    slot: int  # in the placement group
     place: Place
     log: Path
 
 
 @dataclass(frozen=True)
-class Call:
-    actor: Actor
+class Call[Result]:
+    """A remote call that has been started. `Wait.finish` gets its result."""
+
+    actor: Actor[Any]
     method: str
-    result: Any  # a Ray object reference
+    reference: Any  # to Ray's object that will hold the result
 
 
-def start(actors: Iterable[Actor], method: str, *args: Any) -> list[Call]:
-    """Calls a method of each actor's engine. An argument that is a `Call.result` goes from actor to actor."""
-    return [Call(actor, method, actor.handle.call.remote(method, *args)) for actor in actors]
+class Invocation(NamedTuple):
+    method: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
 
-def ask(actors: Iterable[Actor], method: str, *args: Any) -> list[Call]:
-    """Calls a method of each actor's `Host`."""
-    return [Call(actor, method, getattr(actor.handle, method).remote(*args)) for actor in actors]
+class _Recorder:
+    def __getattr__(self, method: str) -> Callable[..., Invocation]:
+        return lambda *args, **kwargs: Invocation(method, args, kwargs)
 
 
-@dataclass(frozen=True)
-class Wait:
-    """Time is counted in polls, so that a job that was suspended as a whole does not take its actors for hung."""
-
-    actors: Sequence[Actor]  # all of the job's
-    timeout_s: float
-    silence_s: float
-    cancelled: Callable[[], bool] = lambda: False
-
-    def finish(self, calls: Sequence[Call], fetch: bool = True) -> list[Any]:
-        """The results in order, or references to them. The first failure is raised at once: others may wait for it."""
-        waiting = {call.result: call for call in calls}
-        results = {}
-        waited = 0.0
-        beats: dict[str, tuple[bytes | None, float]] = {}
-        while waiting:
-            if self.cancelled():
-                raise StopRequested
-            if ready := ray.wait(list(waiting), timeout=_POLL_S, fetch_local=fetch)[0]:
-                call = waiting.pop(ready[0])
-                results[call.result] = self._result(call) if fetch else call.result
-                continue
-            waited += _POLL_S
-            for call in waiting.values():
-                name = call.actor.name
-                beat = last_beat(call.actor.place.pulse, min(self.silence_s, self.timeout_s))
-                if name not in beats or beats[name][0] != beat:
-                    beats[name] = beat, waited
-                elif waited - beats[name][1] >= self.silence_s:
-                    sign = f"it gave no sign of life for cluster.silence_s={self.silence_s:g}"
-                    raise self._lost(f"{name} froze during {call.method}: {sign}.", [name])
-            if waited >= self.timeout_s:
-                late = [call.actor.name for call in waiting.values()]
-                limit = f"{call.method} within cluster.timeout_s={self.timeout_s:g}"
-                raise self._lost(f"{', '.join(late)} did not finish {limit}.", late)
-        return [results[call.result] for call in calls]
-
-    def _lost(self, message: str, names: list[str], kind: type[ActorLost] = ActorLost) -> ActorLost:
-        log = next(actor.log for actor in self.actors if actor.name == names[0])
-        return kind(f"{message}\nSee {log}.", names)
-
-    def _result(self, call: Call) -> Any:
-        try:
-            return ray.get(call.result, timeout=self.timeout_s)
-        except ray.exceptions.RayError as error:
-            cause: BaseException = error
-        while isinstance(cause, ray.exceptions.RayTaskError):  # more than once for an argument from another actor
-            cause = cause.cause
-        if not isinstance(cause, PostrainError):
-            cause = crash(call.actor.name, call.method, f"{type(cause).__name__}: {first_line(cause)}")
-        if isinstance(cause, ActorLost):  # a rank also fails when its peer has died, and often says so first
-            raise self._deaths(call.method) or self._lost(str(cause), sorted(cause.names), type(cause)) from None
-        raise cause from None
-
-    def _deaths(self, method: str) -> PostrainError | None:
-        asked = {call.result: call.actor.name for call in ask(self.actors, "roll_call")}
-        reasons = {}
-        for answer in ray.wait(list(asked), num_returns=len(asked), timeout=_ROLL_CALL_S)[0]:
-            try:
-                ray.get(answer)
-            except ray.exceptions.OutOfMemoryError as error:
-                return out_of_memory(asked[answer], method, first_line(error))
-            except ray.exceptions.RayError as error:
-                reasons[asked[answer]] = _reason(error)
-        names = sorted(reasons)
-        return self._lost(f"{', '.join(names)} died during {method}: {reasons[names[0]]}", names) if names else None
+def record(call: Callable[[Any], Any]) -> Invocation:
+    """Returns the method and the arguments of the one call that a lambda makes."""
+    return call(_Recorder())
 
 
-def _reason(error: Exception) -> str:
-    if isinstance(error, ray.exceptions.ActorUnavailableError):
-        return "it cannot be reached."
-    text = str(error).strip()
-    if "connection error" in text:  # Ray then spends a paragraph on guesses
-        return "its process was killed, or crashed."
-    return text.splitlines()[-1][:300]
+def call_engines[Engine, Result](
+    actors: Iterable[Actor[Engine]], call: Callable[[Engine], Result]
+) -> list[Call[Result]]:
+    """Starts the same call on each actor's engine."""
+    method, args, kwargs = record(call)
+    return [Call(actor, method, actor.handle.call.remote(method, *args, **kwargs)) for actor in actors]
+
+
+def call_hosts[Result](actors: Iterable[Actor[Any]], call: Callable[[Host], Result]) -> list[Call[Result]]:
+    """Starts the same call on each actor's `Host`."""
+    method = record(call).method
+    return [Call(actor, method, call_handle(actor.handle, call)) for actor in actors]
+
+
+def call_handle(handle: Any, call: Callable[[Host], object]) -> Any:
+    """Starts a call on a `Host` that has no place yet, and returns Ray's reference to its result."""
+    method, args, kwargs = record(call)
+    return getattr(handle, method).remote(*args, **kwargs)
+
+
+def stored[Value](value: Value) -> Value:
+    """Puts a value into Ray's object store once, and returns a stand-in to pass to any number of remote calls."""
+    return ray.put(value)

@@ -1,6 +1,5 @@
 """The Ray actor. It is placed first, and then builds a trainer rank or a sampler rank and forwards calls to it."""
 
-import importlib
 import os
 import sys
 import tempfile
@@ -15,12 +14,14 @@ from typing import Any
 
 import psutil
 import ray
-from ray._private.utils import get_num_cpus, set_kill_on_parent_death_linux
 
 from postrain.cluster.faults import crash
 from postrain.cluster.pulse import start_beating
+from postrain.compat.ray import die_with_parent, node_temp_dir, usable_cpus
+from postrain.config import Config
 from postrain.errors import PostrainError
 from postrain.memory.hardware import Hardware, this_machine
+from postrain.memory.plan import CacheLimits
 from postrain.models.architecture import Architecture
 from postrain.support.redaction import redacted
 
@@ -30,21 +31,37 @@ _STORES: list[object] = []  # each serves for as long as it is referenced
 
 @dataclass(frozen=True)
 class Place:
+    """Where an actor's process runs."""
+
     node: str
     address: str
     cores: int
     gpu: int | None  # as CUDA numbers it in this process
     pid: int
     started: float  # which tells the process from a later one with its id
-    pulse: str
+    pulse: str  # its key in `postrain.cluster.pulse`
+
+
+@dataclass(frozen=True)
+class RankSetup:
+    """What an empty actor needs to become one rank of an engine."""
+
+    config: Config
+    model_folder: Path
+    device: str
+    rank: int
+    rendezvous: str  # the URL at which the engine's ranks meet
+    log: Path
+    threads: int
 
 
 class Host:
+    """The class that Ray runs in every actor. It answers questions about its machine even before it has an engine."""
+
     def __init__(self, environment: dict[str, str]) -> None:
         os.environ.update(environment)
         _keep_temporary_files_with_rays()
-        # Ray's own watch on its daemon is a thread, which would not end a frozen process or free its GPU.
-        set_kill_on_parent_death_linux()
+        die_with_parent()
         self._pulse = ray.get_runtime_context().get_actor_id()
         start_beating(self._pulse)
 
@@ -103,29 +120,45 @@ class Host:
     def imported(self, *modules: str) -> list[str]:
         return [module for module in modules if module in sys.modules]
 
-    def build(self, factory: str, log: Path, threads: int, *args: Any) -> None:
-        """`factory` is `module:name`, so that only this process imports its engine."""
-        with log.open("a") as file:
+    def build_trainer(self, setup: RankSetup) -> None:
+        with self._building(setup):
+            from postrain.trainer.trainer import Trainer
+
+            self._engine: object = Trainer(setup.config, setup.model_folder, setup.device, setup.rank, setup.rendezvous)
+
+    def build_sampler(self, setup: RankSetup, kv_cache_bytes: int, limits: CacheLimits | None) -> None:
+        with self._building(setup):
+            from postrain.sampler.sampler import Sampler
+
+            self._engine = Sampler(
+                setup.config, setup.model_folder, setup.device, setup.rank, setup.rendezvous, kv_cache_bytes, limits
+            )
+
+    @contextmanager
+    def _building(self, setup: RankSetup) -> Iterator[None]:
+        """Sets up the process's log and threads. The engine is imported after that, and only in its own process."""
+        with setup.log.open("a") as file:
             for stream in (sys.stdout, sys.stderr):
                 os.dup2(file.fileno(), stream.fileno())
-        os.environ["OMP_NUM_THREADS"] = str(threads)
-        self.use_threads(threads)
-        module, _, name = factory.partition(":")
-        self._name = log.stem
+        os.environ["OMP_NUM_THREADS"] = str(setup.threads)
+        self.use_threads(setup.threads)
+        self._name = setup.log.stem
         with self._explained("build"):
-            self._engine = getattr(importlib.import_module(module), name)(*args)
+            yield
 
     def use_threads(self, threads: int) -> None:
         import torch
 
         torch.set_num_threads(threads)
 
-    def call(self, method: str, *args: Any) -> Any:
+    def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        """Calls a method of the engine. `postrain.cluster.calls.call_engines` is the typed way here."""
         with self._explained(method):
-            return getattr(self._engine, method)(*args)
+            return getattr(self._engine, method)(*args, **kwargs)
 
     @contextmanager
     def _explained(self, method: str) -> Iterator[None]:
+        """Logs the traceback of an unexpected exception, and raises a short error that names the actor instead."""
         try:
             yield
         except PostrainError:
@@ -137,10 +170,10 @@ class Host:
 
 
 def _keep_temporary_files_with_rays() -> None:
-    """An actor is killed, so its libraries never remove their temporary folders. Compiled kernels are to stay."""
+    """Puts temporary files into Ray's folder, but for compiled kernels. A killed actor would never remove them."""
     compiled = Path(tempfile.gettempdir(), f"torchinductor_{os.getuid()}")
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(compiled))
-    tempfile.tempdir = ray._private.worker._global_node.get_temp_dir_path()
+    tempfile.tempdir = node_temp_dir()
 
 
 def installed_versions() -> dict[str, str]:
@@ -148,5 +181,5 @@ def installed_versions() -> dict[str, str]:
 
 
 def usable_cores() -> int:
-    """Ray's count respects a container's quota, and the affinity mask a scheduler's allocation."""
-    return min(len(os.sched_getaffinity(0)), get_num_cpus(override_docker_cpu_warning=True))
+    """Returns how many cores both a container's quota and a scheduler's affinity mask allow."""
+    return min(len(os.sched_getaffinity(0)), usable_cpus())

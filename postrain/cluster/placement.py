@@ -10,9 +10,10 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from postrain.cluster.calls import Actor
+from postrain.cluster.calls import Actor, call_handle
 from postrain.cluster.faults import ActorLost, trainer_name
 from postrain.cluster.host import Host, Place
+from postrain.cluster.waiting import Wait
 from postrain.config import Config
 from postrain.errors import PostrainError, first_line
 
@@ -23,7 +24,13 @@ _HIDE_GPUS = {"CUDA_VISIBLE_DEVICES": "-1"}
 _START_S = 300
 
 
+def _succeed(handle: Any, before: Place) -> Any:
+    return call_handle(handle, lambda host: host.succeed(before))
+
+
 class Placement:
+    """The job's actors, each on its slot. `actors` lists the trainer's ranks, and then those of each replica."""
+
     def __init__(self, config: Config, environment: dict[str, str], resource: str, group: Any, logs: Path) -> None:
         self._config = config
         self._environment = environment
@@ -35,26 +42,30 @@ class Placement:
         names = [*map(trainer_name, range(workers)), *samplers]
         self._await_slots()
         firsts = {slot: self._host(slot) for slot in range(config.devices)}
-        found = self._places([handle.place.remote() for handle in firsts.values()], names)
+        found = self._places([call_handle(handle, lambda host: host.place()) for handle in firsts.values()], names)
         # Ray hands out slots in any order. Neighbouring ranks, which talk most, must share a node.
         order = sorted(firsts, key=lambda slot: (found[slot].address, found[slot].node, found[slot].gpu))
         slots = order[:workers] + order[0 if config.cluster.colocate else workers :][: len(samplers)]
         handles = [firsts.pop(slot, None) or self._host(slot) for slot in slots]
-        places = self._places([handle.place.remote() for handle in handles], names)
-        self.actors = [
+        places = self._places([call_handle(handle, lambda host: host.place()) for handle in handles], names)
+        self.actors: list[Actor[Any]] = [
             Actor(name, handle, slot, place, logs / f"{name}.log")
             for name, handle, slot, place in zip(names, handles, slots, places, strict=True)
         ]
 
     @property
-    def trainers(self) -> list[Actor]:
+    def wait(self) -> Wait:
+        return Wait(self.actors, self._config.cluster.timeout_s, self._config.cluster.silence_s)
+
+    @property
+    def trainers(self) -> list[Actor[Any]]:
         return self.actors[: self._config.trainer.workers]
 
     @property
-    def replicas(self) -> list[list[Actor]]:
+    def replicas(self) -> list[list[Actor[Any]]]:
         return list(map(list, batched(self.actors[self._config.trainer.workers :], self._config.rollout.tp)))
 
-    def replace(self, names: Collection[str]) -> list[Actor]:
+    def replace(self, names: Collection[str]) -> list[Actor[Any]]:
         """Ends these actors and the others of their process groups, and returns their empty successors."""
         groups = (self.trainers, *self.replicas)
         old = [actor for group in groups if any(actor.name in names for actor in group) for actor in group]
@@ -62,7 +73,7 @@ class Placement:
             ray.kill(actor.handle)
         self._await_slots()  # Ray moves those of a lost node to another
         handles = [self._host(actor.slot) for actor in old]
-        asked = [handle.succeed.remote(actor.place) for handle, actor in zip(handles, old, strict=True)]
+        asked = [_succeed(handle, actor.place) for handle, actor in zip(handles, old, strict=True)]
         places = self._places(asked, [actor.name for actor in old])
         new = {a.name: replace(a, handle=h, place=p) for a, h, p in zip(old, handles, places, strict=True)}
         self.actors = [new.get(actor.name, actor) for actor in self.actors]
@@ -99,6 +110,7 @@ class Placement:
 
 @contextmanager
 def placed(config: Config, environment: dict[str, str], logs: Path) -> Iterator[Placement]:
+    """Reserves the slots and starts empty actors on them, for the length of the block."""
     cluster = config.cluster
     slots = config.devices
     gpus = ray.cluster_resources().get("GPU", 0)

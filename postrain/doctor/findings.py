@@ -12,7 +12,7 @@ from postrain.orchestrator.checks.stages import Stage
 from postrain.orchestrator.job import Job
 
 
-def _nodes(actors: Sequence[Actor]) -> str:
+def _nodes(actors: Sequence[Actor[Any]]) -> str:
     by_address = defaultdict(list)
     for actor in actors:
         by_address[actor.place.address].append(actor)

@@ -31,7 +31,10 @@ def has_open_alarm(config: Config, events: list[Event], step: int) -> bool:
 
 
 class Guard:
-    """Made anew whenever the run starts from a checkpoint."""
+    """Watches one attempt at a run. After each step the loop calls `observe`, and then `act` with what that found.
+
+    What it warns of, stops for or rolls back goes into the run folder's guard.json, so that a resume knows of it.
+    """
 
     def __init__(self, config: Config, folder: RunFolder, step: int) -> None:
         self.config = config
@@ -45,7 +48,7 @@ class Guard:
             write_events(folder.events, self.events)
 
     def observe(self, step: int, metrics: dict[str, float]) -> list[Finding]:
-        """Adds the severities to `metrics`."""
+        """Returns the alarms that a step raises, and adds each symptom's severity to its `metrics`."""
         repeat = step == self._start + 1  # the user may have resumed with another guard.action
         severities, findings = examine([*self.history, {"step": step, **metrics}], self.config, repeat)
         metrics |= severities
@@ -53,7 +56,7 @@ class Guard:
         return findings
 
     def _standing_findings(self) -> list[Finding]:
-        """All alarms of the last step in the history, also those that were raised before."""
+        """Returns all alarms of the last step in the history, also those that were raised before."""
         return examine(self.history, self.config, repeat=True)[1]
 
     def postpone(self, findings: list[Finding]) -> None:
@@ -75,14 +78,14 @@ class Guard:
         return [event.rolled_back_to for event in self.events if event.rolled_back_to is not None]
 
     def _checkpoint_at(self, version: int, *coming: int) -> int:
-        """The newest up to `version`, but none older than the last rollback's. 0 is the run's start."""
+        """Returns the step of the newest checkpoint up to `version`, but none before the last rollback's, or 0."""
         steps = [*self.folder.checkpoints(), *coming]
         return max([0, *self._rollbacks[-1:], *(step for step in steps if step <= version)])
 
     def obsolete_checkpoints(self, coming: int) -> list[Path]:
-        """Those beyond checkpoint.keep once step `coming` is saved, unless a rollback could need them.
+        """Returns the checkpoints beyond checkpoint.keep once step `coming` is saved, unless a rollback needs them.
 
-        That is, for each kind of collapse the last one before any sign of it, and the next, which may prove healthy.
+        It may need, for each kind of collapse, the last one before any sign of it and the next, if that is healthy.
         """
         steps = [*self.folder.checkpoints(), coming]
         healthy = [last_healthy_version(self.history, kind, self.config.guard.window) for kind in KINDS]
@@ -91,7 +94,7 @@ class Guard:
         return [self.folder.checkpoint(step) for step in steps[: -self.config.checkpoint.keep] if step not in spared]
 
     def act(self, findings: list[Finding]) -> Event | None:
-        """Warns, stops, or takes the run folder back and returns the event, for the loop to start anew."""
+        """Warns, stops, or takes the run folder back and returns the event, for the next attempt."""
         guard = self.config.guard
         for finding in findings:
             say(str(finding))

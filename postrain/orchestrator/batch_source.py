@@ -1,100 +1,59 @@
-"""Decides which version of the adapter samples each step's batch, and samples again if a sampler is lost.
+"""Gives the loop its batches, and the samplers the adapter. A sampler that is lost meanwhile is replaced.
 
-With rollout.max_staleness = k, the samplers work through k batches while the trainer learns from the k before, and
-then they sync. The schedule depends on the step numbers alone, so a run repeats whichever side is faster.
+By default a batch is sampled with the newest adapter, when the loop asks for it. With rollout.max_staleness = k, the
+samplers work through k batches while the trainer learns from the k before, and then they sync. That schedule depends
+on the step numbers alone, so a run repeats whichever side is faster.
 """
 
+import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from postrain import signals
 from postrain.algo.recipe import objective_of
+from postrain.cluster.engines import Engines
 from postrain.cluster.faults import ActorLost, is_trainer
-from postrain.orchestrator.batch import Batch, Collector, Metrics, timed
+from postrain.orchestrator.collector import Batch, Collector
 from postrain.orchestrator.recovery import Recovery
-from postrain.signals import StopRequested
+from postrain.orchestrator.scheduler import SamplingAbandoned
+from postrain.orchestrator.starting_point import StartingPoint
 from postrain.store.checkpoints import Progress
+from postrain.support.timing import Metrics, timed
+from postrain.tasks.task import Task
 
 
-class Rollouts:
-    """Batches that were sampled ahead are not saved. After a resume or a loss, their prompts are sampled again.
+class BatchSource:
+    """The loop calls `next_batch` before each update, and `use_adapter` after it.
 
+    Batches that were sampled ahead are not saved. After a resume or a loss, their prompts are sampled again.
     Once the run is told to stop, each method raises `StopRequested`.
     """
 
-    def __init__(self, collector: Collector, recovery: Recovery, progress: Progress) -> None:
-        self._collector = collector
-        self._engines = collector.engines
-        self._config = collector.config
+    def __init__(self, start: StartingPoint, task: Task, engines: Engines, recovery: Recovery) -> None:
+        self._config = start.config
+        self._engines = engines
         self._recovery = recovery
-        self._progress = progress
-        self._bound = self._config.rollout.max_staleness
+        self._collector = Collector(start.config, task, engines.samplers.replicas, self._check_stop)
+        self._max_staleness = start.config.rollout.max_staleness
+        self._progress = start.progress  # the trainer's
+        self._samplers_version: int | None = None  # None until they have been given an adapter
+        self._position = start.progress.prompts_used  # in the stream of prompts, after the batches sampled ahead
         self._ahead: deque[Future[Batch]] = deque()
         self._thread = ThreadPoolExecutor(1)
-        self._version: int | None = None  # that the samplers hold
-        self._loss: ActorLost | None = None
+        self._dropping_ahead = threading.Event()
 
-    def surviving[T](self, action: Callable[[], T]) -> T:
-        """Repeats an action that needs the samplers, with new ones for those that are lost."""
-        while True:
-            if signals.pending():
-                raise StopRequested
-            try:
-                if self._mend() or self._version is None:
-                    self._begin()
-                return action()
-            except ActorLost as loss:
-                if any(map(is_trainer, loss.names)):
-                    raise
-                self._drop_ahead()
-                self._loss = loss
+    def next_batch(self) -> Batch:
+        """Returns the next step's batch, sampled and scored. The trainer then has the memory of any shared GPUs."""
+        return self.retry_on_sampler_loss(self._next_batch)
 
-    def _mend(self) -> bool:
-        if loss := self._loss:
-            self._loss = None
-            self._recovery.note(loss, with_trainer=False)
-        return self._recovery.mend()
-
-    def _begin(self) -> None:
-        self._version = None
-        self._next_step = self._progress.step + 1
-        self._position = self._progress.prompts_used
-        self._engines.share_cores(concurrent=self._bound > 0)
-        self._engines.hand_to_samplers()
-        self._sync()
-        self._recovery.prove()
-
-    def take(self) -> Batch:
-        """The next step's batch. The trainer then has the memory of any shared GPUs."""
-        return self.surviving(self._take)
-
-    def _take(self) -> Batch:
-        step = self._progress.step + 1
-        if self._bound:
-            assert self._version is not None
-            while self._next_step <= min(self._version + 1 + self._bound, self._config.run.steps):
-                self._ahead.append(self._thread.submit(self._collect, self._next_step))
-                self._next_step += 1
-        batch = self._ahead.popleft().result() if self._bound else self._collect(step)
-        if not 0 <= batch.metrics["staleness"] <= self._bound:
-            raise RuntimeError(f"The samples of step {step} are {batch.metrics['staleness']} versions old.")
-        if signals.pending():
-            raise StopRequested
-        self._engines.hand_to_trainers()
-        return batch
-
-    def _collect(self, step: int) -> Batch:
-        batch = self._collector.collect(step, self._position, objective_of(self._config).resample)
-        self._position = batch.position
-        return batch
-
-    def advance(self, progress: Progress, times: Metrics) -> None:
-        """After an update. It syncs if that is due."""
+    def use_adapter(self, progress: Progress, times: Metrics) -> None:
+        """Gives the samplers their memory back after an update, and the new adapter unless they are still ahead."""
 
         def sync_if_due() -> None:
+            due = len(self._ahead) <= 1
             with timed(times, "wait"):
-                if due := len(self._ahead) <= 1:
+                if due:
                     self._await_samplers()
             with timed(times, "sync"):
                 self._engines.hand_to_samplers()
@@ -102,14 +61,68 @@ class Rollouts:
                     self._sync()
 
         self._progress = progress
-        self.surviving(sync_if_due)
+        self.retry_on_sampler_loss(sync_if_due)
 
     def evaluate(self) -> Metrics:
-        def with_the_newest() -> Metrics:
-            self._sync()
-            return self._collector.evaluate()
+        """Returns the `eval/` metrics of the newest adapter."""
 
-        return self.surviving(with_the_newest) if self._collector.task.prompts.held_out else {}
+        def sync_and_evaluate() -> Metrics:
+            self._sync()
+            return self._collector.evaluate(self._progress.step)
+
+        return self.retry_on_sampler_loss(sync_and_evaluate)
+
+    def retry_on_sampler_loss[T](self, action: Callable[[], T]) -> T:
+        """Runs an action that needs the samplers, and again with new ones if some are lost. A lost trainer raises."""
+        while True:
+            signals.raise_if_pending()
+            try:
+                if self._recovery.replace_actors() or self._samplers_version is None:
+                    self._start_sampling()
+                return action()
+            except ActorLost as lost:
+                if any(map(is_trainer, lost.names)):
+                    raise
+                self._drop_ahead()
+                self._recovery.record_failure(lost, with_trainer=False)
+
+    def close(self) -> None:
+        self._dropping_ahead.set()
+        self._thread.shutdown(cancel_futures=True)
+
+    def _start_sampling(self) -> None:
+        """Brings the samplers, which may be new, to the trainer's step."""
+        self._samplers_version = None
+        self._position = self._progress.prompts_used
+        self._engines.share_cores(concurrent=self._max_staleness > 0)
+        self._engines.hand_to_samplers()
+        self._sync()
+        self._recovery.verify_logprobs()
+
+    def _next_batch(self) -> Batch:
+        step = self._progress.step + 1
+        if self._max_staleness:
+            self._sample_ahead(step)
+            batch = self._ahead.popleft().result()
+        else:
+            batch = self._collect(step)
+        if not 0 <= batch.metrics["staleness"] <= self._max_staleness:
+            raise RuntimeError(f"The samples of step {step} are {batch.metrics['staleness']} versions old.")
+        signals.raise_if_pending()
+        self._engines.hand_to_trainers()
+        return batch
+
+    def _sample_ahead(self, step: int) -> None:
+        """Queues the batches from `step` on that the samplers' adapter is new enough for."""
+        assert self._samplers_version is not None
+        last = min(self._samplers_version + 1 + self._max_staleness, self._config.run.steps)
+        for later in range(step + len(self._ahead), last + 1):
+            self._ahead.append(self._thread.submit(self._collect, later))
+
+    def _collect(self, step: int) -> Batch:
+        batch = self._collector.collect(step, self._position, objective_of(self._config).resample)
+        self._position = batch.position
+        return batch
 
     def _await_samplers(self) -> None:
         for batch in self._ahead:
@@ -118,17 +131,17 @@ class Rollouts:
     def _sync(self) -> None:
         """Leaves the samplers idle, with the trainer's adapter."""
         self._await_samplers()
-        if self._version != self._progress.step:
-            self._engines.sync(self._progress.step)
-            self._version = self._progress.step
+        if self._samplers_version != self._progress.step:
+            self._engines.weight_sync.push(self._progress.step)
+            self._samplers_version = self._progress.step
 
     def _drop_ahead(self) -> None:
-        self._engines.dropping.set()
+        self._dropping_ahead.set()
         wait([batch for batch in reversed(self._ahead) if not batch.cancel()])
-        self._engines.dropping.clear()
+        self._dropping_ahead.clear()
         self._ahead.clear()
 
-    def close(self) -> None:
-        self._engines.dropping.set()
-        self._thread.shutdown(cancel_futures=True)
-        self._engines.dropping.clear()
+    def _check_stop(self) -> None:
+        signals.raise_if_pending()
+        if self._dropping_ahead.is_set():
+            raise SamplingAbandoned

@@ -15,6 +15,10 @@ _MARGIN = 1.25  # completions grow as a run goes on
 _LEAVING_S = 30  # to stop the engines and requeue the job
 
 
+class OutOfTime(StopRequested):
+    """The job would end before the next phase and a save."""
+
+
 def _job_end() -> float:
     text = os.environ.get(DEADLINE_VARIABLE)
     if not text:
@@ -54,7 +58,7 @@ class Deadline:
                 self._times[phase].append(seconds)
 
     def require_time(self, phase: str) -> None:
-        """Raises `StopRequested` if the phase and a save do not fit, and from then on for every phase."""
+        """Raises `OutOfTime` if the phase and a save do not fit, and from then on for every phase."""
         # Until a save has been timed, it counts as long as an update.
         saving = self._expected("train") if self.save_s is None else _MARGIN * self.save_s
         needed = self._expected(phase) + saving + _LEAVING_S
@@ -62,7 +66,7 @@ class Deadline:
         if needed > left and not self.missed:
             self.missed = f"The job ends in {left:.0f} s, and {_PHASES[phase]} with its save needs {needed:.0f} s."
         if self.missed:
-            raise StopRequested
+            raise OutOfTime(self.missed)
 
     def _expected(self, phase: str) -> float:
         return _MARGIN * max(self._times[phase]) if self._times[phase] else self._earlier.get(phase, 0.0)

@@ -2,26 +2,53 @@
 
 import shlex
 
+from postrain.cluster.trainers import TrainerGroup
+from postrain.errors import PolicyDiverged, PostrainError, first_line
 from postrain.guard.actions import GuardStop
 from postrain.orchestrator.job import Job
+from postrain.orchestrator.starting_point import StartingPoint
 from postrain.signals import StopRequested
+from postrain.store.run_folder import RunFolder
 
 DIVERGED = "diverged"
 
 
-def last_sound_version(job: Job) -> int:
-    """The newest adapter that is known to have given finite logprobs. In async mode not every version samples."""
-    lines = job.folder.read_metrics()
+def last_sound_version(folder: RunFolder, start: int) -> int:
+    """Returns the newest adapter that is known to have given finite logprobs, in an attempt that began at step `start`.
+
+    In async mode not every version samples.
+    """
+    lines = folder.read_metrics()
     sampled = [line["step"] - 1 - line["staleness"] for line in lines if "staleness" in line]
     evaluated = [line["step"] for line in lines if "eval/reward" in line]
     # A resume after a divergence has cut the metrics that vouched for its checkpoint.
-    start = job.progress.step
-    fallen_back_to = [start] * any(step > start for step in job.folder.steps_set_aside(DIVERGED))
+    fallen_back_to = [start] * any(step > start for step in folder.steps_set_aside(DIVERGED))
     return int(max([0, *sampled, *evaluated, *fallen_back_to]))
 
 
+def go_back_before(divergence: PolicyDiverged, job: Job, start: StartingPoint, trainers: TrainerGroup) -> bool:
+    """Keeps a resume, and whoever serves the run's adapter, from weights that an update has ruined.
+
+    Returns whether there were any. What it has found and done goes into the notes of `divergence`.
+    """
+    sound = last_sound_version(job.folder, start.progress.step)
+    if divergence.version <= sound:
+        if divergence.version > 0:
+            divergence.add_note("That adapter has given finite ones before, so the sampler's GPU may be at fault.")
+        return False
+    divergence.add_note("Most likely optim.lr is too high.")
+    for path in job.folder.set_aside(DIVERGED, after=sound):
+        divergence.add_note(f"A checkpoint that may have the bad update is set aside, as {path}")
+    try:
+        job.next_start(start).load_into(trainers)
+        trainers.write_adapter(job.folder.adapter)
+    except PostrainError as failure:
+        divergence.add_note(f"Do not serve {job.folder.adapter}, which was not replaced: {first_line(failure)}")
+    return True
+
+
 def last_words(job: Job, cause: Exception, went_back: bool, in_sweep: bool) -> str:
-    """Empty if nothing is saved and the message of `cause` says all."""
+    """Returns which step is saved and how to go on, or nothing if none is and the message of `cause` says all."""
     saved = max(job.folder.checkpoints(), default=0)
     kept = f"Step {saved} is saved." if saved else ""
     if in_sweep or job.config.run.rehearsal:  # the one gives advice of its own, and the other always starts afresh

@@ -32,6 +32,7 @@ class Origin:
 
 
 def newest_whole(folder: RunFolder) -> Origin | None:
+    """Returns the run's newest checkpoint that is not damaged, or None if it has no checkpoint at all."""
     faults: list[Damaged] = []
     for step, path in reversed(folder.checkpoints().items()):
         try:
@@ -56,7 +57,7 @@ def _at(values: Any, key: str) -> Any:
 
 
 def changes_since(folder: RunFolder, config: Config) -> Changes:
-    """Each setting's old and new value, where they differ. One that postrain did not have then is no change."""
+    """Returns the old and new value of each setting that has changed. One that the run's release lacked has not."""
     before = read_yaml(folder.config) if folder.config.exists() else {}
     now = redacted(asdict(config))
     pairs = {key: (_at(before, key), _at(now, key)) for key in flattened(config) if key != "run.dir"}
@@ -76,7 +77,10 @@ def show_changes(changes: Changes, config: Config) -> None:
 
 
 def require_same_data(origin: Origin, fingerprint: str, changes: Changes) -> None:
-    """A position in the data means nothing in other data. A file may move, though, and a bad row may be mended."""
+    """Raises if the settings now name other data, in which the run's position means nothing.
+
+    A file may move, though, and a bad row may be mended, which only gives a warning.
+    """
     if origin.manifest is None or origin.manifest.data_fingerprint in (None, fingerprint):
         return
     if keys := [key for key in changes if key.removeprefix("data.") in _DATA_KEYS]:

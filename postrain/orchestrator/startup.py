@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from postrain.cluster.builder import Builder
-from postrain.cluster.calls import ask
+from postrain.cluster.calls import call_hosts
 from postrain.cluster.engines import Engines
 from postrain.cluster.placement import placed
 from postrain.cluster.start import connected
@@ -27,29 +27,33 @@ from postrain.support.files import writing
 
 @dataclass
 class RunningEngines:
+    """Engines that have loaded the base, with what their start has found. A session keeps them for the next job."""
+
     engines: Engines
     builder: Builder
     plan: Plan
-    fingerprint: str
+    fingerprint: str  # of the base's weights
     served: list[Served] = field(default_factory=list)
     memory_report: dict[str, Any] = field(default_factory=dict)
 
     def audit(self, job: Job, moment: str) -> None:
+        """Holds each process's memory against the plan, and adds that to the run's memory.json under `moment`."""
         if job.config.checks.audit:
             self.memory_report["plan"] = self.plan.as_json()
             audit_memory(job, self.engines, self.plan, self.memory_report, moment)
 
     def replace(self, names: Collection[str]) -> None:
-        """With new actors, which have the base and no adapter."""
+        """Replaces these actors, and the rest of their process groups, by ones with the base and no adapter."""
         empty = self.engines.placement.replace(names)
         check_versions(self.engines, empty)
         self.builder.build(empty)
 
 
 def _hardware(engines: Engines) -> Hardware:
-    """The smallest of the devices that the job has been given."""
-    sides = [Counter(actor.place.node for actor in side) for side in (engines.trainers, engines.samplers)]
-    found = engines.finish(ask(engines.actors, "hardware", max(max(side.values()) for side in sides)))
+    """Returns the smallest of the devices that the job has been given."""
+    sides = [Counter(actor.place.node for actor in side.actors) for side in (engines.trainers, engines.samplers)]
+    devices_per_node = max(max(side.values()) for side in sides)
+    found = engines.wait.finish(call_hosts(engines.actors, lambda host: host.hardware(devices_per_node)))
     return min(found, key=lambda hardware: (hardware.gpu_bytes, hardware.host_bytes))
 
 
@@ -62,7 +66,7 @@ def _fitting_plan(job: Job, hardware: Hardware) -> tuple[Plan, str]:
 
 @contextmanager
 def launched(job: Job, passed: Callable[[Stage, Any], None] = lambda *_: None) -> Iterator[RunningEngines]:
-    """Calls `passed` after each stage, with what that has found."""
+    """Starts and checks the engines, and stops them after the block. `passed` gets each stage, and what it found."""
     config = job.config
     logs = job.folder.logs
     with writing(job.folder.path):
@@ -83,8 +87,8 @@ def launched(job: Job, passed: Callable[[Stage, Any], None] = lambda *_: None) -
         base = job.model.fetch()
         plan, _ = _fitting_plan(job, hardware)
         builder = Builder(engines, base.folder, plan, Path(scratch))
-        loaded = RunningEngines(engines, builder, plan, base.fingerprint())
-        job.require_base(loaded.fingerprint)
+        running = RunningEngines(engines, builder, plan, base.fingerprint())
+        job.require_base(running.fingerprint)
         passed(Stage.WEIGHTS, base.folder)
         say(f"Loading {config.model.path} on {hardware.gpu or 'the CPU'}. The engines log to {logs}")
         builder.build(engines.actors)
@@ -92,12 +96,12 @@ def launched(job: Job, passed: Callable[[Stage, Any], None] = lambda *_: None) -
         check_sampler_imports(engines)
         passed(Stage.IMPORTS, None)
         if config.checks.audit:
-            loaded.audit(job, "after_load")
-            passed(Stage.AUDIT, loaded.memory_report["after_load"])
+            running.audit(job, "after_load")
+            passed(Stage.AUDIT, running.memory_report["after_load"])
         if config.checks.longest_step:
             check_longest_step(job, engines)
             passed(Stage.LONGEST_STEP, None)
         if config.checks.serving:
-            loaded.served = check_serving(job, engines)
-            passed(Stage.SERVING, loaded.served)
-        yield loaded
+            running.served = check_serving(job, engines)
+            passed(Stage.SERVING, running.served)
+        yield running

@@ -1,7 +1,6 @@
 """A run's prompts, tokenizer, reward and environment together."""
 
-from collections.abc import Sequence
-from concurrent.futures import wait
+import asyncio
 from pathlib import Path
 
 from postrain.config import Config
@@ -17,8 +16,10 @@ from postrain.tasks.scoring.reward import Reward
 
 
 class Task:
+    """What the model is asked and how it is judged. It needs the model's tokenizer, but no weights and no engines."""
+
     def __init__(self, config: Config, model_folder: Path) -> None:
-        self._config = config
+        self.config = config
         self.reward = Reward(config)
         self.tokenizer = Tokenizer(model_folder, config.data.template_args)
         self.prompts = Prompts(config, self.tokenizer)
@@ -28,11 +29,12 @@ class Task:
 
     @property
     def notices(self) -> list[str]:
-        """What `check` has found that the model does not see, although that is no error."""
+        """Says what `check` has found that the model does not see, although that is no error."""
         return [f"{where}: {notice}" for notice, where in self._notices.items()]
 
     def conversation(self, prompt: Prompt, seed: int) -> Conversation:
-        return Conversation(self._environment, self._config, self.tokenizer, prompt, seed)
+        """Returns a new episode with an instance of `env.cls` of its own."""
+        return Conversation(self._environment, self.config, self.tokenizer, prompt, seed)
 
     def check(self, position: int, count: int) -> tuple[int, int]:
         """Reads the next `count` training prompts, or an epoch if that is less, so that a bad row stops the run now.
@@ -50,7 +52,7 @@ class Task:
             too_long += drawn.too_long
             if position - start >= self.prompts.epoch + -start % self.prompts.epoch:
                 break
-        if self._config.env.cls:
+        if self.config.env.cls:
             self._check_reset(drawn.prompts[0])
         return position - start, too_long
 
@@ -61,25 +63,21 @@ class Task:
 
     def _check_reset(self, prompt: Prompt) -> None:
         trial = self.conversation(prompt, seed=0)
-        call = in_a_thread(trial.reset)
-        wait([call], self._config.env.timeout_s)
-        if not trial.take(call):
+        if not in_a_thread(lambda: asyncio.run(trial.reset())).result():
             raise PostrainError(trial.failure)
         content = trial.episode().prompt.content
         texts = [content] if isinstance(content, str) else [message["content"] for message in content]
-        if (system := self._config.data.system_prompt) and not any(system in text for text in texts):
+        if (system := self.config.data.system_prompt) and not any(system in text for text in texts):
             self._notices["env.cls's reset returns a prompt without data.system_prompt."] = prompt.where
         if isinstance(content, str) and prompt.template_args:
             unseen = f"The model does not see the row's {min(prompt.template_args)}, as env.cls's reset returns text."
             self._notices[unseen] = prompt.where
 
-    def single_turns(self, prompts: Sequence[Prompt], completions: Sequence[Completion]) -> list[Episode]:
-        return [
-            Episode(
-                prompt,
-                completion,
-                [{"role": "assistant", "content": self.tokenizer.decode(completion)}],
-                starts_in_reasoning=self.tokenizer.opens_reasoning(prompt.ids),
-            )
-            for prompt, completion in zip(prompts, completions, strict=True)
-        ]
+    def single_turn(self, prompt: Prompt, completion: Completion) -> Episode:
+        """Returns the episode in which the model answers a prompt once."""
+        return Episode(
+            prompt,
+            completion,
+            [{"role": "assistant", "content": self.tokenizer.decode(completion)}],
+            starts_in_reasoning=self.tokenizer.opens_reasoning(prompt.ids),
+        )

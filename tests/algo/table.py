@@ -14,7 +14,7 @@ from transformers import TopPLogitsWarper
 
 from postrain.algo.recipe import Recipe
 from postrain.config import Config, changed
-from postrain.orchestrator.credit import compute_advantages
+from postrain.orchestrator.advantages import compute_advantages
 from postrain.samples import Completion
 from postrain.tasks.data.rows import Prompt
 from postrain.tasks.episode import Episode
@@ -90,7 +90,7 @@ class _Policy(Policy):
 
 
 class Table(Trainer):
-    """A trainer, and its own engines. Settings are dotted keys with `__` for the dot."""
+    """A trainer, and the driver's handle on it. Settings are dotted keys with `__` for the dot."""
 
     def __init__(self, logits, base=None, **settings):
         values = {"rollout.max_tokens": MAX_TOKENS, "rollout.group_size": 2, "trainer.share_prompts": False}
@@ -101,9 +101,6 @@ class Table(Trainer):
     @property
     def policy(self):
         return _Policy(None, self.lora, self.config)
-
-    def on_batch(self, method, samples):
-        return getattr(self, method)(samples)
 
     def sampled_from(self, logits):
         scaled = logits.detach() / self.config.rollout.temperature

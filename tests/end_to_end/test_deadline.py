@@ -9,7 +9,7 @@ import torch
 from postrain import signals
 from postrain.hydra_config import load_config
 from postrain.orchestrator import deadline
-from postrain.orchestrator.batch import Collector
+from postrain.orchestrator.collector import Collector
 from postrain.session import Session
 from postrain.store.run_folder import RunFolder
 from tests.support.commands import NO_CHECKS, checkpoint_tensors, untimed_metrics

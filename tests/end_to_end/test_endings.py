@@ -8,13 +8,14 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from postrain.cluster.calls import ask
-from postrain.cluster.engines import Engines
+from postrain.cluster.calls import call_hosts
 from postrain.cluster.faults import out_of_memory
+from postrain.cluster.trainers import TrainerGroup
+from postrain.cluster.weight_sync import WeightSync
 from postrain.errors import PostrainError, with_notes
 from postrain.hydra_config import load_config
 from postrain.models import folders
-from postrain.orchestrator.batch import Collector
+from postrain.orchestrator.collector import Collector
 from postrain.session import Session
 from postrain.signals import Interrupted
 from postrain.store.run_folder import RunFolder
@@ -88,9 +89,9 @@ def fail(error):
 # Each strikes in step 3, or after the update of step 2.
 FAULTS = {
     "a bug in the driver": (Collector, "collect", 3, fail(ZeroDivisionError())),
-    "a failed sync": (Engines, "sync", 3, fail(PostrainError("No sync."))),
+    "a failed sync": (WeightSync, "push", 3, fail(PostrainError("No sync."))),
     "a failed evaluation": (Collector, "evaluate", 2, fail(PostrainError("No evaluation."))),
-    "no memory for an update": (Engines, "on_batch", 3, fail(out_of_memory("trainer-0", "train_step", ""))),
+    "no memory for an update": (TrainerGroup, "update", 3, fail(out_of_memory("trainer-0", "train_step", ""))),
     "a warning of the time limit": (Collector, "collect", 3, lambda _: signal.raise_signal(signal.SIGUSR2)),
 }
 
@@ -123,15 +124,15 @@ def test_touching_the_data_does_not_end_the_run(train, task, undisturbed, tmp_pa
 
 
 def test_a_trainer_amid_a_step_is_not_saved_as_the_step_before(train, tmp_path, monkeypatch):
-    update = Engines.on_batch
+    update = TrainerGroup.update
 
-    def lose_the_answer(engines, method, groups, step):
-        metrics = update(engines, method, groups, step)
+    def lose_the_answer(trainers, groups, step):
+        metrics = update(trainers, groups, step)
         if step == 2:
             raise PostrainError("No answer.")
         return metrics
 
-    monkeypatch.setattr(Engines, "on_batch", lose_the_answer)
+    monkeypatch.setattr(TrainerGroup, "update", lose_the_answer)
     with pytest.raises(PostrainError, match=r"No answer.\nStep 1 could not be saved: .* part of the next step"):
         train(tmp_path)
     assert not RunFolder(tmp_path).checkpoints()
@@ -153,24 +154,25 @@ def test_the_advice_after_a_ruinous_update_works(train, undisturbed, tmp_path, e
 def test_a_save_that_has_failed_is_tried_again_before_the_run_ends(train, tmp_path, monkeypatch):
     obstacle = tmp_path / "checkpoints"
     before_call(monkeypatch, Collector, "collect", 1, lambda _: obstacle.touch())
-    before_call(monkeypatch, Engines, "require_idle_trainers", 1, lambda _: obstacle.unlink())
+    before_call(monkeypatch, TrainerGroup, "require_idle", 1, lambda _: obstacle.unlink())
     with pytest.raises(PostrainError, match=r"Could not save(.|\n)*Step 2 is saved"):
         train(tmp_path, "checkpoint.every=1")
 
 
 def test_a_sampler_that_dies_in_a_sync_costs_no_step(train, tmp_path, monkeypatch):
     """It is the last test, as the engines do not outlive it."""
-    together = Engines.finish_together
+    together = WeightSync._finish_collective
     syncs = []
 
-    def kill_the_sampler(engines, calls):
+    def kill_the_sampler(sync, calls):
         syncs.append(calls)
         if len(syncs) == 3:
-            os.kill(engines.samplers[0].place.pid, signal.SIGKILL)
-            calls += ask(engines.samplers, "roll_call")  # it may have received the adapter already
-        together(engines, calls)
+            sampler = calls[-1].actor
+            os.kill(sampler.place.pid, signal.SIGKILL)
+            calls += call_hosts([sampler], lambda host: host.roll_call())  # it may have received the adapter already
+        together(sync, calls)
 
-    monkeypatch.setattr(Engines, "finish_together", kill_the_sampler)
+    monkeypatch.setattr(WeightSync, "_finish_collective", kill_the_sampler)
     with pytest.raises(PostrainError, match=r"rollout-0-0 died(.|\n)*Step 2 is saved"):
         train(tmp_path, "cluster.restarts=0")
     assert lines(tmp_path / "metrics.jsonl")[-1]["step"] == 2

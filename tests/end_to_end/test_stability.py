@@ -10,15 +10,16 @@ import torch
 from safetensors.torch import load_file
 
 from benchmarks.guard_campaign import SCENARIOS, configure, is_right, play
-from postrain.cluster.calls import Call, Wait
-from postrain.cluster.engines import Engines
+from postrain.cluster.calls import Call
 from postrain.cluster.faults import ActorLost
+from postrain.cluster.samplers import Replica
+from postrain.cluster.waiting import Wait
 from postrain.config import changed
 from postrain.errors import PostrainError
 from postrain.evaluation import config_of_run, evaluate
 from postrain.hydra_config import saved_config
 from postrain.models import folders
-from postrain.orchestrator.batch import Collector
+from postrain.orchestrator.collector import Collector
 from postrain.orchestrator.job import Job
 from postrain.report.page import write_report
 from postrain.session import Session
@@ -197,14 +198,14 @@ def test_evaluation_tells_a_checkpoint_from_its_base(runs, capsys):
 
 def test_a_call_that_never_ends_is_given_up_by_name(runs):
     engines = runs.session.load(Job(saved_config(runs("learns")[1] / "config.yaml"))).engines
-    never = Call(engines.samplers[0], "generate", ray.util.placement_group([{"none": 1}]).ready())
+    never = Call(engines.samplers.actors[0], "generate", ray.util.placement_group([{"none": 1}]).ready())
     with pytest.raises(ActorLost, match=r"rollout-0-0 did not finish generate within cluster\.timeout_s=4"):
         Wait(engines.actors, timeout_s=4, silence_s=3).finish([never])  # its pulse goes on meanwhile
 
 
 def test_async_mode_replaces_a_sampler_and_loses_no_prompt(runs, monkeypatch):
     in_turns = runs("learns")[1]
-    before_call(monkeypatch, Engines, "generate", 4, lambda engines: os.kill(engines.samplers[0].place.pid, 9))
+    before_call(monkeypatch, Replica, "clear", 4, lambda replica: os.kill(replica.actors[0].place.pid, 9))
     _, run = runs("learns", "replaced", run__steps=8, rollout__max_staleness=2)
     metrics = lines(run / "metrics.jsonl")
     assert [line["updates"] for line in metrics] == list(range(1, 9))
@@ -233,7 +234,7 @@ def test_a_signal_saves_the_step_and_a_resume_makes_up_its_evaluation(runs, monk
 
 def test_a_run_whose_sampler_cannot_be_replaced_saves_before_it_ends(runs, monkeypatch):
     root = runs("learns")[1].parents[1]
-    before_call(monkeypatch, Engines, "generate", 3, lambda engines: os.kill(engines.samplers[0].place.pid, 9))
+    before_call(monkeypatch, Replica, "clear", 3, lambda replica: os.kill(replica.actors[0].place.pid, 9))
     with pytest.raises(PostrainError, match=r"rollout-0-0 died during generate(.|\n)*cluster.restarts=0"):
         runs("learns", "given up", cluster__restarts=0)
     assert [path.name for path in root.glob("given up/checkpoints/*")] == ["step_000002"]

@@ -14,12 +14,12 @@ from postrain.store.checkpoints import Progress
 
 
 def test_restarts_end_unless_the_run_gets_further_than_before():
-    recovery = Recovery(SimpleNamespace(config=Config(), progress=Progress(0, step=10)), None)
+    recovery = Recovery(SimpleNamespace(config=Config(), start=SimpleNamespace(progress=Progress(0, step=10))), None)
 
     def fail_after(step):
         for done in range(11, step + 1):
-            recovery.reached(done)
-        recovery.note(ActorLost("rollout-0-0 died.", ["rollout-0-0"]), with_trainer=False)
+            recovery.record_step(done)
+        recovery.record_failure(ActorLost("rollout-0-0 died.", ["rollout-0-0"]), with_trainer=False)
 
     for step in (11, 11, 11, 12, 13, 13, 12):
         fail_after(step)

@@ -36,11 +36,11 @@ def run(tmp_path):
 def test_a_damaged_checkpoint_falls_back_loudly_and_is_set_aside(run, capsys, name, damage):
     damage(run.checkpoint(3) / name)
     job = Job(stored_config(run.path))
-    assert job.resume.folder == run.checkpoint(2)
+    assert job.start.resume.folder == run.checkpoint(2)
     printed = capsys.readouterr().out
     assert name in printed
     assert "Falling back to step_000002" in printed
-    run.begin(job.config, job.progress.step)
+    run.begin(job.config, job.start.progress.step)
     assert sorted(path.name[:19] for path in run.path.glob("checkpoints/*")) == ["damaged_step_000003", "step_000002"]
     assert [line["step"] for line in run.read_metrics()] == [1, 2]
 
@@ -97,7 +97,7 @@ def test_data_may_move_and_an_edit_is_pointed_out(run, tmp_path, capsys):
     run.begin(Job(config := stored_config(run.path, f"data.train={moved}")).config, 3)
     assert "Warning" not in capsys.readouterr().out
     moved.write_text(moved.read_text().partition("\n")[2])
-    assert Job(config).progress.step == 3
+    assert Job(config).start.progress.step == 3
     assert "the training data has changed" in capsys.readouterr().out
 
 

@@ -1,8 +1,10 @@
 """Rows and completions for the tests of data and rewards."""
 
 import json
+from itertools import batched
 
 from postrain.samples import Completion
+from postrain.tasks.scoring.arguments import trainer_state
 
 ROWS = [{"prompt": f"Wie viel ist {i} + 一?", "answer": i + 1} for i in range(5)]
 CLEAN = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -19,8 +21,16 @@ def answer(task, text, end=()):
 def episodes_of(task, completions):
     """Of the first prompt. A completion may be given as text."""
     completions = [answer(task, each, [256]) if isinstance(each, str) else each for each in completions]
-    return task.single_turns(task.prompts.draw(0, 1).prompts * len(completions), completions)
+    return [task.single_turn(task.prompts.draw(0, 1).prompts[0], completion) for completion in completions]
+
+
+def score(task, episodes, group_size, state=None, training=True, warn=print):
+    groups = list(batched(episodes, group_size))
+    with task.reward.scoring(len(groups), state or trainer_state(task.config, 0), training, warn) as scoring:
+        for index, group in enumerate(groups):
+            scoring.add_group(index, group)
+        return [episode for group in scoring.finish() for episode in group]
 
 
 def judged(task, completions, group_size=8, **options):
-    return task.reward(episodes_of(task, completions), group_size, **options)
+    return score(task, episodes_of(task, completions), group_size, **options)

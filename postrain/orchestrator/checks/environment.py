@@ -1,6 +1,8 @@
-"""What is installed and imported in each actor."""
+"""Checks what is installed and imported in each actor."""
 
-from postrain.cluster.calls import Actor, ask
+from typing import Any
+
+from postrain.cluster.calls import Actor, call_hosts
 from postrain.cluster.engines import Engines
 from postrain.cluster.host import installed_versions
 from postrain.errors import PostrainError
@@ -10,9 +12,11 @@ from postrain.monitor.console import say
 _TRAINING_ONLY = ("megatron", "transformer_engine")
 
 
-def check_versions(engines: Engines, actors: list[Actor]) -> None:
+def check_versions(engines: Engines, actors: list[Actor[Any]]) -> None:
+    """Raises if a node has other versions of the pinned packages than the driver."""
     ours = installed_versions()
-    for actor, theirs in zip(actors, engines.finish(ask(actors, "versions")), strict=True):
+    found = engines.wait.finish(call_hosts(actors, lambda host: host.versions()))
+    for actor, theirs in zip(actors, found, strict=True):
         for package, version in theirs.items():
             if version != ours[package]:
                 where = f"{actor.name} on {actor.place.address}"
@@ -21,18 +25,18 @@ def check_versions(engines: Engines, actors: list[Actor]) -> None:
 
 def check_kernel_files(engines: Engines, architecture: Architecture) -> list[str]:
     """Asks a sampler on each GPU node whether it has the kernels that vLLM would download. Returns their warnings."""
-    asked = {actor.place.node: actor for actor in engines.samplers if actor.place.gpu is not None}
-    calls = ask(asked.values(), "kernel_downloads", architecture)
-    engines.finish_loading(calls)  # it may import vLLM
-    warnings = sorted(set(filter(None, engines.finish(calls))))
+    asked = {actor.place.node: actor for actor in engines.samplers.actors if actor.place.gpu is not None}
+    calls = call_hosts(asked.values(), lambda host: host.kernel_downloads(architecture))
+    warnings = sorted(set(filter(None, engines.wait.for_loading().finish(calls))))  # it may import vLLM
     for warning in warnings:
         say(warning)
     return warnings
 
 
 def check_sampler_imports(engines: Engines) -> None:
-    """Transformer Engine in particular changes PyTorch's and NCCL's state as it is imported."""
-    found = engines.finish(ask(engines.samplers, "imported", *_TRAINING_ONLY))
-    for actor, modules in zip(engines.samplers, found, strict=True):
+    """Raises if a sampler has imported a training library. Transformer Engine changes PyTorch's and NCCL's state."""
+    samplers = engines.samplers.actors
+    found = engines.wait.finish(call_hosts(samplers, lambda host: host.imported(*_TRAINING_ONLY)))
+    for actor, modules in zip(samplers, found, strict=True):
         if modules:
             raise PostrainError(f"{actor.name} has imported {modules[0]}, which is for training only. Find the plugin.")

@@ -11,11 +11,11 @@ from postrain.support.files import write_json
 
 
 def audit_memory(job: Job, engines: Engines, plan: Plan, report: dict[str, Any], moment: str) -> None:
-    """Adds to `report`, and writes it."""
-    audits = engines.on_trainers("audit") + engines.on_samplers("audit")
-    per_stage = len(engines.trainers) // len(plan.stages)
+    """Adds every actor's memory to `report` and writes that. Raises if one holds more of the base than planned."""
+    audits = engines.trainers.audit() + engines.samplers.audit()
+    per_stage = len(engines.trainers.actors) // len(plan.stages)
     planned = [base_bytes(stage) for stage in plan.stages for _ in range(per_stage)]
-    planned += [base_bytes(plan.rollout)] * len(engines.samplers)
+    planned += [base_bytes(plan.rollout)] * len(engines.samplers.actors)
     rows = list(zip(engines.actors, audits, planned, strict=True))
     report[moment] = {
         actor.name: {"base_bytes": audit.base_bytes, "planned_base_bytes": size, **asdict(audit)}
@@ -40,4 +40,4 @@ def check_longest_step(job: Job, engines: Engines) -> None:
         own = (ids[shift:] + ids[:shift])[:size]  # or the samples would share their prompt
         samples.append(as_sample(own, max(1, size - rollout.max_tokens)))
     with engines.training():
-        engines.on_trainers("compute_gradients", samples[: rollout.prompts_per_step * rollout.group_size])
+        engines.trainers.compute_gradients(samples[: rollout.prompts_per_step * rollout.group_size])

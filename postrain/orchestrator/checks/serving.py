@@ -32,7 +32,10 @@ class Served:
 
 
 def served_share(wanted: np.ndarray, got: np.ndarray) -> float:
-    """The slope of least absolute error, which the few tokens that change experts on one side only do not sway."""
+    """Returns the slope of `got` over `wanted` that has the least absolute error.
+
+    The few tokens that change experts on one side only do not sway it.
+    """
     moved = wanted != 0
     if not moved.any():
         return 0.0
@@ -55,10 +58,10 @@ class _ServingCheck:
 
     def trainer_logprobs(self, texts: list[list[int]], probe: Probe) -> np.ndarray:
         with self.engines.training():
-            return np.array(self.engines.on_trainers("score", [as_sample(ids, self.start) for ids in texts], probe)[0])
+            return np.array(self.engines.trainers.score([as_sample(ids, self.start) for ids in texts], probe))
 
     def sampler_logprobs(self, texts: list[list[int]]) -> np.ndarray:
-        return np.array(self.engines.on_samplers("score", texts)[0])[:, self.start - 1 :]
+        return np.array(self.engines.samplers.score(texts)[0])[:, self.start - 1 :]
 
     def size_probe(self, target: str, base: np.ndarray) -> Probe:
         for size in _PROBE_SIZES:
@@ -67,9 +70,10 @@ class _ServingCheck:
         return target, size
 
     def sample(self, probe: Probe) -> tuple[list[list[int]], np.ndarray]:
-        self.engines.sync(-1, probe)
+        self.engines.weight_sync.push(-1, probe)
         requests = [Request(self.prompt, seed) for seed in range(_DECODE_REQUESTS)]
-        completions = self.engines.generate([requests], Decoding(1.0, 1.0, self.decoded, stop_ids=()))
+        decoding = Decoding(1.0, 1.0, self.decoded, stop_ids=())
+        completions = self.engines.samplers.replicas[0].generate_all(requests, decoding)
         (prefill,) = self.sampler_logprobs([self.prompt])
         return [self.prompt + c.ids for c in completions], np.array([[*prefill, *c.logprobs] for c in completions])
 
@@ -79,7 +83,7 @@ class _ServingCheck:
         base = self.trainer_logprobs([self.prompt], nothing)
         probes = [self.size_probe(target, base) for target in targets]
         sampled = [self.sample(probe) for probe in probes]
-        self.engines.sync(-1, nothing)
+        self.engines.weight_sync.push(-1, nothing)
         results = []
         for probe, (texts, logprobs) in zip(probes, sampled, strict=True):
             trainer_base = self.trainer_logprobs(texts, nothing)
@@ -96,6 +100,7 @@ class _ServingCheck:
 
 
 def check_serving(job: Job, engines: Engines) -> list[Served]:
+    """Raises unless the sampler serves the adapter on every target, in prefill and in decoding."""
     results = _ServingCheck(job, engines).run()
     for result in results:
         if not abs(result.share - 1) <= _ALLOWED_DEVIATION[job.config.model.dtype]:
@@ -108,10 +113,10 @@ def check_serving(job: Job, engines: Engines) -> list[Served]:
 
 
 def check_policy(job: Job, engines: Engines) -> None:
-    """After a sync, every sampler rank must give the trainer's logprobs."""
+    """Raises unless every sampler rank gives the trainer's logprobs. Call it after a sync."""
     ids = natural_text(job, min(1 + _PREFILL_TOKENS, job.config.rollout.max_length - 1))
     with engines.training():
-        wanted = np.array(engines.on_trainers("score", [as_sample(ids, 1)])[0])
-    for actor, got in zip(engines.samplers, engines.on_samplers("score", [ids]), strict=True):
+        wanted = np.array(engines.trainers.score([as_sample(ids, 1)]))
+    for actor, got in zip(engines.samplers.actors, engines.samplers.score([ids]), strict=True):
         if not (gap := np.median(abs(wanted - got))) <= _ALLOWED_MISMATCH[job.config.model.dtype]:
             raise ActorLost(f"{actor.name}'s logprobs differ from the trainer's by {gap:.3g}.", [actor.name])

@@ -7,7 +7,7 @@ from postrain.samples import Completion, Sample
 
 
 def natural_text(job: Job, length: int) -> list[int]:
-    """The run's own prompts, end to end: on natural text, rounding changes few routes."""
+    """Returns the run's own prompts, end to end. On natural text, rounding changes few routes."""
     prompts = job.task.prompts.draw(0, 64).prompts
     return list(islice(cycle(token for prompt in prompts for token in prompt.ids), length))
 

@@ -5,6 +5,7 @@ import inspect
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -31,9 +32,26 @@ def in_a_thread(call: Callable[[], Any]) -> Future[Any]:
     return future
 
 
+async def ended(call: Future[Any], timeout_s: float) -> None:
+    """Waits until a call has ended or its time is up. It raises nothing that the call did.
+
+    A user's method may raise `SystemExit` or `CancelledError`, which must fail its episode and not the event loop.
+    """
+    loop = asyncio.get_running_loop()
+    done = asyncio.Event()
+
+    def wake(_: object) -> None:
+        with suppress(RuntimeError):  # the loop has closed, after the time limit
+            loop.call_soon_threadsafe(done.set)
+
+    call.add_done_callback(wake)
+    with suppress(TimeoutError):
+        await asyncio.wait_for(done.wait(), timeout_s)
+
+
 @cache
 def _event_loop() -> asyncio.AbstractEventLoop:
-    """One for all calls, so that a connection that one opens serves the next."""
+    """Returns the loop that runs all of the user's async methods, so that a connection of one call serves the next."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     return loop

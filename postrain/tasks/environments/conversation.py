@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from concurrent.futures import Future
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -10,12 +10,12 @@ import numpy as np
 
 from postrain.config import Config
 from postrain.errors import PostrainError
-from postrain.samples import Completion, Request, derive_seed
+from postrain.samples import Completion, derive_seed
 from postrain.tasks import user_code
 from postrain.tasks.chat.messages import Messages, checked_messages
 from postrain.tasks.chat.tokenizer import Tokenizer
 from postrain.tasks.data.rows import Prompt
-from postrain.tasks.environments.calls import awaited, too_slow
+from postrain.tasks.environments.calls import awaited, ended, in_a_thread, too_slow
 from postrain.tasks.episode import Episode
 from postrain.tasks.scoring.worker import is_number
 
@@ -46,7 +46,11 @@ class EnvironmentClass:
 
 
 class Conversation:
-    """`reset` and `step` call the user's code, and may run in any thread. The other methods take what they return."""
+    """The tokens, messages and reward of one multi-turn episode. `orchestrator.episodes.multi_turn` plays it.
+
+    `reset` and `step` call the user's environment in a thread, and return whether the model has a turn. If the
+    environment raises, hangs or returns nonsense, they set `failure` and return False.
+    """
 
     def __init__(self, kind: EnvironmentClass, config: Config, tokenizer: Tokenizer, prompt: Prompt, seed: int) -> None:
         self.kind = kind
@@ -63,13 +67,32 @@ class Conversation:
         self._starts_in_reasoning = False
         self.failure: str | None = None
 
-    def reset(self) -> Any:
+    async def reset(self) -> bool:
+        return await self._ask(self._call_reset, self._begin)
+
+    async def step(self) -> bool:
+        return await self._ask(self._call_step, self._add_reply)
+
+    async def _ask(self, method: Callable[[], Any], take_result: Callable[[Any], bool]) -> bool:
+        call = in_a_thread(method)
+        await ended(call, self._config.env.timeout_s)
+        fault = call.exception() if call.done() else self._too_slow()
+        if fault is not None:
+            self._fail(fault)
+            return False
+        try:
+            return take_result(call.result())
+        except Exception as error:
+            self._fail(error)
+            return False
+
+    def _call_reset(self) -> Any:
         self._environment = self.kind.make()
         row = self._prompt.row(self._config.reward.answer_column is not None)
         result = self._environment.reset(*copy.deepcopy((self._prompt.content, row)))
         return awaited(result, self._config.env.timeout_s, self._too_slow())
 
-    def begin(self, content: Any) -> bool:
+    def _begin(self, content: Any) -> bool:
         limit = self._config.rollout.max_prompt_tokens
         if not isinstance(content, str) or not content:
             content = checked_messages(content, self._where, "the result of reset")
@@ -81,13 +104,20 @@ class Conversation:
 
     @property
     def room(self) -> int:
+        """How many more tokens the episode may have."""
         return self._config.rollout.max_tokens - len(self._completion.ids)
 
-    def request(self) -> Request:
-        return Request(self._prompt.ids + self._completion.ids, derive_seed(self._seed, self._turns))
+    @property
+    def context(self) -> list[int]:
+        """The tokens that the model's next turn follows."""
+        return self._prompt.ids + self._completion.ids
+
+    @property
+    def turn_seed(self) -> int:
+        return derive_seed(self._seed, self._turns)
 
     def add_turn(self, turn: Completion) -> bool:
-        """Whether the turn is whole, so that the environment gets it."""
+        """Appends the model's turn. Returns whether it is whole, so that the environment gets it."""
         before = self._completion
         routes = turn.routes
         if routes is not None and before.routes is not None:  # earlier tokens keep the experts that sampled them
@@ -114,13 +144,13 @@ class Conversation:
             "To see it, define step(self, text, marked_text)."
         )
 
-    def step(self) -> Any:
+    def _call_step(self) -> Any:
         marked = {"marked_text": self._tokenizer.decode(self._turn, marks=True)} if self.kind.takes_marks else {}
         result = self._environment.step(self._messages[-1]["content"], **marked)
         return awaited(result, self._config.env.timeout_s, self._too_slow())
 
-    def add_reply(self, result: Any) -> bool:
-        """Whether the model has another turn."""
+    def _add_reply(self, result: Any) -> bool:
+        """Takes the result of the environment's `step`. Returns whether the model has another turn."""
         if not isinstance(result, tuple | list) or len(result) != 2 or not is_number(result[1]):
             raise PostrainError(
                 f"{self._where}: step must return a reply or None, and a finite reward, not {result!r:.80}."
@@ -166,20 +196,6 @@ class Conversation:
     def _too_slow(self) -> PostrainError:
         return too_slow(self._where, "step" if self._turns else "reset", self._config.env.timeout_s)
 
-    def take(self, call: Future[Any]) -> bool:
-        """Takes the outcome of `reset` or `step`, which is late if it is not there. Whether the model has a turn."""
-        if not call.done():
-            self.fail(self._too_slow())
-            return False
-        try:
-            if error := call.exception():
-                self.fail(error)
-                return False
-            return self.add_reply(call.result()) if self._turns else self.begin(call.result())
-        except Exception as error:
-            self.fail(error)
-            return False
-
     @property
     def has_turns(self) -> bool:
         return self._turns > 0
@@ -188,7 +204,7 @@ class Conversation:
         """Whether `step` has never worked in this run, though it was tried on more of a batch than may fail."""
         return not self.kind.has_worked and failed_share > max(0.5, self._config.reward.max_failures)
 
-    def fail(self, error: BaseException) -> None:
+    def _fail(self, error: BaseException) -> None:
         described = f"{self._where}: {user_code.describe(error, self._config.env.cls or '')}."
         self.failure = str(error) if isinstance(error, PostrainError) else described
 

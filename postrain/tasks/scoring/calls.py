@@ -2,13 +2,14 @@
 
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, as_completed, wait
 
 from postrain.config import RewardConfig
 from postrain.errors import PostrainError
 from postrain.tasks.episode import Episode
 from postrain.tasks.scoring.arguments import Binding, TrainerState
+from postrain.tasks.scoring.arrivals import ArrivingGroups, survivors
 from postrain.tasks.scoring.pool import Call, Lost, Pool, Reply
 from postrain.tasks.summary import Group
 
@@ -32,7 +33,7 @@ class Caller:
         binding: Binding,
         config: RewardConfig,
         state: TrainerState,
-        groups: Sequence[Group],
+        groups: ArrivingGroups,
         warn: Callable[[str], None],
     ) -> None:
         self.binding = binding
@@ -57,6 +58,7 @@ class Caller:
         self._threads.shutdown(cancel_futures=True)
 
     def ask(self, worker: Call, episodes: Group, timeout: float | None = None) -> Reply:
+        """Calls the function for these episodes on one worker, and waits for the reply."""
         calls = self.binding.calls(episodes, self._state)
         return worker(self._function, calls, len(episodes), timeout or self.timeout)
 
@@ -69,20 +71,27 @@ class Caller:
 
         return self._threads.submit(run)
 
-    def call_each(self, units: Sequence[Group]) -> list[Reply]:
-        """Makes one call for each list of episodes."""
+    def call_each(self, units: Iterable[Group]) -> list[Reply]:
+        """Makes one call for each list of episodes, as soon as `units` yields it and a worker is free."""
         replies: dict[int, Reply] = {}
-        running: dict[Future[Reply], int] = {}
-        while len(replies) < len(units):
-            while len(running) < self._config.workers and (index := len(replies) + len(running)) < len(units):
-                running[self.submit(self.ask, units[index])] = index
+        running: dict[Future[Reply], tuple[int, Group]] = {}
+
+        def take_replies() -> None:
             for future in wait(running, return_when=FIRST_COMPLETED).done:
-                index = running.pop(future)
+                index, unit = running.pop(future)
                 replies[index] = future.result()
-                self._observe(replies[index], units[index][0])
-        return [replies[index] for index in range(len(units))]
+                self._observe(replies[index], unit[0])
+
+        for index, unit in enumerate(units):
+            while len(running) >= self._config.workers:
+                take_replies()
+            running[self.submit(self.ask, unit)] = index, unit
+        while running:
+            take_replies()
+        return [replies[index] for index in range(len(replies))]
 
     def _observe(self, reply: Reply, episode: Episode) -> None:
+        """Warns of a call that hung, and raises if calls keep getting lost and no test call returns either."""
         if not isinstance(lost := reply.result, Lost):
             self._losses = 0
             return
@@ -102,7 +111,7 @@ class Caller:
 
     def _ever_returns(self) -> bool:
         """Tries a few of the smallest calls, so that a function that always hangs need not hang for every sample."""
-        units = list(self._groups)
+        units = list(filter(None, map(survivors, self._groups.in_order())))
         if self.binding.signature.independent is not False:
             units = [[episode] for group in units for episode in group]
         tolerated = max(self._config.max_failures, 0.1)

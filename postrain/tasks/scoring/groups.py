@@ -6,10 +6,11 @@ The evidence for that comes from the batch at hand, so that a resumed run decide
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from postrain.tasks.episode import Episode
+from postrain.tasks.scoring.arrivals import ArrivingGroups, survivors
 from postrain.tasks.scoring.calls import Caller, failure_of
 from postrain.tasks.scoring.pool import Call, Reply
 from postrain.tasks.scoring.worker import Outcome
@@ -19,21 +20,24 @@ _NEXT_DIGIT = str.maketrans("0123456789", "1234567890")
 _PARTIAL = "a part of a group counts only if it scores each sample alone"
 
 
-def score_groups(caller: Caller, groups: Sequence[Group]) -> list[list[Outcome]]:
-    """Returns an outcome for each episode that has not failed already."""
+def score_groups(caller: Caller, arriving: ArrivingGroups) -> list[list[Outcome]]:
+    """Returns an outcome for each episode that has not failed already, by group.
+
+    A group's first call is made when it arrives. Retries and tests of independence wait for the whole batch, so the
+    order of arrival decides nothing.
+    """
     signature = caller.binding.signature
-    present = [[episode for episode in group if not episode.failure] for group in groups]
     if signature.independent is False:
-        return _whole_or_nothing(caller, groups)
+        return _whole_or_nothing(caller, arriving)
     if signature.form == "verl" and not signature.is_async:
-        replies = iter(_with_retry(caller, [[episode] for group in present for episode in group]))
-        return [[_first(next(replies)) for _ in group] for group in present]
+        return _one_by_one(caller, arriving)
 
     if signature.independent:
-        asked = [i for i, group in enumerate(present) if group]
-        joint = dict(zip(asked, caller.call_each([present[i] for i in asked]), strict=True))
+        joint = _call(caller, ((i, survivors(group)) for i, group in arriving if survivors(group)), retry=False)
     else:
-        joint = _call_whole(caller, groups)
+        joint = _call_whole(caller, arriving)
+    groups = arriving.in_order()
+    present = list(map(survivors, groups))
     scored = {i: reply.result for i, reply in joint.items() if isinstance(reply.result, list)}
     broken = [i for i in range(len(groups)) if i not in scored]
     evidence = _Evidence(caller)
@@ -57,29 +61,39 @@ def _cause(reply: Reply | None) -> str:
     return str(failure_of(reply)) if reply else "lost a sample of the group to env.cls"
 
 
-def _with_retry(caller: Caller, units: Sequence[Group]) -> list[Reply]:
-    replies = caller.call_each(units)
-    failed = [i for i, reply in enumerate(replies) if failure_of(reply)]
-    for i, reply in zip(failed, caller.call_each([units[i] for i in failed]), strict=True):
-        replies[i] = reply
-    return replies
+def _call[Key: (int, tuple[int, int])](
+    caller: Caller, units: Iterable[tuple[Key, Group]], retry: bool
+) -> dict[Key, Reply]:
+    """Makes a call for each unit as it comes, and with `retry` another if that fails. Returns the replies by key."""
+    asked: dict[Key, Group] = {}
+    first_replies = caller.call_each(asked.setdefault(key, unit) for key, unit in units)
+    replies = dict(zip(asked, first_replies, strict=True))
+    failed = sorted(key for key, reply in replies.items() if retry and failure_of(reply))
+    replies.update(zip(failed, caller.call_each(asked[key] for key in failed), strict=True))
+    return {key: replies[key] for key in sorted(replies)}
 
 
-def _call_whole(caller: Caller, groups: Sequence[Group]) -> dict[int, Reply]:
+def _call_whole(caller: Caller, arriving: ArrivingGroups) -> dict[int, Reply]:
     """Returns the replies for the groups that have all their members."""
-    whole = [i for i, group in enumerate(groups) if not any(episode.failure for episode in group)]
-    return dict(zip(whole, _with_retry(caller, [groups[i] for i in whole]), strict=True))
+    whole = ((i, group) for i, group in arriving if not any(episode.failure for episode in group))
+    return _call(caller, whole, retry=True)
 
 
-def _whole_or_nothing(caller: Caller, groups: Sequence[Group]) -> list[list[Outcome]]:
-    replies = _call_whole(caller, groups)
+def _one_by_one(caller: Caller, arriving: ArrivingGroups) -> list[list[Outcome]]:
+    singles = (((i, j), [episode]) for i, group in arriving for j, episode in enumerate(survivors(group)))
+    replies = iter(_call(caller, singles, retry=True).values())
+    return [[_first(next(replies)) for _ in survivors(group)] for group in arriving.in_order()]
+
+
+def _whole_or_nothing(caller: Caller, arriving: ArrivingGroups) -> list[list[Outcome]]:
+    replies = _call_whole(caller, arriving)
     scored: list[list[Outcome]] = []
-    for i, group in enumerate(groups):
+    for i, group in enumerate(arriving.in_order()):
         reply = replies.get(i)
         if reply and isinstance(reply.result, list):
             scored.append(reply.result)
         else:
-            scored.append([_cause(reply) for episode in group if not episode.failure])
+            scored.append([_cause(reply) for _ in survivors(group)])
     return scored
 
 

@@ -1,18 +1,19 @@
 """Scores a batch's episodes with the reward functions, and adds up what those return."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
-from itertools import batched
+from itertools import chain
+from typing import NamedTuple
 
 from postrain.config import Config, listed
 from postrain.errors import PostrainError
 from postrain.tasks.data.rows import Prompt
 from postrain.tasks.episode import Episode
-from postrain.tasks.scoring.arguments import Binding, TrainerState, trainer_state
+from postrain.tasks.scoring.arguments import Binding, TrainerState
+from postrain.tasks.scoring.arrivals import ArrivingGroups
 from postrain.tasks.scoring.calls import Caller
 from postrain.tasks.scoring.groups import score_groups
 from postrain.tasks.scoring.pool import Pool
@@ -20,7 +21,6 @@ from postrain.tasks.scoring.worker import Outcome
 from postrain.tasks.summary import Group
 
 _PATIENCE = 3  # batches in a row with too many failures
-_print = partial(print, flush=True)
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,22 @@ class ScoredEpisode(Episode):
     info: dict[str, str] = field(default_factory=dict)  # what the functions returned or logged beside numbers
 
 
+class BatchScoring(NamedTuple):
+    """The scoring of one batch, while it is under way."""
+
+    add_group: Callable[[int, Group], None]  # takes a group and its index in the batch, and returns at once
+    finish: Callable[[], list[Sequence[ScoredEpisode]]]  # raises if so many have failed that the run should stop
+
+
 class Reward:
-    """The run's reward functions, in their processes."""
+    """The run's reward functions, which run side by side in processes of their own.
+
+    A batch is scored while it is sampled:
+
+        with reward.scoring(len(prompts), state, training=True, warn=print) as scoring:
+            ...  # scoring.add_group(index, episodes) as each group ends
+            groups = scoring.finish()  # each episode has a reward or a failure
+    """
 
     def __init__(self, config: Config) -> None:
         self._config = config
@@ -57,50 +71,43 @@ class Reward:
         for binding in self._bindings:
             binding.check(prompt)
 
-    def __call__(
-        self,
-        episodes: Sequence[Episode],
-        group_size: int,
-        state: TrainerState | None = None,
-        training: bool = True,
-        warn: Callable[[str], None] = _print,
-    ) -> list[ScoredEpisode]:
-        """Returns the episodes, each with a reward or a failure. Raises if so many fail that the run should stop."""
-        state = state or trainer_state(self._config, 0)
-        groups = list(batched(episodes, group_size))
-        columns = list(map(iter, self._outcomes(groups, state, warn)))
-        scored = [
-            ScoredEpisode(**vars(replace(each, reward=None)))
-            if each.failure
-            else self._add_up(each, list(map(next, columns)))
-            for each in episodes
-        ]
-        self._require_enough(scored, training)
-        return scored
-
-    def _outcomes(
-        self, groups: Sequence[Group], state: TrainerState, warn: Callable[[str], None]
-    ) -> list[list[Outcome]]:
-        """Runs the functions side by side. Returns each one's outcomes, for the episodes that have not failed."""
-        present = list(filter(None, ([each for each in group if not each.failure] for group in groups)))
+    @contextmanager
+    def scoring(
+        self, groups: int, state: TrainerState, training: bool, warn: Callable[[str], None]
+    ) -> Iterator[BatchScoring]:
+        """Scores a batch of so many groups in the background. Leaving the block ends the calls that still run."""
+        arriving = ArrivingGroups(groups)
         callers = [
-            Caller(self._pool, function, binding, self._config.reward, state, present, warn)
+            Caller(self._pool, function, binding, self._config.reward, state, arriving, warn)
             for function, binding in enumerate(self._bindings)
         ]
 
-        def run(caller: Caller) -> list[Outcome]:
+        def outcomes_of(caller: Caller) -> Iterator[Outcome]:
             with closing(caller):
-                return [outcome for group in score_groups(caller, groups) for outcome in group]
+                return chain.from_iterable(score_groups(caller, arriving))
+
+        def finish() -> list[Sequence[ScoredEpisode]]:
+            for function in as_completed(functions):
+                function.result()  # the first error ends the others' calls
+            outcomes = [function.result() for function in functions]
+            scored = [[self._scored(episode, outcomes) for episode in group] for group in arriving.in_order()]
+            self._require_enough(list(chain.from_iterable(scored)), training)
+            return list(scored)
 
         with ThreadPoolExecutor() as threads:
             try:
-                futures = [threads.submit(run, caller) for caller in callers]
-                for future in as_completed(futures):
-                    future.result()  # the first error ends the others' calls
+                functions = [threads.submit(outcomes_of, caller) for caller in callers]
+                yield BatchScoring(arriving.add, finish)
             finally:
+                arriving.abandon()
                 for caller in callers:
                     caller.cancel()
-        return [future.result() for future in futures]
+
+    def _scored(self, episode: Episode, outcomes: Sequence[Iterator[Outcome]]) -> ScoredEpisode:
+        """Takes the next outcome of each function, unless the episode has failed and so has none."""
+        if episode.failure:
+            return ScoredEpisode(**vars(replace(episode, reward=None)))
+        return self._add_up(episode, [next(function) for function in outcomes])
 
     def _add_up(self, episode: Episode, outcomes: Sequence[Outcome]) -> ScoredEpisode:
         where = episode.prompt.where

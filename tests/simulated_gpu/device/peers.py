@@ -2,7 +2,6 @@
 
 import functools
 import os
-from pathlib import Path
 from unittest.mock import patch
 
 
@@ -82,11 +81,11 @@ def imagine_shards(checkpoint):
 class Peer:
     """A rank that computes nothing. As a trainer, its experts have an adapter of zeros."""
 
-    def __init__(self, config, folder, device, rank, rendezvous, *_):
-        self.config = config
-        self.folder = Path(folder)
-        self.rank = rank
-        self.store = self._join(rendezvous, rank, config.trainer.workers)
+    def __init__(self, setup):
+        self.config = setup.config
+        self.folder = setup.model_folder
+        self.rank = setup.rank
+        self.store = self._join(setup.rendezvous, setup.rank, setup.config.trainer.workers)
 
     def _join(self, rendezvous, member, size):
         import torch.distributed as dist
@@ -110,9 +109,10 @@ class Peer:
         zero = torch.zeros((), dtype=torch.bfloat16)
         return Shard({name: zero.expand(count, *each.shape[1:]) for name, each in factors.items()}, self.rank * count)
 
-    def open_channel(self, rendezvous, member, size, lends, wait):
-        self.member = member
-        self.channel = None if lends else self._join(rendezvous, member, size)
+    def open_channel(self, membership):
+        self.member = membership.rank
+        if not membership.via_ipc:
+            self.channel = self._join(membership.rendezvous, membership.rank, membership.world_size)
 
     def post_adapter(self, layers, probe):
         from postrain.adapter.channel import ShardHeader
@@ -135,10 +135,14 @@ class Peer:
 
 
 def imagine_actors(host):
-    build = host.Host.build
+    def first_rank_only(build):
+        def build_or_imagine(self, setup, *rest):
+            if setup.rank == 0:
+                return build(self, setup, *rest)
+            with self._building(setup):
+                self._engine = Peer(setup)
 
-    def build_first_rank_only(self, factory, log, threads, config, folder, device, rank, *rest):
-        factory = f"{__name__}:Peer" if rank else factory
-        build(self, factory, log, threads, config, folder, device, rank, *rest)
+        return build_or_imagine
 
-    host.Host.build = build_first_rank_only
+    host.Host.build_trainer = first_rank_only(host.Host.build_trainer)
+    host.Host.build_sampler = first_rank_only(host.Host.build_sampler)

@@ -10,7 +10,7 @@ import pytest
 
 from postrain.rewards import exact_match, math, regex
 from postrain.tasks.builtin_rewards.functions import reasoning_gym
-from tests.support.tasks import answer, episodes_of, judged
+from tests.support.tasks import answer, episodes_of, judged, score
 
 
 @pytest.mark.parametrize(
@@ -176,7 +176,7 @@ def singly(completions, answer, **kwargs):
     plain, opened, closed, cut = episodes_of(made, ["5", " 5", "4</think>5", answer(made, "5 ")])
     turns = [{"role": "assistant", "content": "<think>"}, {"role": "tool", "content": "6"}, *plain.messages]
     episodes = [plain, *(replace(each, starts_in_reasoning=True) for each in (opened, closed)), cut]
-    scored = made.reward([*episodes, replace(plain, messages=turns)], 8)
+    scored = score(made, [*episodes, replace(plain, messages=turns)], 8)
     assert [each.parts[name] for each in scored] == [1, 0, 1, name != "math", 1]
     assert [len(set(each.parts.values())) for each in scored] == [1] * 5
     assert [each.failure for each in scored] == [None] * 5

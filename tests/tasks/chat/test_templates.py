@@ -383,6 +383,6 @@ def test_a_huge_row_is_too_long_without_being_tokenized_whole_and_a_long_one_tha
 def test_an_episode_says_whether_the_template_opened_its_reasoning(chat, form, arguments, opened):
     model = chat(FORMS[form])
     task = model.task([{"question": "Write <think>"}], data__template_args=arguments)
-    (episode,) = task.single_turns(task.prompts.draw(0, 1).prompts, [model.turn("Hm.</think>20")])
+    episode = task.single_turn(task.prompts.draw(0, 1).prompts[0], model.turn("Hm.</think>20"))
     assert episode.starts_in_reasoning == opened
     assert episode.text == "Hm.</think>20"

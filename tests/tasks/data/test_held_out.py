@@ -8,7 +8,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import MagicMock
+from unittest.mock import MagicMock, Mock
 
 import pandas as pd
 import pytest
@@ -17,7 +17,7 @@ from scipy.stats import binomtest
 from postrain import evaluation
 from postrain.config import changed
 from postrain.errors import PostrainError
-from postrain.orchestrator.batch import Collector
+from postrain.orchestrator.collector import Collector
 from postrain.orchestrator.job import Job
 from postrain.report.page import write_report
 from postrain.store.checkpoints import Progress, write_manifest
@@ -201,11 +201,11 @@ def test_a_column_that_numbers_the_rows_makes_no_other_task(numbered):
 def train(config, count):
     """Leaves the checkpoint of a run that has drawn `count` more prompts, and returns their numbers."""
     job = Job(config)
-    job.folder.begin(job.config, job.progress.step)
-    drawn = job.task.prompts.draw(job.progress.prompts_used, count)
+    job.folder.begin(job.config, job.start.progress.step)
+    drawn = job.task.prompts.draw(job.start.progress.prompts_used, count)
     job.task.prompts.draw(drawn.position, 5)  # sampled ahead, and never trained on
-    progress = Progress(0, job.progress.step + 1, prompts_used=drawn.position)
-    write_manifest(job.folder.checkpoint(progress.step), job.manifest(progress, ""), [])
+    progress = Progress(0, job.start.progress.step + 1, prompts_used=drawn.position)
+    write_manifest(job.folder.checkpoint(progress.step), job.manifest(job.start, progress, ""), [])
     return {prompt.columns["n"] for prompt in drawn.prompts}
 
 
@@ -239,9 +239,9 @@ def test_a_warm_start_inherits_what_was_trained_on_even_without_that_data(capsys
 def test_a_checkpoint_is_saved_without_reading_the_data():
     job = Job(configured())
     position = job.task.prompts.draw(0, 30).position
-    before = job.manifest(progress := Progress(0, 1, prompts_used=position), "")
+    before = job.manifest(job.start, progress := Progress(0, 1, prompts_used=position), "")
     Path("d.jsonl").write_text("")
-    assert job.manifest(progress, "") == before
+    assert job.manifest(job.start, progress, "") == before
 
 
 @pytest.mark.parametrize("start", [None, "old/checkpoints/step_000002", "old/adapter"])
@@ -257,7 +257,7 @@ def test_the_prompts_of_a_stored_run_are_found_by_drawing_them_again(start, caps
 def test_a_checkpoint_that_lists_no_prompts_is_not_blamed_for_those_it_held_out(capsys):
     seen = train(config := configured("data.eval=d.jsonl", "eval.size=8"), 30)
     job = Job(config)
-    write_manifest(job.resume.folder, replace(job.resume.manifest, trained_prompts=None), [])
+    write_manifest(job.start.resume.folder, replace(job.start.resume.manifest, trained_prompts=None), [])
     Job(configured(f"data.eval={shutil.copy('d.jsonl', 'copy.jsonl')}"))
     assert f"trained on {len(seen & set(range(16)))} of the 16" in capsys.readouterr().out
     write("d.jsonl", rows(range(41)))
@@ -268,7 +268,7 @@ def test_a_checkpoint_that_lists_no_prompts_is_not_blamed_for_those_it_held_out(
 def test_a_checkpoint_that_lists_no_prompts_needs_no_held_out_file_of_its_time(capsys):
     seen = train(config := configured(f"data.eval={write('gone.jsonl', rows([99]))}"), 30)
     job = Job(config)
-    write_manifest(job.resume.folder, replace(job.resume.manifest, trained_prompts=None), [])
+    write_manifest(job.start.resume.folder, replace(job.start.resume.manifest, trained_prompts=None), [])
     Path("gone.jsonl").unlink()
     Job(configured("data.eval=d.jsonl"))
     assert f"trained on {len(seen & set(range(16)))} of the 16" in capsys.readouterr().out
@@ -284,14 +284,14 @@ def test_the_digests_that_checkpoints_hold_stay_the_same():
 def evaluate(monkeypatch):
     """With engines that do nothing, and a reward of 1 for even numbers."""
 
-    def play(_, prompts, samples, *__):
+    def sample_groups(_, prompts, samples, *__):
         return [[SimpleNamespace(reward=float(int(each.columns["n"]) % 2 == 0))] * samples for each in prompts]
 
     def load(job):
         job.folder.logs.mkdir(parents=True, exist_ok=True)
-        return SimpleNamespace(engines=SimpleNamespace(on_trainers=lambda *_: None, sync=lambda _: None))
+        return SimpleNamespace(engines=Mock())
 
-    monkeypatch.setattr(Collector, "play", play)
+    monkeypatch.setattr(Collector, "sample_groups", sample_groups)
     return lambda config: evaluation.evaluate(SimpleNamespace(load=load), config, 2, 1.0)
 
 

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 from postrain.errors import PostrainError
-from postrain.orchestrator.episodes import converse
-from postrain.samples import Decoding, Sample
+from postrain.orchestrator.episodes import episode_function
+from postrain.orchestrator.scheduler import sample_episodes
+from postrain.samples import Decoding, Sample, derive_seed
 from tests.tasks.chat_forms import DEEPSEEK, FORMS, GLM, GRANITE, QWEN, Chat, said
 
 ASK = [said("user", "How warm is it?")]
@@ -26,35 +27,31 @@ class World:
 
 
 class Script:
-    """Stands in for the engines. It ends one turn in each call, and gives each token's id as its route."""
-
-    replicas = (0,)
+    """Stands in for a replica. It ends one turn in each call, and gives each token's id as its route."""
 
     def __init__(self, turns):
         self.turns = turns
         self.contexts = []
         self._queue = []
-        self._taken = {}
+        self._turn_of = {derive_seed(seed, turn): turn for seed in range(16) for turn in range(len(turns))}
 
-    def cancelled(self):
-        return False
+    def clear(self, _check_stop):
+        pass
 
-    def on_replica(self, _replica, method, new=None, _steps=0):
-        if method == "clear":
-            return None
-        self._queue += [(number, request.prompt_ids) for number, (request, _) in new.items()]
-        number, context = self._queue.pop(0)
-        self.contexts.append(context)
-        self._taken[number] = self._taken.get(number, -1) + 1
-        turn = self.turns[self._taken[number]]
-        return {number: replace(turn, routes=np.array(context + turn.ids[:-1]))}
+    def generate(self, new, _steps, _check_stop):
+        self._queue += [(number, request) for number, (request, _) in new.items()]
+        number, request = self._queue.pop(0)
+        self.contexts.append(request.prompt_ids)
+        turn = self.turns[self._turn_of[request.seed]]
+        return {number: replace(turn, routes=np.array(request.prompt_ids + turn.ids[:-1]))}
 
 
-def play(task, script, count=1, timeout=30):
+def play(task, script, count=1):
     (prompt,) = task.prompts.draw(0, 1).prompts
-    conversations = [task.conversation(prompt, seed) for seed in range(count)]
-    converse(script, [conversations], Decoding(1.0, 1.0, 1000, task.tokenizer.stop_ids), timeout)
-    return [conversation.episode() for conversation in conversations]
+    episode = episode_function(task, Decoding(1.0, 1.0, 1000, task.tokenizer.stop_ids), count)
+    groups = {}
+    sample_episodes([script], episode, [(prompt, range(count))], groups.__setitem__, lambda: None)
+    return groups[0]
 
 
 REPLIES = {
@@ -216,10 +213,10 @@ def test_a_step_that_never_works_is_reported_at_once_and_ends_the_run_before_the
 @pytest.mark.parametrize("fault", ["1 / 0", "sys.exit(1)", "raise asyncio.CancelledError"])
 def test_a_step_that_has_worked_costs_only_the_episodes_that_it_fails(tmp_path, fault):
     model = Chat(tmp_path, QWEN)
-    task = faulty(model, step=f"if next(calls) in (1, 2, 3): {fault}")
+    task = faulty(model, step=f"if next(calls) in (1, 2, 3): {fault}", env__timeout_s=2.0)
     script = [model.turn("Look.")]
     assert play(task, Script(script))[0].reward == 1
-    assert sum(not episode.failure for episode in play(task, Script(script), count=4, timeout=2)) == 1
+    assert sum(not episode.failure for episode in play(task, Script(script), count=4)) == 1
 
 
 def test_an_async_method_that_hangs_is_cancelled(tmp_path, monkeypatch):
@@ -228,7 +225,7 @@ def test_an_async_method_that_hangs_is_cancelled(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "cancelled", cancelled, raising=False)
     hang = "try: await asyncio.Event().wait()\n        finally: sys.cancelled.release()"
     task = faulty(model, step=hang, env__timeout_s=1.0, reward__max_failures=1.0)
-    for episode in play(task, Script([model.turn("Look.")]), count=3, timeout=1.0):
+    for episode in play(task, Script([model.turn("Look.")]), count=3):
         assert cancelled.acquire(timeout=10)
         assert "line 1: step took more than env.timeout_s=1" in episode.failure
 

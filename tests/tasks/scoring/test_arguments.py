@@ -7,7 +7,8 @@ import pytest
 
 from postrain.errors import PostrainError
 from postrain.hydra_config import load_config
-from postrain.orchestrator.batch import Collector, records
+from postrain.orchestrator.collector import Collector
+from postrain.orchestrator.run_log import sample_records
 from postrain.tasks.summary import summarize
 from tests.support.models import make_config
 from tests.support.tasks import answer, judged
@@ -16,12 +17,11 @@ from tests.support.tasks import answer, judged
 def collector(task, texts, **overrides):
     """One whose sampler says each of `texts` in turn. Changing that list changes what it says."""
 
-    def generate(groups, decoding):
-        said = cycle(texts)
-        return [answer(task, next(said), [256]) for group in groups for _ in group]
+    def generate(new, *_):
+        return {number: answer(task, text, [256]) for number, text in zip(new, cycle(texts))}
 
     config = make_config(rollout__prompts_per_step=1, rollout__group_size=2, **overrides)
-    return Collector(config, task, SimpleNamespace(generate=generate))
+    return Collector(config, task, [SimpleNamespace(generate=generate, clear=lambda _: None)])
 
 
 def test_trainer_state_has_the_finished_steps_and_needs_no_torch(task):
@@ -61,7 +61,7 @@ def score(completions, log_metric, **kwargs):
     scored = judged(task(reward=source, reward__fn=names), "ab")
     assert [each.reward for each in scored] == [4, 4]  # prompts, completions, completion_ids and answer
     assert summarize([scored])["rewards/score/calls"] == 3
-    lines = records([scored], [[SimpleNamespace(advantage=0.0)] * 2])
+    lines = sample_records([scored], [[SimpleNamespace(advantage=0.0)] * 2])
     assert [line["info"] for line in lines] == [{"score/upper": "A"}, {"score/upper": "B"}]
 
 

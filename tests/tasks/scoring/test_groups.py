@@ -6,7 +6,7 @@ import pytest
 
 from postrain.errors import PostrainError
 from postrain.tasks.summary import summarize
-from tests.support.tasks import episodes_of, judged
+from tests.support.tasks import episodes_of, judged, score
 
 FUNCTIONS = """
 import random, time
@@ -91,7 +91,7 @@ def test_a_part_of_a_group_counts_only_for_functions_that_score_each_sample_alon
         bad = len(others) + 1
         if loss == "environment":
             episodes[bad] = replace(episodes[bad], failure="It broke.")
-        scored = made.reward(episodes, bad)
+        scored = score(made, episodes, bad)
         assert [len(each.parts) for each in scored[:bad]] == [10] * bad
         assert [list(each.parts) for each in scored[bad:]] == [[], *[alone] * len(others)]
         assert [each.parts["length"] for each in scored[bad + 1 :]] == list(map(len, others))

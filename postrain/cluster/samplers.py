@@ -1,0 +1,71 @@
+"""The samplers' ranks, as objects in the driver."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from postrain.cluster.calls import Actor
+from postrain.cluster.group import ActorGroup
+from postrain.cluster.placement import Placement
+from postrain.memory.audit import Audit
+from postrain.samples import Completion, Decoding, Request
+
+if TYPE_CHECKING:
+    from postrain.sampler.sampler import Sampler
+
+
+class Replica(ActorGroup["Sampler"]):
+    """One vLLM engine, on `rollout.tp` ranks of `postrain.sampler.sampler.Sampler`, which all give the same results.
+
+    `check_stop` is called while a method waits, and raises to end the wait.
+    """
+
+    def __init__(self, placement: Placement, index: int) -> None:
+        super().__init__(placement)
+        self._index = index
+
+    @property
+    def actors(self) -> list[Actor["Sampler"]]:
+        return self._placement.replicas[self._index]
+
+    def clear(self, check_stop: Callable[[], None]) -> None:
+        """Drops the requests under way, and the prefix cache."""
+        self.wait.interruptible(check_stop).finish(self.start(lambda rank: rank.clear()))
+
+    def generate(
+        self, new: Mapping[int, tuple[Request, Decoding]], steps: int, check_stop: Callable[[], None]
+    ) -> dict[int, Completion]:
+        """Adds requests by number, decodes for at most `steps` steps, and returns the first completions to end."""
+        return self.wait.interruptible(check_stop).finish(self.start(lambda rank: rank.generate(new, steps)))[0]
+
+    def generate_all(self, requests: Sequence[Request], decoding: Decoding) -> list[Completion]:
+        """Samples the requests to their ends, in one call."""
+        return self.wait.interruptible().finish(self.start(lambda rank: rank.generate_all(requests, decoding)))[0]
+
+
+class SamplerGroup(ActorGroup["Sampler"]):
+    """The ranks of all `rollout.workers` replicas. Sampling goes to one of `replicas`, and all else to every rank."""
+
+    def __init__(self, placement: Placement) -> None:
+        super().__init__(placement)
+        self.replicas = [Replica(placement, index) for index in range(len(placement.replicas))]
+
+    @property
+    def actors(self) -> list[Actor["Sampler"]]:
+        return [actor for replica in self._placement.replicas for actor in replica]
+
+    def score(self, texts: list[list[int]]) -> list[list[list[float]]]:
+        """Returns every rank's logprobs for the texts, as `[ranks, texts, tokens - 1]`."""
+        return self.run(lambda rank: rank.score(texts))
+
+    def release(self) -> None:
+        self.run(lambda rank: rank.release())
+
+    def restore(self) -> None:
+        self.run(lambda rank: rank.restore())
+
+    def share_weights(self, folder: Path) -> None:
+        self.run(lambda rank: rank.share_weights(folder))
+
+    def audit(self) -> list[Audit]:
+        return self.run(lambda rank: rank.audit())

@@ -1,0 +1,82 @@
+"""Writes a step's samples and metrics to the run folder, the console and Weights & Biases."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from postrain.algo.recipe import Recipe
+from postrain.monitor.console import StepLines
+from postrain.monitor.wandb_log import WandbLog
+from postrain.orchestrator.collector import Batch
+from postrain.samples import Sample
+from postrain.store.run_folder import RunFolder
+from postrain.support.timing import Metrics
+from postrain.tasks.episode import Episode
+from postrain.tasks.scoring.reward import ScoredEpisode
+from postrain.tasks.summary import Group
+
+Samples = Sequence[Sequence[Sample]]  # by group
+
+
+class RunLog:
+    def __init__(self, folder: RunFolder, wandb: WandbLog, steps: int) -> None:
+        self._folder = folder
+        self._wandb = wandb
+        self._console = StepLines(steps)
+
+    def write_samples(self, step: int, batch: Batch, samples: Samples) -> None:
+        self._folder.log_samples(step, sample_records(batch.groups, samples))
+
+    def upload_samples(self, step: int, batch: Batch, samples: Samples) -> None:
+        self._wandb.log_samples(step, sample_records(batch.groups, samples))
+
+    def write_step(self, step: int, metrics: Metrics) -> None:
+        self._folder.log_metrics(step, metrics)
+        self._show(step, metrics)
+
+    def write_evaluation(self, step: int, metrics: Metrics) -> None:
+        """Adds an evaluation that was made apart from its step to that step's line."""
+        self._folder.log_evaluation(step, metrics)
+        if metrics:
+            self._show(step, metrics)
+
+    def _show(self, step: int, metrics: Metrics) -> None:
+        self._console.show(step, metrics)
+        self._wandb.log(step, metrics)
+
+
+def step_metrics(batch: Batch, recipe: Recipe, samples: Samples, update: Metrics, times: Metrics) -> Metrics:
+    """Returns a step's metrics up to its update. Those of the update that are not finite are left out, and flagged."""
+    finite = {name: value for name, value in update.items() if math.isfinite(value)}
+    tokens = sum(len(sample) for group in samples for sample in group)
+    speed = {"tokens_per_s/train": tokens / times["time/train"]}
+    return batch.metrics | recipe.metrics() | finite | {"not_finite": int(finite != update)} | times | speed
+
+
+def sample_records(groups: Sequence[Group], samples: Samples) -> list[dict[str, Any]]:
+    """Returns the lines of a step's file in `samples/`. An episode that has failed has no sample and no advantage."""
+    advantages = (sample.advantage for group in samples for sample in group)
+    return [_record(each, None if each.failure else next(advantages)) for group in groups for each in group]
+
+
+def _record(episode: Episode, advantage: float | None) -> dict[str, Any]:
+    completion = episode.completion
+    record: dict[str, Any] = {
+        "prompt": episode.prompt.content,
+        "completion": episode.text,
+        "prompt_ids": episode.prompt.ids,
+        "completion_ids": completion.ids,
+        "logprobs": completion.logprobs,
+        "reward": episode.reward,
+        "rewards": episode.parts,
+        "advantage": advantage,
+        "finish_reason": completion.finish_reason,
+        "policy_version": completion.policy_version,
+    }
+    if completion.mask is not None:
+        record |= {"messages": episode.messages, "mask": list(map(int, completion.mask))}
+    if completion.replaced:
+        record["sampled_ids"] = completion.labels
+    if isinstance(episode, ScoredEpisode) and episode.info:
+        record["info"] = episode.info
+    return record | ({"failure": episode.failure} if episode.failure else {})
