@@ -19,6 +19,8 @@ Keys = Sequence[Hashable] | None
 
 
 class Estimate(NamedTuple):
+    """A mean, and the ends of its 95% confidence interval."""
+
     value: float
     low: float
     high: float
@@ -31,8 +33,12 @@ def _by_prompt(values: Sequence[float], prompts: Keys) -> list[list[float]]:
     return list(copies.values())
 
 
-def _share(values: Sequence[float], prompts: Keys) -> Estimate:
-    """Wilson's interval, which is cautious for values between 0 and 1, and not empty where all are equal."""
+def _wilson_interval(values: Sequence[float], prompts: Keys) -> Estimate:
+    """Returns the mean of values from 0 to 1, with Wilson's score interval.
+
+    That interval is cautious for values between 0 and 1, and not empty where all are equal. SciPy has it only for whole
+    numbers of successes and draws, and here both can be fractions.
+    """
     # Kish's effective sample size: the number of prompts, or less if some of them weigh more than others.
     draws = len(values) ** 2 / sum(len(copies) ** 2 for copies in _by_prompt(values, prompts))
     share = fmean(values)
@@ -43,11 +49,15 @@ def _share(values: Sequence[float], prompts: Keys) -> Estimate:
 
 
 def mean_reward(groups: Sequence[Sequence[float]], prompts: Keys = None) -> Estimate:
-    """The mean over rows of each one's rewards. The interval is a bootstrap's, unless all rewards are 0 or 1."""
+    """Returns the mean over rows of each row's mean reward. `groups` has a list of rewards for each row.
+
+    The interval is Wilson's if all rewards are 0 or 1, and otherwise a percentile bootstrap's, with a fixed seed.
+    """
     unit = safe_unit(max(abs(reward) for group in groups for reward in group))
     means = [fmean(reward / unit for reward in group) for group in groups]
     if all(reward in (0, 1) for group in groups for reward in group):
-        return _share(means, prompts)
+        return _wilson_interval(means, prompts)
+    # scipy.stats.bootstrap refuses a single prompt, and SciPy would be a dependency for these lines alone.
     copies = _by_prompt(means, prompts)
     sums = np.array(list(map(sum, copies)))
     counts = np.array(list(map(len, copies)))
@@ -59,5 +69,8 @@ def mean_reward(groups: Sequence[Sequence[float]], prompts: Keys = None) -> Esti
 
 
 def pass_at(k: int, passed: Sequence[int], samples: int, prompts: Keys = None) -> Estimate:
-    """The chance that one of k samples passes, without bias, from how many of each row's `samples` did."""
-    return _share([1 - math.comb(samples - count, k) / math.comb(samples, k) for count in passed], prompts)
+    """Returns the unbiased estimate of pass@k: the chance that at least one of `k` samples of a row passes.
+
+    `passed` says for each row how many of its `samples` passed.
+    """
+    return _wilson_interval([1 - math.comb(samples - count, k) / math.comb(samples, k) for count in passed], prompts)

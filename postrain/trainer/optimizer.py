@@ -1,4 +1,9 @@
-"""AdamW on the adapter's master weights, with gradients summed over all ranks that hold a factor."""
+"""AdamW on the adapter's master weights, with gradients summed over all ranks that hold a factor.
+
+The update is PyTorch's fused AdamW, called in its functional form. The class `torch.optim.AdamW` gives the same bits,
+but refuses a pipeline stage that has no adapter weights, and allocates its moments only in the first step. They must
+exist before that, for the memory audit to count them and for a checkpoint to load into them.
+"""
 
 import math
 
@@ -16,6 +21,20 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Optimizer:
+    """Holds the gradients and AdamW's state for this rank's part of the adapter.
+
+    One update is:
+
+        optimizer.zero_gradients()
+        ...  # backward passes, which add to each parameter's .grad
+        optimizer.step(optimizer.reduce_gradients(), config.optim, recipe)
+
+    Attributes:
+        steps: The updates made so far, for Adam's bias correction. A resume sets it.
+        gradients: Two flat float32 buffers, keyed by whether their factors are split by expert.
+        moments: For each of `MOMENTS`, a tensor of the parameter's shape for each parameter's name.
+    """
+
     def __init__(self, lora: Lora) -> None:
         self.lora = lora
         self.steps = 0
@@ -27,6 +46,7 @@ class Optimizer:
         }
 
     def _gradient_buffer(self, per_expert: bool) -> Tensor:
+        """Allocates one flat buffer, and makes the `.grad` of each of these parameters a view of it."""
         parameters = [p for name, p in self.lora.parameters.items() if self.lora.factors[name].per_expert == per_expert]
         sizes = [parameter.numel() for parameter in parameters]
         buffer = torch.zeros(sum(sizes), device=self.lora.ranks.device)
@@ -35,6 +55,7 @@ class Optimizer:
         return buffer
 
     def reset(self) -> None:
+        """Forgets the moments and the step count, for a new run on the same engines."""
         self.steps = 0
         for moment in self.moments.values():
             for tensor in moment.values():
@@ -45,7 +66,7 @@ class Optimizer:
             buffer.zero_()
 
     def reduce_gradients(self) -> float:
-        """Returns the whole adapter's gradient norm.
+        """Sums the gradients over the ranks, and returns the whole adapter's gradient norm.
 
         Each rank's loss is already weighted for the whole minibatch, so sums are all that is needed.
         """
@@ -65,6 +86,7 @@ class Optimizer:
 
     @torch.no_grad()
     def step(self, grad_norm: float, config: OptimConfig, recipe: Recipe) -> None:
+        """Clips the gradients to `config.max_grad_norm`, and makes one update at the recipe's scheduled rates."""
         parameters = list[Tensor](self.lora.parameters.values())
         first_moments, second_moments = (list(self.moments[moment].values()) for moment in MOMENTS)
         if grad_norm > config.max_grad_norm:

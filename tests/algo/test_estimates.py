@@ -4,7 +4,7 @@ from statistics import fmean
 
 import numpy as np
 import pytest
-from scipy.stats import binomtest
+from scipy.stats import binomtest, bootstrap
 
 from postrain.algo.estimates import mean_reward, pass_at
 
@@ -18,6 +18,16 @@ def test_pass_at_k_is_the_share_of_subsets_with_a_pass():
 def test_one_sample_for_each_prompt_gives_wilsons_interval(right):
     want = tuple(binomtest(right, 20).proportion_ci(method="wilson"))
     assert mean_reward([[float(i < right)] for i in range(20)])[1:] == pytest.approx(want, abs=1e-9)
+
+
+def test_other_rewards_give_the_percentile_bootstrap():
+    rewards = np.random.default_rng(1).normal(size=31)
+    want = bootstrap([rewards], np.mean, n_resamples=2000, method="percentile", rng=np.random.default_rng(0))
+    assert mean_reward(rewards[:, None].tolist())[1:] == pytest.approx(tuple(want.confidence_interval), abs=1e-12)
+
+
+def test_one_prompt_has_an_interval_too():
+    assert mean_reward([[0.25, 0.75]]) == (0.5, 0.5, 0.5)
 
 
 def test_copies_of_a_sample_do_not_narrow_the_interval():

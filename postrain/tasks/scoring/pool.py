@@ -1,4 +1,12 @@
-"""Calls reward functions in processes of their own, and replaces one that hangs or dies."""
+"""Calls reward functions in processes of their own, and replaces one that hangs or dies.
+
+A reward function may run the model's programs. A call that hangs or kills its process is then routine, and must cost
+only that call. The libraries' pools do not guarantee that:
+
+- `ProcessPoolExecutor` and loky cannot end one running call, and count the whole pool as broken when a worker dies.
+- pebble ends a late worker, but leaves the programs that it started running. Like any pool on `multiprocessing`, it
+  also forks a driver that has threads, or else runs the user's main script again in each worker.
+"""
 
 import os
 import signal
@@ -32,13 +40,15 @@ _STDERR = 2
 
 
 class Lost(NamedTuple):
-    """The reply of a worker that hung or died."""
+    """Stands for the reply of a worker that hung or died. `late` says that it ran out of time."""
 
     reason: str
     late: bool
 
 
 class Reply(NamedTuple):
+    """The result of one call to a worker, and how long it took."""
+
     result: list[Outcome] | str | Lost  # text says why the call as a whole failed
     seconds: float
 
@@ -46,7 +56,7 @@ class Reply(NamedTuple):
 Call = Callable[[int, list[Arguments], int, float], Reply]  # function, its calls, their samples, the time limit
 
 
-def _end(process: subprocess.Popen[bytes], owner: int) -> None:
+def _kill_process_tree(process: subprocess.Popen[bytes], owner: int) -> None:
     """Ends a worker and the programs that it started, also those in sessions of their own."""
     if os.getpid() != owner:  # an environment has forked the driver
         return
@@ -62,6 +72,8 @@ def _end(process: subprocess.Popen[bytes], owner: int) -> None:
 
 
 class _Worker:
+    """The driver's end of one process that runs `postrain.tasks.scoring.worker`."""
+
     def __init__(self, folder: Path) -> None:
         self._pipe, theirs = Pipe()
         with theirs, signals.shielding():
@@ -73,10 +85,10 @@ class _Worker:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
-        self.end = weakref.finalize(self, _end, self._process, os.getpid())
+        self.end = weakref.finalize(self, _kill_process_tree, self._process, os.getpid())
 
-    def ask(self, message: Any, timeout: float, check_cancelled: Callable[[], None]) -> Any:
-        """Returns the worker's reply, or `Lost`."""
+    def request(self, message: Any, timeout: float, check_cancelled: Callable[[], None]) -> Any:
+        """Sends a message and returns the reply. If none comes in time, ends the worker and returns `Lost`."""
         deadline = time.monotonic() + timeout
         self._limit_transfers(timeout + _POLL_S)
         try:
@@ -107,7 +119,15 @@ class _Worker:
 
 
 class Pool:
-    """A process starts when it is first needed. All run the version of the user's files that the first one read."""
+    """Up to `size` worker processes, each of which has imported the reward functions in `names`.
+
+    The first starts at once, so that a file that does not import is refused early, and reports the functions'
+    `signatures`. The others start when they are needed. All run the version of the user's files that the first one
+    read.
+
+        with pool.lease(stop) as call:
+            reply = call(function_index, arguments, sample_count, timeout_s)
+    """
 
     def __init__(self, names: list[str], size: int) -> None:
         self._names = names
@@ -130,7 +150,7 @@ class Pool:
                 raise CancelledError
             worker = _Worker(self._folder)
             self._started.add(worker)
-        reply = worker.ask((self._names, self._snapshots), _IMPORT_S, check_cancelled)
+        reply = worker.request((self._names, self._snapshots), _IMPORT_S, check_cancelled)
         if isinstance(reply, Lost):
             raise PostrainError(f"Importing reward.fn {reply.reason}. Run its file with python to see why.")
         if isinstance(reply, PostrainError):
@@ -141,9 +161,9 @@ class Pool:
 
     @contextmanager
     def lease(self, stop: threading.Event) -> Iterator[Call]:
-        """Lends one worker for some calls. They raise `CancelledError` after `stop` or `close`.
+        """Waits for an idle worker, and lends it for some calls. One that is lost is replaced at the next call.
 
-        After a signal they raise `StopRequested`.
+        The calls raise `CancelledError` after `stop` or `close`, and `StopRequested` after a signal.
         """
         worker = self._idle.get()
 
@@ -158,7 +178,7 @@ class Pool:
             if worker is None or not worker.end.alive:
                 worker = self._start(check_cancelled)[0]
             start = time.monotonic()
-            result = worker.ask((function, calls, count, timeout), timeout, check_cancelled)
+            result = worker.request((function, calls, count, timeout), timeout, check_cancelled)
             return Reply(result, time.monotonic() - start)
 
         try:
@@ -167,6 +187,7 @@ class Pool:
             self._idle.put(worker)
 
     def close(self) -> None:
+        """Ends all workers, those in the middle of a call too."""
         with self._lock:
             self._closed = True
             for worker in self._started:
