@@ -1,4 +1,8 @@
-"""Every setting of a run. docs/configuration.md describes them."""
+"""Every setting of a run, with its default and its limits.
+
+docs/configuration.md describes each key. Rules that involve several keys are in `postrain.hydra_config.validation`. A
+default of "???" is OmegaConf's mark for a key that must be set.
+"""
 
 import copy
 import json
@@ -12,6 +16,12 @@ from postrain.support.limits import AtLeast, AtMost, NotBlank, OneOf, Positive, 
 
 @dataclass
 class RunConfig:
+    """`run.*`: where a run is stored and how long it trains.
+
+    Running again with the same `dir` resumes, and `steps` counts over all resumes. A `rehearsal` makes two steps on the
+    model's first few layers.
+    """
+
     name: str = "run"
     dir: str = limited("runs/${run.name}/${now:%Y-%m-%d_%H-%M-%S}", NotBlank())
     steps: int = limited(100, AtLeast(0))
@@ -21,6 +31,12 @@ class RunConfig:
 
 @dataclass
 class ModelConfig:
+    """`model.*`: the frozen base model.
+
+    `path` is a folder, a hub name, `tiny-glm` or `tiny-qwen`. `dtype` is the type that both engines compute in.
+    `quantize` uses a cached copy with NVFP4 experts, and `layers` keeps only the first so many.
+    """
+
     path: str = limited("???", NotBlank())
     dtype: str = limited("bfloat16", OneOf("bfloat16", "float32"))
     quantize: bool = False
@@ -29,6 +45,12 @@ class ModelConfig:
 
 @dataclass
 class LoraConfig:
+    """`lora.*`: the adapter, which is all that is trained.
+
+    Each of `targets` gets `alpha / rank * B @ A` added to its weight. With `expert_layout=shared_outer`, a layer's
+    experts share the factor that faces the residual stream. `init_from` is a PEFT folder or a checkpoint to start from.
+    """
+
     rank: int = limited(16, AtLeast(1), AtMost(512))
     alpha: float = limited(32.0, Positive())
     targets: list[str] = field(default_factory=lambda: ["attention", "experts"])
@@ -39,6 +61,12 @@ class LoraConfig:
 
 @dataclass
 class TrainerConfig:
+    """`trainer.*`: how the Megatron-Core ranks divide the model, and how they trade memory for time.
+
+    `workers` is the number of ranks. It is a multiple of both `tp * pp` and `ep * pp`, which are the sizes of tensor,
+    expert and pipeline parallelism. The rest is data parallelism.
+    """
+
     workers: int = limited(1, AtLeast(1))
     ep: int = limited(1, AtLeast(1))
     tp: int = limited(1, AtLeast(1))
@@ -53,6 +81,12 @@ class TrainerConfig:
 
 @dataclass
 class RolloutConfig:
+    """`rollout.*`: what each step samples, and the vLLM replicas that do it.
+
+    A step samples `group_size` completions for each of `prompts_per_step` prompts, on `workers` replicas of `tp`
+    processes each. With `max_staleness` above 0, sampling runs ahead of training by at most so many adapter versions.
+    """
+
     workers: int = limited(1, AtLeast(1))
     tp: int = limited(1, AtLeast(1))
     expert_parallel: bool = False
@@ -69,11 +103,18 @@ class RolloutConfig:
 
     @property
     def max_length(self) -> int:
+        """The most tokens that a prompt and its completion have together."""
         return self.max_prompt_tokens + self.max_tokens
 
 
 @dataclass
 class DataConfig:
+    """`data.*`: where the prompts come from, and how a row becomes one.
+
+    `train` and `eval` name a file, a hub dataset or `reasoning_gym:TASK`. `weights` says how often each of `train` is
+    drawn from. `subset` and the splits are for hub datasets, and `generator` holds a reasoning-gym task's settings.
+    """
+
     train: Any = "???"  # one name or a list, as are `eval` and `reward.fn`
     weights: list[float] | None = None
     eval: Any = None
@@ -91,6 +132,12 @@ class DataConfig:
 
 @dataclass
 class RewardConfig:
+    """`reward.*`: the functions that score a completion, and the processes that run them.
+
+    `fn` is a built-in's name or `file.py:function`. The values of several are added up, with `weights`. The run stops
+    when more than the share `max_failures` of the samples gets no reward in three batches in a row.
+    """
+
     fn: Any = "exact_match"
     weights: list[float] | None = None
     answer_column: str | None = None
@@ -102,6 +149,11 @@ class RewardConfig:
 
 @dataclass
 class EnvConfig:
+    """`env.*`: an environment that replies to the model, which makes an episode last several turns.
+
+    `cls` is `file.py:Class`. Without it, an episode is one completion.
+    """
+
     cls: str | None = None
     max_turns: int = limited(8, AtLeast(1))
     timeout_s: float = limited(60.0, AtLeast(0.01))
@@ -109,6 +161,8 @@ class EnvConfig:
 
 @dataclass
 class EvalConfig:
+    """`eval.*`: evaluation on `size` held-out prompts, before training, `every` so many steps, and at the end."""
+
     every: int = limited(10, AtLeast(0))
     size: int = limited(64, AtLeast(0))
     temperature: float = limited(0.0, AtLeast(0))
@@ -116,6 +170,12 @@ class EvalConfig:
 
 @dataclass
 class ScheduleConfig:
+    """A factor that scales a setting over the steps. By default it is always 1.
+
+    It rises linearly to 1 over `warmup` steps. Then it follows `decay` down to `floor`, which it has reached after step
+    `end`, or `run.steps` if that is None.
+    """
+
     warmup: int = limited(0, AtLeast(0))
     decay: str = limited("none", OneOf("none", "linear", "cosine"))
     end: int | None = limited(None, AtLeast(0))
@@ -124,6 +184,8 @@ class ScheduleConfig:
 
 @dataclass
 class OptimConfig:
+    """`optim.*`: AdamW on the adapter's float32 master weights. `schedule` scales `lr`."""
+
     lr: float = limited(1e-5, AtLeast(0))
     schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
     betas: list[float] = field(default_factory=lambda: [0.9, 0.98])
@@ -135,18 +197,32 @@ class OptimConfig:
 
 @dataclass
 class RegularizerConfig:
+    """A term of the loss with a scheduled coefficient. At 0 the term is off, and costs nothing."""
+
     coef: float = limited(0.0, AtLeast(0))
     schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
 
 
 @dataclass
 class KlConfig(RegularizerConfig):
+    """`algo.kl.*`: a KL penalty that pulls the policy toward the base model.
+
+    Its `place` is the loss or the reward. In the reward the penalty is always `k1`, and `estimator` decides only the
+    logged `kl`.
+    """
+
     estimator: str = limited("k3", OneOf("k1", "k2", "k3"))
     place: str = limited("loss", OneOf("loss", "reward"))
 
 
 @dataclass
 class ImportanceConfig:
+    """`algo.importance.*`: weights each token's loss by the trainer's probability over the sampler's.
+
+    A weight outside `low` and `high` is clamped by `truncate`, and set to 0 by `mask`. `auto` truncates if
+    `rollout.max_staleness` is above 0, and is otherwise `none`.
+    """
+
     mode: str = limited("auto", OneOf("auto", "none", "truncate", "mask"))
     level: str = limited("token", OneOf("token", "sequence"))
     low: float = limited(0.0, AtLeast(0), AtMost(1))
@@ -155,6 +231,12 @@ class ImportanceConfig:
 
 @dataclass
 class AlgoConfig:
+    """`algo.*`: the objective and its regularizers.
+
+    `loss` names a preset of the parts that `postrain.algo.recipe.Objective` explains. A step makes `minibatches *
+    epochs` updates. With `routing_replay`, the trainer uses the experts that the sampler chose.
+    """
+
     loss: str = limited("grpo", OneOf("grpo", "dapo", "dr_grpo", "gspo", "cispo"))
     # The parts of the objective. Each one that is None comes from `loss`.
     ratio: str | None = limited(None, OneOf("token", "sequence"))
@@ -177,6 +259,11 @@ class AlgoConfig:
 
 @dataclass
 class GuardConfig:
+    """`guard.*`: what happens when the metrics show a collapse.
+
+    A sign is averaged over `window` steps. `tries` limits the rollbacks, and the non-finite updates in a row.
+    """
+
     action: str = limited("warn", OneOf("warn", "stop", "rollback"))
     window: int = limited(3, AtLeast(1))
     tries: int = limited(3, AtLeast(0))
@@ -184,18 +271,28 @@ class GuardConfig:
 
 @dataclass
 class WandbConfig:
+    """`wandb.*`: logging to Weights & Biases, which a `project` switches on."""
+
     project: str | None = None
     entity: str | None = None
 
 
 @dataclass
 class CheckpointConfig:
+    """`checkpoint.*`: saves `every` so many steps (0: only at the end), and keeps the newest `keep` (0: all)."""
+
     every: int = limited(10, AtLeast(0))
     keep: int = limited(3, AtLeast(0))
 
 
 @dataclass
 class ClusterConfig:
+    """`cluster.*`: the Ray cluster, how the engines share its devices, and how long to wait for them.
+
+    Without an `address`, the run starts a Ray of its own. With `colocate`, trainer and sampler take turns on the same
+    GPUs. `sync` is the way in which the adapter travels between them.
+    """
+
     address: str | None = None
     device: str = limited("auto", OneOf("auto", "cpu", "cuda"))
     colocate: bool = True
@@ -209,6 +306,8 @@ class ClusterConfig:
 
 @dataclass
 class MemoryConfig:
+    """`memory.*`: the hardware that the `plan` command plans for, and whether a run loads against its plan."""
+
     gpu: str | None = None
     gpus_per_node: int = limited(8, AtLeast(1))
     host_gb: float | None = limited(None, Positive())
@@ -217,6 +316,8 @@ class MemoryConfig:
 
 @dataclass
 class ChecksConfig:
+    """`checks.*`: switches for the checks at the start of a run, which docs/cluster.md describes."""
+
     serving: bool = True
     longest_step: bool = True
     audit: bool = True
@@ -225,6 +326,14 @@ class ChecksConfig:
 
 @dataclass
 class Config:
+    """All settings of a run, in sections. The command line's `optim.lr=1e-4` is `config.optim.lr`.
+
+    Get one from `load_config`, and make variants of it with `changed`:
+
+        config = load_config(["+experiment=smoke", "run.steps=5"])
+        train(changed(config, {"optim.lr": 1e-4}))
+    """
+
     run: RunConfig = field(default_factory=RunConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     lora: LoraConfig = field(default_factory=LoraConfig)
@@ -251,15 +360,23 @@ class Config:
 
 
 def listed(names: Any) -> list[str]:
+    """Returns a setting that may be None, one name or a list of names as a list."""
     return [] if names is None else [str(name) for name in (names if isinstance(names, list) else [names])]
 
 
 def value_of(config: Config, key: str) -> Any:
+    """Returns the setting, or the whole section, at a dotted key such as `algo.kl.coef`."""
     return reduce(getattr, key.split("."), config)
 
 
 def changed(config: Config, values: Mapping[str, Any]) -> Config:
-    """A copy with new values at dotted keys."""
+    """Returns a copy of `config` with new values at dotted keys.
+
+    The values are checked when the copy is trained or evaluated, and not here.
+
+    >>> changed(Config(), {"optim.lr": 1e-4, "algo.kl.coef": 0.02}).algo.kl.coef
+    0.02
+    """
     result = copy.deepcopy(config)
     for key, value in values.items():
         section, _, name = key.rpartition(".")
@@ -268,7 +385,7 @@ def changed(config: Config, values: Mapping[str, Any]) -> Config:
 
 
 def flattened(section: Any, prefix: str = "") -> dict[str, Any]:
-    """Every dotted key with its value."""
+    """Returns every setting of a config or a section by its dotted key."""
     values: dict[str, Any] = {}
     for name, value in vars(section).items():
         values |= flattened(value, f"{prefix}{name}.") if is_dataclass(value) else {prefix + name: value}
@@ -276,5 +393,5 @@ def flattened(section: Any, prefix: str = "") -> dict[str, Any]:
 
 
 def as_overrides(values: Mapping[str, Any]) -> str:
-    """As they are typed on the command line."""
+    """Returns dotted keys and their values as they are typed on the command line."""
     return " ".join(f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in values.items())

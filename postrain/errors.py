@@ -5,7 +5,16 @@ from collections.abc import Iterable
 
 
 class PostrainError(Exception):
-    """A fault whose message is all that the user needs: it names the key, file, row or tensor, and the fix."""
+    """A fault that the user can mend, such as a wrong setting, a bad row or a model that does not fit.
+
+    Its message names the key, file, row or tensor, and the fix, so the commands print it without a traceback. If it
+    ends a run, its `__notes__` say which step is saved:
+
+        try:
+            train(config)
+        except PostrainError as error:
+            print(error, *getattr(error, "__notes__", []))
+    """
 
 
 class PolicyDiverged(PostrainError):
@@ -23,23 +32,24 @@ class PolicyDiverged(PostrainError):
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that points from an unknown word to the valid ones."""
+    """Returns sentences that point from an unknown word to the nearest valid one, and list all of them."""
     known = sorted(choices)
     close = difflib.get_close_matches(word, known, n=1)
     return (f"Did you mean {close[0]}? " if close else "") + f"Choose from: {', '.join(known)}."
 
 
 def some_of(names: Iterable[str]) -> str:
-    """The first few of possibly thousands of names."""
+    """Returns the first few of possibly thousands of names, and how many more there are."""
     listed = sorted(names)
     limit = 3
     return ", ".join(listed[:limit]) + (f" and {len(listed) - limit} more" if len(listed) > limit else "")
 
 
 def first_line(error: BaseException) -> str:
+    """Returns the first line of an error's message, or its type's name if it has no message."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
 def with_notes(error: BaseException) -> str:
-    """The message, and below it what was added on the way out, such as which step is saved."""
+    """Returns the message, and below it what was added on the way out, such as which step is saved."""
     return "\n".join(filter(None, [str(error), *getattr(error, "__notes__", ())]))

@@ -11,15 +11,21 @@ _LARGEST = sys.float_info.max
 
 
 def overlong_share(length: int, max_tokens: int, overlong_tokens: int) -> float:
-    """Rises from 0 to 1 over the last `overlong_tokens` that a completion may have."""
+    """Returns the share of DAPO's overlong penalty that a completion of `length` tokens gets.
+
+    It rises from 0 to 1 over the last `overlong_tokens` of the `max_tokens` that a completion may have.
+    """
     return max(0.0, 1 - (max_tokens - length) / overlong_tokens) if overlong_tokens else 0.0
 
 
 def group_advantages(rewards: Sequence[float], penalties: Sequence[float], scale: bool) -> list[tuple[float, float]]:
-    """For one group: each sample's advantage, and the part of it that is due to its penalty.
+    """Returns the advantage of each sample of one group, and the part of it that is due to its penalty.
 
-    An advantage is the distance of reward less penalty from the group's mean; with `scale`, in standard deviations.
-    It is exactly 0 where the whole group agrees.
+    An advantage is the distance of reward less penalty from the group's mean; with `scale`, in standard deviations. It
+    is exactly 0 where the whole group agrees.
+
+    >>> group_advantages(rewards=[1.0, 0.0], penalties=[0.0, 0.5], scale=False)
+    [(0.75, 0.25), (-0.75, -0.25)]
     """
     totals = [reward - penalty for reward, penalty in zip(rewards, penalties, strict=True)]
     if not all(map(math.isfinite, totals)):  # the trainer then leaves the update out, and the guard reports it

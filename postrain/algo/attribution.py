@@ -1,4 +1,8 @@
-"""How much of the gradient at the logits each term of the loss accounts for."""
+"""Measures how much of the gradient each term of the loss accounts for, which is logged as `grad_share/*`.
+
+A term's gradient at the weights would take a backward pass of its own. At the logits it is known in closed form: the
+term's derivative by a token's logprob or entropy, times the slope of that logprob or entropy.
+"""
 
 import math
 from collections.abc import Mapping
@@ -12,9 +16,15 @@ TERMS = ("reward", "kl", "entropy")
 
 
 def logit_slopes(logprobs: Tensor, sampled_from: Tensor, labels: Tensor) -> Tensor:
-    """`[tokens, 2]`: the squared norms of the gradients, at the logits, of the label's logprob and of the entropy.
+    """Returns the squared norms of the gradients, at the logits, of each label's logprob and of the entropy.
 
-    `sampled_from` is `logprobs` after top-p.
+    Args:
+        logprobs: `[tokens, vocabulary]`, over the whole vocabulary.
+        sampled_from: `[tokens, vocabulary]`, the same after top-p.
+        labels: `[tokens]`, the sampled ids.
+
+    Returns:
+        `[tokens, 2]`, with the logprob's in column 0 and the entropy's in column 1.
     """
     entropy_terms = logprobs.exp() * logprobs
     of_entropy = entropy_terms - logprobs.exp() * entropy_terms.sum(-1, keepdim=True)
@@ -23,7 +33,13 @@ def logit_slopes(logprobs: Tensor, sampled_from: Tensor, labels: Tensor) -> Tens
 
 
 def squared_norms(losses: Mapping[str, Tensor], tokens: Tokens, slopes: Tensor, kl_fraction: Tensor) -> Tensor:
-    """One for each of `TERMS`, from the scalar `losses`. `kl_fraction` of each advantage is a KL penalty's."""
+    """Returns `[3]`: the squared norm of the gradient at the logits for each of `TERMS`.
+
+    Args:
+        losses: A scalar for each term that is on, computed from `tokens`.
+        slopes: `[tokens, 2]`, from `logit_slopes`.
+        kl_fraction: `[tokens]`, the share of each advantage that comes from a KL penalty in the reward.
+    """
 
     def gradient(term: str, of: Tensor) -> Tensor:
         return torch.autograd.grad(losses[term], of, retain_graph=True)[0] if term in losses else torch.zeros_like(of)
@@ -35,6 +51,6 @@ def squared_norms(losses: Mapping[str, Tensor], tokens: Tokens, slopes: Tensor, 
 
 
 def shares(squares: Mapping[str, float]) -> dict[str, float]:
-    """They add up to 1, or are all 0 where there is no gradient."""
+    """Returns each term's share of the sum of the norms, as metrics. All are 0 where there is no gradient."""
     total = sum(math.sqrt(squares[term]) for term in TERMS)
     return {f"grad_share/{term}": math.sqrt(squares[term]) / total if total else 0.0 for term in TERMS}

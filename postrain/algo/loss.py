@@ -14,28 +14,44 @@ _MAX_LOG_RATIO = 20.0  # keeps exp() finite
 
 @dataclass(frozen=True)
 class Tokens:
-    """Flat `[tokens]` tensors, one completion after another. `logprobs` and `entropy` carry the gradient."""
+    """What the loss needs to know about the sampled tokens of one micro-batch.
+
+    Each tensor is flat, `[tokens]`, with one completion after another. Only `logprobs` and `entropy` carry a gradient.
+
+    Attributes:
+        lengths: The number of tokens of each completion. They add up to `tokens`.
+        logprobs: The trainer's, under the current adapter.
+        entropy: Of the trainer's distribution at each position, in nats.
+        old_logprobs: The trainer's, before this step's first update.
+        rollout_logprobs: The sampler's, from when it sampled the tokens.
+        advantages: Each completion's advantage, repeated for its tokens.
+        reference_logprobs: The base model's, if the loss has a KL term.
+    """
 
     lengths: list[int]
     logprobs: Tensor
     entropy: Tensor
-    old_logprobs: Tensor  # the trainer's, before this step's first update
+    old_logprobs: Tensor
     rollout_logprobs: Tensor
     advantages: Tensor
     reference_logprobs: Tensor | None = None
 
     def per_sequence(self, values: Tensor, mean: bool) -> Tensor:
-        """Gives each token the sum or the mean over its completion."""
+        """Gives each token the sum or the mean of `values` over its completion: `[tokens]` to `[tokens]`."""
         parts = [(part.mean() if mean else part.sum()).expand(len(part)) for part in values.split(self.lengths)]
         return torch.cat(parts) if parts else values
 
 
-def _exp(log_ratio: Tensor) -> Tensor:
+def _clamped_exp(log_ratio: Tensor) -> Tensor:
     return log_ratio.clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO).exp()
 
 
 def estimate_kl(logprobs: Tensor, other: Tensor, estimator: str) -> Tensor:
-    """Estimates KL(p, q) from log p and log q at samples of p. k1 and k3 are unbiased; k2 and k3 are never negative."""
+    """Estimates KL(p, q) for each token, from log p (`logprobs`) and log q (`other`) at samples of p.
+
+    With r = q / p, `k1` is -log r, `k2` is (log r)^2 / 2, and `k3` is r - 1 - log r. `k1` and `k3` are unbiased, and
+    `k2` and `k3` are never negative. The result has the shape of the inputs.
+    """
     gap = logprobs - other
     if estimator == "k1":
         return gap
@@ -46,16 +62,24 @@ def estimate_kl(logprobs: Tensor, other: Tensor, estimator: str) -> Tensor:
 
 
 def sequence_weights(lengths: Sequence[int], normalize: str, max_tokens: int) -> list[float]:
-    """For each completion of one update, the weight of each of its tokens in the loss."""
+    """Returns, for each completion of one update, the weight that each of its tokens has in the loss.
+
+    The weights are for the whole update, so the weighted losses of micro-batches and ranks only have to be added up.
+
+    >>> sequence_weights([1, 4], "tokens", max_tokens=8)
+    [0.2, 0.2]
+    >>> sequence_weights([1, 4], "sequences", max_tokens=8)
+    [0.5, 0.125]
+    """
     if normalize == "sequences":
         return [1 / (len(lengths) * length) for length in lengths]
     return [1 / (sum(lengths) if normalize == "tokens" else len(lengths) * max_tokens)] * len(lengths)
 
 
 def _surrogate(tokens: Tokens, objective: Objective) -> tuple[Tensor, Tensor]:
-    """What is maximized, and where the clip acts."""
+    """Returns the surrogate objective that is maximized, and whether the clip acts, both as `[tokens]`."""
     log_ratio = tokens.logprobs - tokens.old_logprobs
-    ratio = _exp(tokens.per_sequence(log_ratio, mean=True) if objective.ratio == "sequence" else log_ratio)
+    ratio = _clamped_exp(tokens.per_sequence(log_ratio, mean=True) if objective.ratio == "sequence" else log_ratio)
     bounded = ratio.clamp(1 - objective.clip_low, 1 + objective.clip_high)
     if objective.surrogate == "cap":  # only the weight is bounded, so every token keeps a gradient
         return bounded.detach() * tokens.advantages * tokens.logprobs, bounded != ratio
@@ -64,17 +88,24 @@ def _surrogate(tokens: Tokens, objective: Objective) -> tuple[Tensor, Tensor]:
     return torch.minimum(plain, clipped), clipped < plain
 
 
-def _importance(tokens: Tokens, config: ImportanceConfig) -> tuple[Tensor, Tensor]:
-    """The weights that correct for the sampler's rounding and its older adapter, and where they are out of bounds."""
+def _importance_weights(tokens: Tokens, config: ImportanceConfig) -> tuple[Tensor, Tensor]:
+    """Returns the importance weights, and whether each was out of bounds, both as `[tokens]`.
+
+    They correct for the sampler's rounding, and for its older adapter in async mode.
+    """
     log_ratio = tokens.old_logprobs - tokens.rollout_logprobs
-    weights = _exp(tokens.per_sequence(log_ratio, mean=False) if config.level == "sequence" else log_ratio)
+    weights = _clamped_exp(tokens.per_sequence(log_ratio, mean=False) if config.level == "sequence" else log_ratio)
     bounded = weights.clamp(config.low, config.high)
     outside = bounded != weights
     return bounded if config.mode == "truncate" else weights * ~outside, outside
 
 
 def token_losses(tokens: Tokens, recipe: Recipe) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """Each token's loss from `reward`, and from `kl` and `entropy` if they are on. Also values to average and log."""
+    """Returns each token's loss by term, and metrics to average and log. All tensors are `[tokens]`.
+
+    The term `reward` is the policy loss. `kl` and `entropy` are there if they are on, and include their coefficients.
+    The caller weights the terms by `sequence_weights` and adds them up.
+    """
     gain, clipped = _surrogate(tokens, recipe.objective)
     gap = tokens.old_logprobs - tokens.rollout_logprobs
     metrics = {
@@ -83,14 +114,14 @@ def token_losses(tokens: Tokens, recipe: Recipe) -> tuple[dict[str, Tensor], dic
         "mismatch/kl": estimate_kl(tokens.rollout_logprobs, tokens.old_logprobs, "k3"),
     }
     if recipe.importance.mode != "none":
-        weights, metrics["mismatch/bounded_share"] = _importance(tokens, recipe.importance)
+        weights, metrics["mismatch/bounded_share"] = _importance_weights(tokens, recipe.importance)
         gain = gain * weights
     terms = {"reward": -gain}
     if recipe.kl_in_loss:
         assert tokens.reference_logprobs is not None
         kl = metrics["kl"] = estimate_kl(tokens.logprobs, tokens.reference_logprobs, recipe.kl_estimator)
         if recipe.kl_estimator == "k1":  # its own gradient averages to zero, and would regularize nothing
-            kl = kl.detach() * _exp(tokens.logprobs - tokens.old_logprobs)
+            kl = kl.detach() * _clamped_exp(tokens.logprobs - tokens.old_logprobs)
         terms["kl"] = recipe.kl_in_loss * kl
     if recipe.entropy:
         terms["entropy"] = -recipe.entropy * tokens.entropy

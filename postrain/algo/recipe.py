@@ -9,6 +9,19 @@ from postrain.config import Config, ImportanceConfig, ScheduleConfig
 
 @dataclass(frozen=True)
 class Objective:
+    """The parts in which GRPO, DAPO, Dr. GRPO, GSPO and CISPO differ. The defaults are GRPO's.
+
+    Attributes:
+        ratio: New over old probability for each `token`, or its geometric mean over each `sequence`.
+        surrogate: `clip` as in PPO, or `cap`, which bounds the weight and keeps every token's gradient.
+        clip_low: The ratio's lower bound is 1 - `clip_low`.
+        clip_high: Its upper bound is 1 + `clip_high`.
+        normalize: Average over all `tokens`, over each of the `sequences` first, or divide by a `constant`.
+        scale_advantages: Whether advantages are divided by their group's standard deviation.
+        resample: The most further rounds of sampling that replace groups of equal rewards (dynamic sampling).
+        overlong_tokens: The last tokens before `rollout.max_tokens` over which a length penalty rises.
+    """
+
     ratio: str = "token"
     surrogate: str = "clip"
     clip_low: float = 0.2
@@ -20,6 +33,7 @@ class Objective:
 
 
 def objective_of(config: Config) -> Objective:
+    """Returns the preset that `algo.loss` names, with the parts that the config sets itself."""
     named = {
         "grpo": Objective(),
         "dapo": Objective(clip_high=0.28, resample=3, overlong_tokens=config.rollout.max_tokens // 5),
@@ -32,13 +46,20 @@ def objective_of(config: Config) -> Objective:
 
 
 def importance_of(config: Config) -> ImportanceConfig:
+    """Returns `algo.importance`, with the mode `auto` replaced by what it means for this run."""
     importance = config.algo.importance
     automatic = "truncate" if config.rollout.max_staleness else "none"
     return replace(importance, mode=automatic) if importance.mode == "auto" else importance
 
 
 def scheduled(schedule: ScheduleConfig, step: int, steps: int) -> float:
-    """The factor at `step`, counted from 1. It is 1 at the end of the warm-up, and the floor once `end` has passed."""
+    """Returns a schedule's factor at `step`, counted from 1, in a run of `steps`.
+
+    It is 1 at the end of the warm-up, and the floor once `end` has passed.
+
+    >>> [scheduled(ScheduleConfig(warmup=2, decay="linear"), step, steps=4) for step in (1, 2, 3, 4)]
+    [0.5, 1.0, 1.0, 0.5]
+    """
     if step <= schedule.warmup:
         return step / schedule.warmup
     if schedule.decay == "none":
@@ -51,6 +72,11 @@ def scheduled(schedule: ScheduleConfig, step: int, steps: int) -> float:
 
 @dataclass(frozen=True)
 class Recipe:
+    """Everything that one step learns with, after presets and schedules are applied. `Recipe.at` makes it.
+
+    `kl_in_loss`, `kl_in_reward` and `entropy` are coefficients. At most one of the first two is above 0.
+    """
+
     objective: Objective
     importance: ImportanceConfig
     lr: float
@@ -62,6 +88,7 @@ class Recipe:
 
     @classmethod
     def at(cls, config: Config, step: int) -> "Recipe":
+        """Returns the recipe of `step`, counted from 1."""
         algo = config.algo
         optim = config.optim
         steps = config.run.steps
@@ -78,5 +105,6 @@ class Recipe:
         )
 
     def metrics(self) -> dict[str, float]:
+        """Returns the scheduled values under the names that they are logged with."""
         coefs = {"kl": self.kl_in_loss + self.kl_in_reward, "entropy": self.entropy, "weight_decay": self.weight_decay}
         return {"lr": self.lr} | {f"coef/{name}": value for name, value in coefs.items()}

@@ -13,14 +13,20 @@ _STATISTICS = itemgetter("reward/min", "reward/mean", "reward/max", "reward/erro
 
 
 def safe_unit(largest: float) -> float:
-    """A power of two, in units of which no statistic of rewards overflows. It is 1 for all but absurd ones."""
+    """Returns a power of two to divide rewards by, so that none of their statistics overflows.
+
+    It is 1 unless the `largest` magnitude is absurd.
+    """
     _, exponent = math.frexp(largest)
     return 2.0 ** max(0, exponent - _SAFE_EXPONENT)
 
 
 @dataclass(frozen=True)
 class RewardCurve:
-    """A row for each step: its lowest, mean and highest reward, and the mean's standard error."""
+    """The rewards of a run, step by step.
+
+    `rows` is `[steps, 4]`: each step's lowest, mean and highest reward, and the mean's standard error.
+    """
 
     rows: np.ndarray
 
@@ -30,18 +36,19 @@ class RewardCurve:
 
     @property
     def sizes(self) -> np.ndarray:
-        """The magnitude of each step's largest reward."""
+        """`[steps]`: the magnitude of each step's largest reward."""
         return np.abs(self.rows[:, :3]).max(1)
 
     @property
     def outsized(self) -> np.ndarray:
-        """For each step, whether it has a huge reward that is also a huge multiple of all of another step's."""
+        """`[steps]`: whether a step has a huge reward that is also a huge multiple of all of another step's."""
         sizes = self.sizes
         usual = sizes[sizes > 0].min(initial=math.inf)
         return sizes / max(1.0, usual) > HUGE
 
     @property
     def ordinary(self) -> "RewardCurve":
+        """The curve without its outsized steps."""
         return RewardCurve(self.rows[~self.outsized])
 
     @property
@@ -49,5 +56,5 @@ class RewardCurve:
         return safe_unit(self.sizes.max(initial=0))
 
     def in_units(self) -> np.ndarray:
-        """`[4, steps]`: the columns, divided by `unit`."""
+        """Returns the columns as `[4, steps]`, divided by `unit`."""
         return np.ascontiguousarray(self.rows.T) / self.unit

@@ -11,7 +11,7 @@ from postrain.algo.recipe import importance_of, objective_of
 from postrain.algo.reward_scale import HUGE, RewardCurve
 from postrain.config import Config, OptimConfig
 from postrain.guard import symptoms
-from postrain.guard.symptoms import History, Sign
+from postrain.guard.symptoms import History, Symptom
 
 _BLAMED_SHARE = 0.2
 _BLAMED_SHARE_OF_BONUS = 0.02  # for rising entropy: unlike the reward's gradient, the bonus always points that way
@@ -25,8 +25,10 @@ Cause = tuple[str, dict[str, Any]]  # in words, and the overrides to try
 
 @dataclass(frozen=True)
 class Alarm:
+    """A symptom that has reached a severity of 1, with all that is needed to look for its cause."""
+
     kind: str
-    sign: Sign
+    symptom: Symptom
     history: History  # up to the step that raised it
     suspects: History  # the steps whose updates came after the last healthy adapter
     config: Config
@@ -41,8 +43,8 @@ def _span(lines: History) -> str:
     return f"step {first}" if first == last else f"steps {first} to {last}"
 
 
-def _engines(alarm: Alarm) -> Cause | None:
-    if alarm.kind != symptoms.MISMATCH:
+def _engine_rounding(alarm: Alarm) -> Cause | None:
+    if alarm.kind != symptoms.GROWING_MISMATCH:
         return None
     cause = "the engines round differently."
     if not alarm.config.algo.routing_replay:
@@ -56,7 +58,7 @@ def _reward_scale(alarm: Alarm) -> Cause | None:
     huge = list(compress(history, RewardCurve.of(history).outsized))
     if alarm.kind == symptoms.NOT_FINITE:
         blamed = [history[-1]] if not scaled and history[-1].get("reward/std", 0) > HUGE else []
-    elif alarm.sign.rescaled:
+    elif alarm.symptom.rescaled:
         blamed = huge
     else:
         blamed = [] if scaled else [line for line in huge if line["step"] >= alarm.suspects[0]["step"]]
@@ -70,11 +72,12 @@ def _reward_scale(alarm: Alarm) -> Cause | None:
 
 
 def _left_the_base(alarm: Alarm) -> bool:
+    """Returns whether the KL to the base has clearly risen over the suspect steps."""
     return alarm.history[-1].get("kl", 0.0) > 2 * abs(alarm.suspects[0].get("kl", 0.0)) + _CLEAR_KL_RISE
 
 
 def _regularizer(alarm: Alarm) -> Cause | None:
-    if alarm.kind == symptoms.COLLAPSE:  # both terms raise the entropy of a policy that has none
+    if alarm.kind == symptoms.ENTROPY_COLLAPSE:  # both terms raise the entropy of a policy that has none
         return None
     overflow = alarm.kind == symptoms.NOT_FINITE
     lines = alarm.history[-1:] if overflow else alarm.suspects  # an overflow comes from its own step's gradient
@@ -82,7 +85,7 @@ def _regularizer(alarm: Alarm) -> Cause | None:
     terms = ["entropy"] if _left_the_base(alarm) and not overflow else list(_NAMES)
     term = max(terms, key=lambda term: _mean(lines, f"grad_share/{term}"))
     share = _mean(lines, f"grad_share/{term}")
-    spreading = term == "entropy" and alarm.kind in (symptoms.EXPLOSION, symptoms.LENGTH)
+    spreading = term == "entropy" and alarm.kind in (symptoms.ENTROPY_EXPLOSION, symptoms.RUNAWAY_LENGTH)
     if share < (_BLAMED_SHARE_OF_BONUS if spreading else _BLAMED_SHARE):
         return None
     cause = f"the {_NAMES[term]}, which made {share:.0%} of the gradient in {_span(lines)}."
@@ -105,7 +108,7 @@ def _weight_decay(alarm: Alarm) -> Cause | None:
 def _reward_for_length(alarm: Alarm) -> Cause | None:
     config = alarm.config
     paid = alarm.suspects[-1]["reward/mean"] >= _mean(alarm.suspects, "reward/mean") - 1e-9  # or it is only a symptom
-    if alarm.kind != symptoms.LENGTH or not paid:
+    if alarm.kind != symptoms.RUNAWAY_LENGTH or not paid:
         return None
     overrides: dict[str, Any] = {}
     if not objective_of(config).overlong_tokens:
@@ -123,8 +126,8 @@ def _learning_rate(alarm: Alarm) -> Cause:
     return cause, {"optim.lr": lr / 2 if lr <= _HOPELESS_LR else OptimConfig.lr}
 
 
-_IN_ORDER: tuple[Callable[[Alarm], Cause | None], ...] = (
-    _engines,
+_CAUSES_IN_ORDER: tuple[Callable[[Alarm], Cause | None], ...] = (
+    _engine_rounding,
     _reward_scale,
     _regularizer,
     _weight_decay,
@@ -134,4 +137,4 @@ _IN_ORDER: tuple[Callable[[Alarm], Cause | None], ...] = (
 
 def likely_cause(alarm: Alarm) -> Cause:
     """Returns the first cause that the metrics support, or else the learning rate."""
-    return next(filter(None, (explain(alarm) for explain in _IN_ORDER)), None) or _learning_rate(alarm)
+    return next(filter(None, (explain(alarm) for explain in _CAUSES_IN_ORDER)), None) or _learning_rate(alarm)

@@ -1,4 +1,4 @@
-"""From the signs of a collapse to a diagnosis: the evidence, the likely cause, and the override to try."""
+"""Turns the symptoms of a collapse into a diagnosis: the evidence, the likely cause, and the override to try."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,12 +13,14 @@ _HEALTHY_BELOW = 0.5  # of an alarm's severity
 
 @dataclass(frozen=True)
 class Finding:
+    """The diagnosis of one alarm. As text, it is what the console shows."""
+
     kind: str
     step: int
     evidence: str
     cause: str
     overrides: dict[str, Any]  # empty if nothing is left to try
-    healthy_version: int  # the last adapter from before the signs began
+    healthy_version: int  # the last adapter from before the symptoms began
 
     def __str__(self) -> str:
         lines = [f"Guard: {self.kind.replace('_', ' ')} at step {self.step}.", self.evidence]
@@ -31,7 +33,7 @@ def _severity(line: Any, kind: str) -> float:
 
 
 def last_healthy_version(history: History, kind: str, window: int) -> int:
-    """The newest adapter whose own samples, and those of the next steps, showed no sign of this kind of collapse."""
+    """Returns the newest adapter version whose samples, and the next steps', were free of this kind of collapse."""
     for line in reversed(history):
         if _severity(line, kind) < _HEALTHY_BELOW:
             return max(0, int(line["step"] - line.get("staleness", 0)) - window)
@@ -39,6 +41,7 @@ def last_healthy_version(history: History, kind: str, window: int) -> int:
 
 
 def _already_raised(earlier: History, kind: str) -> bool:
+    """Returns whether this alarm was raised before, and the run has not been healthy since."""
     for line in reversed(earlier):
         if not _HEALTHY_BELOW <= (severity := _severity(line, kind)) < 1:
             return severity >= 1
@@ -46,15 +49,18 @@ def _already_raised(earlier: History, kind: str) -> bool:
 
 
 def examine(history: History, config: Config, repeat: bool = False) -> tuple[dict[str, float], list[Finding]]:
-    """The severities to log with the last line, and the alarms: the new ones, or with `repeat` all."""
-    found = symptoms.read_signals(history, config.guard.window)
+    """Looks for a collapse in the metrics so far, which have a line for each step.
+
+    Returns the severities to log with the last line, and a finding for each new alarm, or with `repeat` for each alarm.
+    """
+    found = symptoms.detect_symptoms(history, config.guard.window)
     step = int(history[-1]["step"])
     findings = []
-    for kind, sign in found.items():
-        if sign.severity >= 1 and (repeat or not _already_raised(history[:-1], kind)):
-            before_signs = step - sign.steps - 1 - config.rollout.max_staleness
-            healthy = max(0, min(last_healthy_version(history[:-1], kind, config.guard.window), before_signs))
+    for kind, symptom in found.items():
+        if symptom.severity >= 1 and (repeat or not _already_raised(history[:-1], kind)):
+            before_symptoms = step - symptom.steps - 1 - config.rollout.max_staleness
+            healthy = max(0, min(last_healthy_version(history[:-1], kind, config.guard.window), before_symptoms))
             suspects = [line for line in history if healthy < line["step"] <= max(healthy + 1, step - 1)]
-            cause, overrides = likely_cause(Alarm(kind, sign, history, suspects, config))
-            findings.append(Finding(kind, step, sign.evidence, cause, overrides, healthy))
-    return {f"guard/{kind}": sign.severity for kind, sign in found.items()}, findings
+            cause, overrides = likely_cause(Alarm(kind, symptom, history, suspects, config))
+            findings.append(Finding(kind, step, symptom.evidence, cause, overrides, healthy))
+    return {f"guard/{kind}": symptom.severity for kind, symptom in found.items()}, findings

@@ -1,4 +1,4 @@
-"""From Hydra's command line to a checked `Config`."""
+"""Turns Hydra's command line, a saved config.yaml or a `Config` from Python into a checked `Config`."""
 
 import copy
 import os
@@ -46,6 +46,7 @@ def explained() -> Iterator[None]:
 
 
 def to_config(composed: DictConfig) -> Config:
+    """Resolves the interpolations in what Hydra has composed, and returns it as a checked `Config`."""
     with explained():
         plain = OmegaConf.to_container(copy.deepcopy(composed), resolve=True, throw_on_missing=True)
         config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), plain))
@@ -55,7 +56,17 @@ def to_config(composed: DictConfig) -> Config:
 
 
 def load_config(overrides: Sequence[str], config_dir: str | None = None) -> Config:
-    """The config that `python -m postrain.run` would run with these arguments."""
+    """Returns the config that `python -m postrain.run` would run with these arguments.
+
+        config = load_config(["+experiment=quickstart", "optim.lr=1e-4"])
+
+    Args:
+        overrides: One `key=value` each, as on the command line.
+        config_dir: A folder whose `experiment/NAME.yaml` files `+experiment=NAME` can also name.
+
+    Raises:
+        PostrainError: A key does not exist, or a value has the wrong type or is outside its limits.
+    """
     arguments = [str(override.input_line) for override in parse_overrides(overrides)]
     search = [f"hydra.searchpath=[{quote(f'file://{config_dir}')}]"] if config_dir else []
     with explained(), initialize_config_module("postrain.configs", version_base="1.3"):
@@ -63,7 +74,7 @@ def load_config(overrides: Sequence[str], config_dir: str | None = None) -> Conf
 
 
 def _literal(value: Any) -> Any:
-    """Plain values for OmegaConf. They are resolved already, so `${` in them is text."""
+    """Returns plain values for OmegaConf. They are resolved already, so `${` in them is escaped as text."""
     if is_dataclass(value):
         value = vars(value)  # with any key that was set by mistake
     if isinstance(value, Mapping):
@@ -76,7 +87,7 @@ def _literal(value: Any) -> Any:
 
 
 def checked(settings: Config | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
-    """A copy of the settings, with changes, whose keys, types and values are checked as on the command line."""
+    """Returns a copy of the settings with the overrides, and checks keys, types and values as the command line does."""
     with explained():
         merged = OmegaConf.merge(OmegaConf.structured(Config), _literal(settings))
         for override in parse_overrides(overrides):
@@ -88,5 +99,5 @@ def checked(settings: Config | Mapping[str, Any], overrides: Sequence[str] = ())
 
 
 def saved_config(path: Path, overrides: Sequence[str] = ()) -> Config:
-    """A run's config.yaml, with changes."""
+    """Reads a run's config.yaml, applies the overrides and checks the result."""
     return checked(read_yaml(path), overrides)

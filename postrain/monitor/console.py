@@ -24,11 +24,15 @@ _COLUMNS = (
 
 
 def printable(text: str) -> str:
-    """Messages quote users' and models' text, which must not reach the terminal as escape sequences."""
+    """Returns the text with secrets hidden and control characters escaped.
+
+    Messages quote users' and models' text, which must not reach the terminal as escape sequences.
+    """
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], redacted(text).encode(errors="backslashreplace").decode())
 
 
 def say(text: str) -> None:
+    """Prints a message for the user. It works in any encoding, and does not raise if the output is closed."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     with suppress(OSError):  # Ctrl-C also ends the `tee` that reads this, and the run must still save
         print(printable(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
@@ -58,12 +62,15 @@ def figure(value: float, spec: str) -> str:
 
 
 def duration(seconds: float) -> str:
+    """Formats a time span as `3m07s` or `2h05m`."""
     minutes = round(seconds) // 60
     hours = round(seconds) // 3600
     return f"{hours}h{minutes % 60:02d}m" if hours else f"{minutes}m{round(seconds) % 60:02d}s"
 
 
 class StepLines:
+    """Prints a line for each step: the main metrics, and the time left at the pace of the last ten steps."""
+
     def __init__(self, last_step: int) -> None:
         self._last_step = last_step
         self._recent: deque[float] = deque(maxlen=10)

@@ -22,6 +22,11 @@ _CLOSE_SECONDS = 60.0
 
 
 class WandbLog:
+    """Sends one run's metrics and sample tables to wandb, if `wandb.project` is set.
+
+    Logging only puts an entry into a queue. Entries are dropped once wandb has failed, or while it is far behind.
+    """
+
     def __init__(self, config: Config, folder: RunFolder, group: str | None) -> None:
         self._entries: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._work, args=(config, folder, group), daemon=True)
@@ -37,6 +42,7 @@ class WandbLog:
         self.log(step, {"samples": rows})
 
     def close(self) -> None:
+        """Waits up to a minute for the queued entries to be sent."""
         if self._thread.is_alive():
             self._entries.put(None)
             self._thread.join(_CLOSE_SECONDS)
@@ -57,6 +63,7 @@ class WandbLog:
 
 
 def _open_run(wandb: Any, config: Config, folder: RunFolder, group: str | None) -> Any:
+    """Opens the wandb run whose id the run's folder keeps, so that a resume logs to the same one."""
     if not (identity := folder.wandb / "id").exists():
         with staged(identity) as draft:
             draft.write_text(uuid.uuid4().hex)

@@ -17,6 +17,8 @@ _SAMPLES = 3
 
 @dataclass(frozen=True)
 class Arm:
+    """What the report shows of one run. A sweep has an arm for each combination of its values."""
+
     name: str
     metrics: Lines
     abandoned: list[Lines]  # the steps that each rollback undid
@@ -27,6 +29,7 @@ class Arm:
     manifest: Manifest | None  # of the newest checkpoint
 
     def last(self, key: str) -> float | None:
+        """Returns a metric's newest value, or None if no step has it."""
         return next((line[key] for line in reversed(self.metrics) if key in line), None)
 
 
@@ -63,7 +66,7 @@ def _read(folder: RunFolder) -> Arm:
 
 
 def read_arms(path: Path) -> list[Arm]:
-    """The run at `path`, or else the runs directly under it."""
+    """Reads the run at `path`, or else the runs directly under it."""
     folders = [RunFolder(path)] if RunFolder(path).is_run() else map(RunFolder, sorted(path.glob("*/")))
     if not (arms := [_read(folder) for folder in folders if folder.is_run()]):
         raise PostrainError(f"{path} is not the folder of a run or a sweep.")

@@ -50,7 +50,7 @@ def _tidy(axes: Any, title: str) -> None:
 
 
 def draw_curve(axes: Any, arms: Sequence[Arm], key: str) -> None:
-    """Steps that a rollback undid are dotted."""
+    """Draws one metric of all arms on matplotlib axes. Steps that a rollback undid are dotted."""
     for number, arm in enumerate(arms):
         steps, values = _points(arm.metrics, key)
         axes.plot(steps, values, color=colour(number), linewidth=1.3, marker="." if len(steps) < 12 else None)
@@ -70,7 +70,7 @@ def _panel() -> tuple[Figure, Any]:
 
 
 def curves(arms: Sequence[Arm]) -> dict[str, str]:
-    """SVG by title, for each metric that some arm has."""
+    """Returns an SVG chart, by its title, for each metric that some arm has."""
     drawn = {}
     for key, title in CURVES.items():
         if any(arm.last(key) is not None for arm in arms):
@@ -81,6 +81,7 @@ def curves(arms: Sequence[Arm]) -> dict[str, str]:
 
 
 def gradient_shares(lines: Lines, title: str) -> str:
+    """Returns an SVG chart that stacks each loss term's share of the gradient over the steps."""
     figure, axes = _panel()
     keys = [f"grad_share/{term}" for term in TERMS]
     lines = [line for line in lines if all(key in line for key in keys)]

@@ -12,6 +12,16 @@ from postrain.support.files import staged
 
 
 def write_report(folder: Path) -> Path:
+    """Writes `report.html` into the folder of a run or a sweep, and returns the page's path.
+
+    The page needs no other file. It shows each run's curves, gradient shares, guard events, memory against the plan,
+    and best and worst samples.
+
+        write_report(Path("runs/sweep"))
+
+    Raises:
+        PostrainError: The folder holds no run, or one of its logs is damaged.
+    """
     arms = read_arms(folder)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("postrain.report", ""), autoescape=True, undefined=jinja2.StrictUndefined

@@ -38,6 +38,11 @@ class Progress:
 
 @dataclass(frozen=True)
 class Manifest:
+    """What checkpoint.json says about a run: its progress, and the base, adapter settings and data that it had.
+
+    A resume or a warm start compares those with its own.
+    """
+
     progress: Progress
     base_fingerprint: str
     lora: dict[str, Any]
@@ -64,7 +69,10 @@ class SaveRequest:
 
 
 def remove_checkpoint(folder: Path) -> None:
-    """It first loses its name. What cannot be deleted now, such as a file that NFS holds open, goes on resume."""
+    """Deletes a checkpoint. It is renamed first, so that a half-deleted one is never taken for a checkpoint.
+
+    What cannot be deleted now, such as a file that NFS holds open, goes on resume.
+    """
     with suppress(FileNotFoundError):
         shutil.rmtree(folder.rename(draft_of(folder, "old")), ignore_errors=True)
 
@@ -83,6 +91,7 @@ def _own_checksum(content: dict[str, Any]) -> str:
 
 
 def write_manifest(folder: Path, manifest: Manifest, parts: Sequence[SavedPart]) -> None:
+    """Writes digests.json and checkpoint.json, from the `parts` that all trainer ranks have written."""
     digests: dict[str, dict[int, int]] = {}
     for part in parts:
         for key, experts in part.digests.items():
@@ -95,20 +104,22 @@ def write_manifest(folder: Path, manifest: Manifest, parts: Sequence[SavedPart])
 
 
 def read_digests(folder: Path) -> dict[str, list[int]]:
+    """Returns, for each tensor's key, the digest of each matrix by global expert number."""
     return read_json(folder / DIGESTS_FILE)
 
 
 def shard_metadata(offsets: Mapping[str, int]) -> dict[str, str]:
-    """Notes each tensor's first expert, where torch.distributed.checkpoint looks for it."""
+    """Returns safetensors metadata with each tensor's first expert, where torch.distributed.checkpoint reads it."""
     places = {key: {"saved_offsets": [offset, 0, 0]} for key, offset in offsets.items()}
     return {"format": "pt", "DCP_VERSION": "1.0", "DCP_SHARDING_INFO": json.dumps(places)}
 
 
 def shard_offsets(metadata: Mapping[str, str]) -> dict[str, int]:
+    """Returns each tensor's first expert, from what `shard_metadata` wrote."""
     return {key: place["saved_offsets"][0] for key, place in json.loads(metadata["DCP_SHARDING_INFO"]).items()}
 
 
-def _content(folder: Path) -> dict[str, Any]:
+def _read_content(folder: Path) -> dict[str, Any]:
     path = folder / MANIFEST_FILE
     try:
         content = json.loads(path.read_bytes())
@@ -126,17 +137,17 @@ def _content(folder: Path) -> dict[str, Any]:
 
 
 def read_manifest(folder: Path) -> Manifest:
-    """Also checks every file against its checksum."""
+    """Reads the manifest, and checks every file against its checksum. Raises `Damaged` if one fails."""
     try:
-        return _checked(folder)
+        return _read_verified(folder)
     except OSError as error:
         if error.errno != errno.EIO:
             raise
         raise Damaged(f"{folder} cannot be read: {error.strerror}.") from None
 
 
-def _checked(folder: Path) -> Manifest:
-    content = _content(folder)
+def _read_verified(folder: Path) -> Manifest:
+    content = _read_content(folder)
     present = {path.name for path in folder.iterdir()}
     if missing := content["files"].keys() - present:
         raise Damaged(f"{folder} lacks {some_of(missing)}.")
@@ -145,14 +156,14 @@ def _checked(folder: Path) -> Manifest:
     for name, checksum in content["files"].items():
         if file_checksum(folder / name) != checksum:
             raise Damaged(f"{folder / name} is damaged: its checksum has changed.")
-    return _manifest(content)
+    return _to_manifest(content)
 
 
 def peek_manifest(folder: Path) -> Manifest:
     """Reads the manifest alone, for a use that needs none of the tensors."""
-    return _manifest(_content(folder))
+    return _to_manifest(_read_content(folder))
 
 
-def _manifest(content: dict[str, Any]) -> Manifest:
+def _to_manifest(content: dict[str, Any]) -> Manifest:
     stored = {each.name: content[each.name] for each in fields(Manifest) if each.name in content}
     return Manifest(Progress(**stored.pop("progress")), **stored)

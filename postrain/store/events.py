@@ -11,6 +11,8 @@ from postrain.support.files import read_json, write_json
 
 @dataclass(frozen=True)
 class Event:
+    """One entry of guard.json: a finding of the guard, and the `action` that was taken."""
+
     kind: str
     step: int
     evidence: str
@@ -34,7 +36,7 @@ def write_events(path: Path, events: list[Event]) -> None:
 
 
 def kept_overrides(config: Config, events: list[Event]) -> dict[str, Any]:
-    """What rollbacks changed, but for settings to which the user has given another value since."""
+    """Returns what rollbacks changed, except for settings to which the user has given another value since."""
     kept: dict[str, Any] = {}
     for event in events:
         for key, before in event.replaced.items():

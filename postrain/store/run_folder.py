@@ -1,4 +1,4 @@
-"""The files of a run."""
+"""Reads and writes the files in a run's folder, which docs/files.md describes."""
 
 import json
 import os
@@ -36,6 +36,14 @@ def _by_step(folder: Path) -> dict[int, Path]:
 
 
 class RunFolder:
+    """The paths in one run's folder, and the operations on its logs and checkpoints.
+
+    Making one touches no file, so it also serves for reading a finished run:
+
+        folder = RunFolder("runs/seed0")
+        rewards = [line["reward/mean"] for line in folder.read_metrics() if "reward/mean" in line]
+    """
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser().absolute()
         self.config = self.path / "config.yaml"
@@ -49,10 +57,11 @@ class RunFolder:
         self._checkpoints = self.path / "checkpoints"
 
     def is_run(self) -> bool:
+        """Returns whether the folder has a config.yaml that postrain wrote."""
         return self.config.is_file() and read_text(self.config).startswith(_HEADER)
 
     def refuse_foreign(self) -> None:
-        """A run overwrites these files, so they must be a run's."""
+        """Raises if the folder is not a run's, but has files that a run would overwrite."""
         if self.is_run():
             return
         for path in (self.config, self.metrics, self.adapter, self._samples):
@@ -61,7 +70,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """A folder that was made only for the lock is removed again."""
+        """Keeps other runs out of the folder. A folder that was made only for the lock is removed again."""
         self.refuse_foreign()
         made = [each for each in (self.path, *self.path.parents) if not each.exists()]
         file = self.path / ".lock"
@@ -82,13 +91,15 @@ class RunFolder:
                             folder.rmdir()
 
     def checkpoints(self) -> dict[int, Path]:
+        """Returns the checkpoints' folders by step, oldest first."""
         return _by_step(self._checkpoints)
 
     def checkpoint(self, step: int) -> Path:
+        """Returns the folder for this step's checkpoint, whether or not it exists."""
         return self._checkpoints / _name(step)
 
     def begin(self, config: Config, step: int) -> None:
-        """Continues after `step`, forgetting what was logged since: those steps will run again."""
+        """Prepares the folder to continue after `step`. What was logged since is dropped, as those steps run again."""
         for folder in (self.path, self.adapter, self._samples, self._checkpoints):
             remove_drafts(folder)
         self.set_aside("damaged", after=step)  # the run would have gone on from them, were they whole
@@ -111,6 +122,7 @@ class RunFolder:
         return [int(match[1]) for path in paths if (match := _STEP.search(path.name))]
 
     def read_metrics(self) -> list[dict[str, Any]]:
+        """Returns the lines of metrics.jsonl, without a last one that a crash has torn."""
         if not self.metrics.exists():
             return []
         *whole, last = read_text(self.metrics).split("\n")
@@ -122,6 +134,7 @@ class RunFolder:
             raise PostrainError(f"{self.metrics} has a damaged line, {error.doc!r:.60}. Remove it.") from None
 
     def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Appends a step's line to metrics.jsonl, whole or not at all."""
         with writing(self.metrics):
             size = self.metrics.stat().st_size
             try:
@@ -133,10 +146,11 @@ class RunFolder:
                 raise
 
     def awaits_evaluation(self, step: int) -> bool:
+        """Returns whether the run ended before the evaluation that this step was due."""
         return any(line["step"] == step and EVAL_PENDING in line for line in self.read_metrics())
 
     def log_evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
-        """Adds to the step's line, which is the last if it has one."""
+        """Adds an evaluation's metrics to the step's line, or gives the step a line if it has none."""
         lines = {line["step"]: line for line in self.read_metrics()}
         if line := {key: value for key, value in lines.get(step, {}).items() if key != EVAL_PENDING} | dict(metrics):
             _write_lines(self.metrics, (lines | {step: {"step": step, **line}}).values())
@@ -158,10 +172,11 @@ class RunFolder:
         return samples
 
     def abandoned(self, rollback: int) -> "RunFolder":
+        """Returns the folder that keeps what this rollback undid. Rollbacks count from 1."""
         return RunFolder(self.path / "rollbacks" / str(rollback))
 
     def abandon_checkpoints(self, rollback: int, after: int) -> None:
-        """The guard may be wrong, so they are moved and not deleted."""
+        """Moves the checkpoints after a step to the rollback's folder. They are kept, as the guard may be wrong."""
         for step, path in reversed(self.checkpoints().items()):
             if step > after:
                 remove(target := self.abandoned(rollback).path / path.name)  # from a rollback that was cut short
@@ -177,11 +192,12 @@ class RunFolder:
 
 
 def folder_of(config: Config) -> RunFolder:
+    """Returns the folder that a config's run writes to: `run.dir`, or `run.dir/rehearsal`."""
     return RunFolder(Path(config.run.dir, *["rehearsal"] * config.run.rehearsal))
 
 
 def run_and_checkpoint(path: Path) -> tuple[RunFolder, Path]:
-    """From a run's folder, which stands for its newest checkpoint, or from one of its checkpoints."""
+    """Returns a run and a checkpoint, from the path of either. A run stands for its newest checkpoint."""
     folder = RunFolder(path)
     if is_checkpoint(folder.path):
         if run := next((run for run in map(RunFolder, folder.path.parents[:3]) if run.is_run()), None):

@@ -1,4 +1,4 @@
-"""The figures of a batch of episodes. Those without a reward are counted, and otherwise left out."""
+"""Computes the metrics of a batch of episodes. Those without a reward are counted, and otherwise left out."""
 
 import math
 import sys
@@ -12,10 +12,12 @@ _REPEAT_TOKENS = 4
 
 
 def rewards_of(group: Group) -> list[float]:
+    """Returns the rewards of the episodes that have one."""
     return [episode.reward for episode in group if episode.reward is not None]
 
 
 def agrees(group: Group) -> bool:
+    """Returns whether all of a group's rewards are equal, so that it has no advantages to learn from."""
     return len(set(rewards_of(group))) <= 1
 
 
@@ -27,7 +29,7 @@ def _mean(values: Sequence[float]) -> float:
 
 
 def _standard_error(groups: list[list[float]]) -> float:
-    """Of the mean. Prompts differ, so the samples of a group are not independent."""
+    """Returns the standard error of the mean, allowing for the samples of a group not being independent."""
     values = [value for group in groups for value in group]
     halves = [_mean(group) / 2 for group in groups]  # a deviation can exceed the largest float
     between = stdev(halves) / math.sqrt(len(groups)) * 2 if len(groups) > 1 else 0.0
@@ -35,12 +37,14 @@ def _standard_error(groups: list[list[float]]) -> float:
 
 
 def _repetition(ids: list[int]) -> float:
+    """Returns the share of a completion's 4-grams that occurred before."""
     stretches = [tuple(ids[i : i + _REPEAT_TOKENS]) for i in range(len(ids) - _REPEAT_TOKENS + 1)]
     return 1 - len(set(stretches)) / len(stretches) if stretches else 0.0
 
 
-def summarize(played: Sequence[Group]) -> dict[str, float]:
-    groups = [scored for group in played if (scored := [episode for episode in group if not episode.failure])]
+def summarize(sampled: Sequence[Group]) -> dict[str, float]:
+    """Returns the `reward/*`, `rewards/*`, `length/*` and `repetition` metrics of scored groups."""
+    groups = [scored for group in sampled if (scored := [episode for episode in group if not episode.failure])]
     episodes = [episode for group in groups for episode in group]
     rewards = rewards_of(episodes)
     parts = sorted({name for episode in episodes for name in episode.parts})
@@ -52,7 +56,7 @@ def summarize(played: Sequence[Group]) -> dict[str, float]:
         "reward/max": max(rewards),
         "reward/error": _standard_error(list(map(rewards_of, groups))),
         "reward/zero_variance": fmean(map(agrees, groups)),
-        "reward/failed": sum(map(len, played)) - len(episodes),
+        "reward/failed": sum(map(len, sampled)) - len(episodes),
         **{f"rewards/{name}": _mean([each.parts[name] for each in episodes if name in each.parts]) for name in parts},
         "length/mean": fmean(len(episode.completion.ids) for episode in episodes),
         "length/turns": fmean(sum(m["role"] == "assistant" for m in episode.messages) for episode in episodes),

@@ -16,7 +16,7 @@ def _path(name: str) -> Path:
 
 
 def describe(error: BaseException, name: str) -> str:
-    """The error, with the last line of the user's file that it passed through."""
+    """Returns the error as text, with the last line of the user's file that it passed through."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(_path(name))]
     line = f" ({_path(name)}, line {frames[-1].lineno})" if frames else ""
     return f"{type(error).__name__}: {redacted(str(error)):.300}{line}"

@@ -75,6 +75,7 @@ class Snapshot:
             self._path_before = None
 
     def activate(self) -> None:
+        """Puts this snapshot's modules into `sys.modules`, in place of the active one's."""
         global _active
         with _lock:
             if _active is self:

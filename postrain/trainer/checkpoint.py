@@ -27,6 +27,10 @@ State = dict[str, tuple[Tensor, int | None]]
 
 
 def local_state(lora: Lora, optimizer: Optimizer | None) -> State:
+    """Returns this rank's tensors, uncopied, keyed as `adapter/NAME`, `exp_avg/NAME` and `exp_avg_sq/NAME`.
+
+    Each is `[local experts, rows, columns]`, or `[1, rows, columns]` for a factor that is not split by expert.
+    """
     kinds: dict[str, Mapping[str, Tensor]] = {"adapter": lora.parameters, **(optimizer.moments if optimizer else {})}
     return {
         f"{kind}/{name}": (tensor.detach(), lora.ranks.experts.start if lora.factors[name].per_expert else None)
@@ -36,6 +40,7 @@ def local_state(lora: Lora, optimizer: Optimizer | None) -> State:
 
 
 def _distributed(state: State, device_type: str) -> dict[str, Tensor]:
+    """Wraps the per-expert tensors as `DTensor`s, which tells the reader which experts this rank wants."""
     mesh = DeviceMesh.from_group(parallel_state.get_expert_model_parallel_group(), device_type)
     return {
         key: tensor if offset is None else DTensor.from_local(tensor, mesh, [Shard(0)])
@@ -44,11 +49,12 @@ def _distributed(state: State, device_type: str) -> dict[str, Tensor]:
 
 
 def _digests(tensor: Tensor) -> list[int]:
+    """Returns a CRC for each expert's matrix."""
     return [zlib.crc32(matrix) for matrix in tensor.cpu().numpy()]
 
 
 def snapshot(lora: Lora, optimizer: Optimizer) -> State:
-    """A host copy of what this rank owns."""
+    """Copies to host memory what this rank owns, so that training can go on while it is written."""
     return {
         key: (tensor.to("cpu", copy=True), offset)
         for key, (tensor, offset) in local_state(lora, optimizer).items()
@@ -57,6 +63,7 @@ def snapshot(lora: Lora, optimizer: Optimizer) -> State:
 
 
 def write(folder: Path, state: State) -> SavedPart:
+    """Writes a snapshot as this rank's file, and returns the checksums for the manifest."""
     if not state:
         return SavedPart({}, {})
     path = folder / f"shard-{dist.get_rank() + 1:05d}-model-00001-of-00001.safetensors"
@@ -68,7 +75,10 @@ def write(folder: Path, state: State) -> SavedPart:
 
 
 def load(folder: Path, lora: Lora, optimizer: Optimizer | None) -> None:
-    """Without an optimizer, loads the adapter alone, and leaves the targets that the checkpoint lacks as they are."""
+    """Loads a checkpoint in place, and checks every expert against the digest that was saved under its number.
+
+    Without an optimizer it loads the adapter alone, and leaves the targets that the checkpoint lacks as they are.
+    """
     state = local_state(lora, optimizer)
     recorded = read_digests(folder)
     if optimizer is None:

@@ -64,7 +64,13 @@ def _matches(said: str | None, answer: Any) -> bool:
 
 
 def exact_match(completions: Completions, answer: Sequence[Any], **columns: Any) -> list[float]:
-    """Gives 1 if the text after any reasoning is the answer, or the same number in another spelling."""
+    """Gives 1 if the text after any reasoning is the answer, or the same number in another spelling, and else 0.
+
+    A completion is a text, or a list of messages of which the assistant's last counts. `answer` has one entry for each.
+
+    >>> exact_match(completions=["<think>42 * 100</think> 4,200", "It is 4200."], answer=["4200", "4200"])
+    [1.0, 0.0]
+    """
     turns = zip(_last_turns(completions, columns), answer, strict=True)
     return [float(_matches(turn.answer, right)) for turn, right in turns]
 
@@ -72,9 +78,13 @@ def exact_match(completions: Completions, answer: Sequence[Any], **columns: Any)
 def regex(
     completions: Completions, answer: Sequence[Any] | None = None, pattern: str | None = None, **columns: Any
 ) -> list[float]:
-    """Gives 1 if the pattern occurs. If it has a group, that of its last match must also be the answer.
+    """Gives 1 if the pattern occurs, and else 0. If it has a group, that of its last match must also be the answer.
 
-    An answer is looked for after the reasoning, unless the pattern itself has the reasoning's marks.
+    An answer is looked for after the reasoning, unless the pattern itself has the reasoning's marks. In a run,
+    `pattern` defaults to `reward.pattern`.
+
+    >>> regex(completions=["Answer: 7", "Answer: 8"], answer=["7", "7"], pattern="Answer: ([0-9]+)")
+    [1.0, 0.0]
     """
     if not isinstance(pattern, str) and columns.get(ENDINGS):  # a list is a column of that name
         pattern = columns[ENDINGS][0].pattern

@@ -79,7 +79,7 @@ def _joined(parts: list[Any], where: str) -> str:
 def _checked(value: Any, where: str, number: int, what: str) -> dict[str, Any]:
     message = _renamed(value)
     if "tool_calls" in message:
-        calls = message["tool_calls"] = parsed(message["tool_calls"])
+        calls = message["tool_calls"] = decode_if_json(message["tool_calls"])
         if calls and not (isinstance(calls, list) and all(isinstance(call, dict) for call in calls)):
             raise PostrainError(f"{where}: the tool_calls of message {number} must be a list of objects.")
         if calls:
@@ -105,7 +105,7 @@ def checked_messages(value: Any, where: str, what: str) -> Messages:
     return messages
 
 
-def parsed(value: Any) -> Any:
+def decode_if_json(value: Any) -> Any:
     """Returns what a text holds in JSON, as CSV and Parquet files store nested values, or else the value itself."""
     try:
         return json.loads(value) if isinstance(value, str) else value

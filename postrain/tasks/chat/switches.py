@@ -40,6 +40,8 @@ def _without(arguments: Arguments, name: str) -> dict[str, Any]:
 
 
 class Switches:
+    """Checks a chat template's arguments, by rendering conversations with and without each."""
+
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
         self._effective: set[tuple[str, str]] = set()

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from postrain.errors import PostrainError, first_line
-from postrain.tasks.chat.messages import Messages, parsed
+from postrain.tasks.chat.messages import Messages, decode_if_json
 
 Arguments = Mapping[str, Any]
 
@@ -28,7 +28,10 @@ MARKER_PATTERN = rf"{_STEM}(\d{{9}})"
 
 
 def _addressed_fields(message: dict[str, Any]) -> tuple[str, ...]:
-    """A tool's reply may carry the name of the call that it answers, which few templates need."""
+    """Returns the fields of a message that are meant for the model.
+
+    A tool's reply may carry the name of the call that it answers, which few templates need.
+    """
     fields = [name for name in _FIELDS + _MEDIA_FIELDS if message.get(name)]
     return tuple(name for name in fields if (message["role"], name) != ("tool", "name"))
 
@@ -51,12 +54,16 @@ def _with_other_arguments(message: dict[str, Any]) -> dict[str, Any]:
         if isinstance(call.get("function"), dict):
             return call | {"function": swapped(call["function"])}
         given = call.get("arguments", {})
-        return call | {"arguments": parsed(given) if isinstance(given, str) else json.dumps(given, ensure_ascii=False)}
+        return call | {
+            "arguments": decode_if_json(given) if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
+        }
 
     return message | {"tool_calls": list(map(swapped, message["tool_calls"]))} if "tool_calls" in message else message
 
 
 class ChatTemplate:
+    """The Jinja chat template of a Hugging Face tokenizer, with what it reads and what it leaves out."""
+
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self._whole_forms: set[Any] = set()  # of conversations that it is known to render whole
@@ -100,7 +107,7 @@ class ChatTemplate:
         return self._tokenizer.apply_chat_template(list(map(_with_other_arguments, messages)), **settings)
 
     def try_render(self, messages: Messages, arguments: Arguments, generation_prompt: bool = True) -> str | None:
-        """Returns None for a conversation that the template refuses."""
+        """Returns the conversation as text, or None if the template refuses it."""
         try:
             return self.render(messages, arguments, generation_prompt)
         except Exception:

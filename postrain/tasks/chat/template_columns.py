@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from postrain.errors import PostrainError
-from postrain.tasks.chat.messages import Messages, parsed
+from postrain.tasks.chat.messages import Messages, decode_if_json
 from postrain.tasks.column_names import first_of
 
 _MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
@@ -43,7 +43,9 @@ def special_columns(row: Mapping[str, Any], ordinary: Collection[str]) -> dict[s
 
 def unused_notices(special: Mapping[str, Any], arguments: Mapping[str, Any]) -> list[str]:
     """Returns a notice for each special column that has a value, but not one that the template could be given."""
-    unused = [name for name in special if name not in (*arguments, "chat_template_kwargs") and parsed(special[name])]
+    unused = [
+        name for name in special if name not in (*arguments, "chat_template_kwargs") and decode_if_json(special[name])
+    ]
     reasons = {name: f"it is not {form}" for name, form in _FORMS.items()}
     return [
         f"The model does not see the column {name}, as {reasons.get(name, 'postrain trains on text alone')}. "
@@ -65,7 +67,7 @@ def _is_media(value: Any) -> bool:
 def refuse_media(row: Mapping[str, Any], content: str | Messages, where: str) -> None:
     """A column of such a name that holds something else, such as the name of a container's image, is ordinary."""
     for column in _MEDIA_COLUMNS:
-        value = parsed(row.get(column))
+        value = decode_if_json(row.get(column))
         if _is_media(value) or (isinstance(value, list | str) and value and _PLACEHOLDER.search(str(content))):
             raise PostrainError(
                 f"{where} has the column {column}, but postrain trains on text alone. {ordinary_advice(column)}"
@@ -82,13 +84,13 @@ def _is_tool(value: Any) -> bool:
 
 def _objects(value: Any) -> list[Any]:
     """Returns a list's entries. The list, or each entry, may be JSON text."""
-    value = parsed(value)
-    return list(map(parsed, value)) if isinstance(value, list) else [value] if isinstance(value, dict) else []
+    value = decode_if_json(value)
+    return list(map(decode_if_json, value)) if isinstance(value, list) else [value] if isinstance(value, dict) else []
 
 
 def _tools(value: Any, where: str) -> list[Any]:
     tools = _objects(value)
-    if isinstance(parsed(value), str) and re.match(r"\s*\[\s*\{", value):
+    if isinstance(decode_if_json(value), str) and re.match(r"\s*\[\s*\{", value):
         raise PostrainError(
             f"{where}: the column tools is not valid JSON. Write it with json.dumps. {ordinary_advice('tools')}"
         )
@@ -115,10 +117,10 @@ def template_arguments(row: Mapping[str, Any], where: str) -> dict[str, Any]:
     if documents and all(isinstance(each, dict) and isinstance(each.get("text"), str) for each in documents):
         arguments["documents"] = documents
     thinking = row.get("enable_thinking")
-    thinking = parsed(thinking.lower()) if isinstance(thinking, str) else thinking  # a spreadsheet writes TRUE
+    thinking = decode_if_json(thinking.lower()) if isinstance(thinking, str) else thinking  # a spreadsheet writes TRUE
     if thinking in (True, False):
         arguments["enable_thinking"] = bool(thinking)
-    if switches := parsed(row.get("chat_template_kwargs")):
+    if switches := decode_if_json(row.get("chat_template_kwargs")):
         if not isinstance(switches, dict):
             raise PostrainError(f"{where}: chat_template_kwargs must be an object in JSON, not {switches!r:.60}.")
         given = {name: value for name, value in switches.items() if value is not None}

@@ -36,6 +36,14 @@ def _refusals(where: str, what: str) -> Iterator[None]:
 
 
 class Tokenizer:
+    """A model's tokenizer and chat template, which refuses a prompt of which the template would drop a part.
+
+    Any thread may use it. `stop_ids` are the tokens that end a turn, and `template_args` is `data.template_args`.
+
+        tokenizer = Tokenizer(model_folder, template_args={})
+        ids = tokenizer.encode([{"role": "user", "content": "What is 1 + 2?"}])
+    """
+
     def __init__(self, folder: Path, template_args: Mapping[str, Any]) -> None:
         from transformers import AutoTokenizer
 

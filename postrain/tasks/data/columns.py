@@ -6,7 +6,7 @@ from typing import Any
 
 from postrain.config import DataConfig
 from postrain.errors import PostrainError
-from postrain.tasks.chat.messages import parsed
+from postrain.tasks.chat.messages import decode_if_json
 from postrain.tasks.column_names import find_column, first_of
 
 QUESTION_COLUMNS = ("question", "problem")
@@ -18,11 +18,12 @@ _ABSENT = object()
 
 
 def prompt_column(names: list[str], config: DataConfig) -> str | None:
+    """Returns the column that holds the prompt: `data.prompt_column`, or else the first of the usual names."""
     return first_of([config.prompt_column] if config.prompt_column else PROMPT_COLUMNS, names)
 
 
 def _at_path(value: Any, path: str) -> Any:
-    value = parsed(value)
+    value = decode_if_json(value)
     if not isinstance(value, Mapping):
         return _ABSENT
     if name := find_column(path, value):
@@ -41,7 +42,7 @@ def is_nan_at(row: Mapping[str, Any], path: str | None) -> bool:
 
 
 def answer_at(row: Mapping[str, Any], path: str | None) -> Any:
-    """Returns None for a missing answer, which pandas stores as NaN."""
+    """Returns the value at a dotted path, or None for a missing answer, which pandas stores as NaN."""
     answer = _at_path(row, path) if path else None
     return None if answer is _ABSENT or is_nan_at(row, path) else answer
 

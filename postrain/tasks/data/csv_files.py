@@ -22,7 +22,10 @@ _MAX_TABLE_LINES = 20  # in a cell; more lines with the file's own columns are i
 
 
 class Csv:
-    """Every value is text, but for a list of messages in JSON. The separator is whichever reveals a prompt column."""
+    """A CSV or TSV file.
+
+    Every value is text, but for a list of messages in JSON. The separator is whichever reveals a prompt column.
+    """
 
     def __init__(self, path: Path, prompt_column: Callable[[list[str]], str | None]) -> None:
         self.name = str(path)

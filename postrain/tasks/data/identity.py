@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from postrain.config import Config
-from postrain.tasks.chat.messages import parsed
+from postrain.tasks.chat.messages import decode_if_json
 from postrain.tasks.data.rows import Prompt
 from postrain.tasks.data.sources import GENERATOR
 
@@ -23,19 +23,19 @@ _ROW_NUMBER = re.compile(
 
 
 class Identity(NamedTuple):
-    """Checkpoints hold these digests, so the way in which they are computed must stay."""
+    """Two digests that recognize a prompt. Checkpoints hold them, so the way in which they are computed must stay."""
 
     question: bytes  # of the prompt's text, without system messages
     task: bytes  # of that, system messages, tools, and the columns that an environment gets
 
 
 def _text(value: Any) -> str:
-    """The same for the number 3 and for a CSV's cell 3."""
+    """Returns a value as text, which is the same for the number 3 and for a CSV's cell 3."""
     return value if isinstance(value, str) else json.dumps(_without_nulls(value), sort_keys=True, default=str)
 
 
 def _without_nulls(value: Any) -> Any:
-    """Parquet gives each row the keys of all others."""
+    """Removes the keys without a value, since Parquet gives each row the keys of all others."""
     if isinstance(value, dict):
         return {str(key): _without_nulls(item) for key, item in value.items() if item is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
@@ -52,7 +52,7 @@ def _digest(text: str) -> bytes:
 
 def _task_columns(columns: dict[str, Any]) -> dict[str, str]:
     """Returns the columns as text, without those that only number the rows. verl has its number in `extra_info`."""
-    if isinstance(extra := parsed(columns.get("extra_info")), dict):
+    if isinstance(extra := decode_if_json(columns.get("extra_info")), dict):
         columns = columns | {"extra_info": _task_columns(extra)}
     return {
         name: _text(value) for name, value in columns.items() if value is not None and not _ROW_NUMBER.fullmatch(name)
@@ -60,6 +60,7 @@ def _task_columns(columns: dict[str, Any]) -> dict[str, str]:
 
 
 def identify(prompt: Prompt, config: Config) -> Identity:
+    """Returns a prompt's digests, which ignore case, spacing and columns that only number the rows."""
     messages = [{"role": "user", "content": prompt.content}] if isinstance(prompt.content, str) else prompt.content
     turns = []
     instructions = []
@@ -78,6 +79,7 @@ def identify(prompt: Prompt, config: Config) -> Identity:
 
 
 def packed(digests: Iterable[bytes]) -> str:
+    """Joins digests into one base64 text for a checkpoint's manifest. `unpacked` reverses it."""
     return base64.b64encode(b"".join(sorted(digests))).decode()
 
 

@@ -53,6 +53,7 @@ _DECODER = json.JSONDecoder(parse_float=_number, object_pairs_hook=_object)
 
 
 def parse_json(text: str, where: str, advice: str) -> Any:
+    """Parses JSON without rounding long numbers, and refuses an object that has two values for one key."""
     try:
         return _DECODER.decode(text)
     except _RepeatedKey as error:
@@ -73,7 +74,7 @@ def _parse_line(text: str, where: str) -> Row:
 
 
 class JsonLines:
-    """Checks the file once, and keeps only where each row lies."""
+    """A JSONL file. It is checked once when it is opened, and only the place of each row stays in memory."""
 
     def __init__(self, path: Path) -> None:
         self.name = str(path)
@@ -97,7 +98,7 @@ class JsonLines:
 
 
 class JsonList:
-    """The one kind of file that is held in memory."""
+    """A JSON file with a list of rows. It is the one kind of file that is held in memory."""
 
     def __init__(self, path: Path) -> None:
         self.name = str(path)

@@ -10,7 +10,10 @@ from postrain.samples import derive_seed
 
 
 class Mixture:
-    """Sources take turns evenly by weight, or else by size. Each is shuffled anew whenever it runs out."""
+    """Says which row of which source stands at each position of the training stream.
+
+    Sources take turns evenly by weight, or else by size. Each is shuffled anew whenever it runs out.
+    """
 
     def __init__(self, sizes: Sequence[int], weights: Sequence[float] | None, seed: int) -> None:
         self._sizes = sizes
@@ -22,7 +25,7 @@ class Mixture:
         self.epoch = max(math.ceil(size * sum(exact) / weight) for size, weight in zip(sizes, exact, strict=True))
 
     def at(self, position: int) -> tuple[int, int]:
-        """The number of a source, and of a row in it."""
+        """Returns the number of the source at this position, and that of the row in it."""
         source = 0
         while (taken := int(position * self._shares[source])) == int((position + 1) * self._shares[source]):
             source = source + 1

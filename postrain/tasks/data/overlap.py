@@ -26,7 +26,7 @@ class HeldOutKeys:
         self.keys = [each.task if each.question in self.by_task else each.question for each in identities]
 
     def found_in(self, digests: Collection[bytes]) -> list[bool]:
-        """For each held-out prompt, whether it is among these digests of other prompts."""
+        """Returns, for each held-out prompt, whether it is among these digests of other prompts."""
         return [key in digests for key in self.keys]
 
     def count_similar(self, digests: Collection[bytes]) -> int:
@@ -35,7 +35,7 @@ class HeldOutKeys:
 
 
 @dataclass(frozen=True)
-class Sample:
+class SourceSample:
     """Some or all of the rows of one training source."""
 
     source: str
@@ -46,7 +46,7 @@ class Sample:
 
     @property
     def can_split(self) -> bool:
-        """A source that was named for both uses is meant to be split, however many copies of those rows it has."""
+        """Whether the source was named for both uses and is at most half held out. It is then meant to be split."""
         return 0 < 2 * len(self.own) <= self.size
 
     def set_aside(self) -> set[bytes]:
@@ -57,7 +57,7 @@ class Sample:
 
 @dataclass(frozen=True)
 class Overlap:
-    """Between the held-out prompts and one training source."""
+    """What one training source has in common with the held-out prompts, and what training skips because of it."""
 
     source: str
     skipped: set[bytes]  # the digests of the questions and tasks that training skips, seen in the source or not
@@ -72,6 +72,7 @@ class Overlap:
         return not self.skipped.isdisjoint(identity)
 
     def messages(self) -> list[str]:
+        """Returns what the console should say about this source."""
         bound = "at least " if self.is_partial and self.shared < self.held_out else ""
         shared = f"{bound}{self.shared} of the {self.held_out} held-out prompts are also in {self.source}"
         lines = []
@@ -92,13 +93,13 @@ class Overlap:
         return lines
 
 
-def find_overlaps(keys: HeldOutKeys, samples: Sequence[Sample]) -> list[Overlap]:
+def find_overlaps(keys: HeldOutKeys, samples: Sequence[SourceSample]) -> list[Overlap]:
     """Decides which rows of each source training skips. What one source sets aside is skipped in all."""
     set_aside = {question for sample in samples for question in sample.set_aside()}
     return [_overlap(keys, sample, set_aside) for sample in samples]
 
 
-def _skipped(keys: HeldOutKeys, sample: Sample, set_aside: set[bytes]) -> set[bytes] | None:
+def _skipped(keys: HeldOutKeys, sample: SourceSample, set_aside: set[bytes]) -> set[bytes] | None:
     """Returns the digests that keep the held-out prompts out of a source, or None if too little of it would be left.
 
     A question is skipped whole, unless the source uses it for several tasks, and either the held-out rows do too or
@@ -115,7 +116,7 @@ def _skipped(keys: HeldOutKeys, sample: Sample, set_aside: set[bytes]) -> set[by
     return None
 
 
-def _overlap(keys: HeldOutKeys, sample: Sample, set_aside: set[bytes]) -> Overlap:
+def _overlap(keys: HeldOutKeys, sample: SourceSample, set_aside: set[bytes]) -> Overlap:
     digests = _skipped(keys, sample, set_aside)
     kept_out = digests is not None
     skipped = digests or set_aside

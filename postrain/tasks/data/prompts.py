@@ -16,7 +16,7 @@ from postrain.tasks.chat.tokenizer import Tokenizer
 from postrain.tasks.data import columns
 from postrain.tasks.data.identity import Identity, identify
 from postrain.tasks.data.mixture import Mixture
-from postrain.tasks.data.overlap import HeldOutKeys, Sample, find_overlaps
+from postrain.tasks.data.overlap import HeldOutKeys, SourceSample, find_overlaps
 from postrain.tasks.data.rows import Prompt, read_prompt
 from postrain.tasks.data.sources import GENERATOR, Source, open_source
 
@@ -26,14 +26,22 @@ _OVERLAP_GENERATED_ROWS = 64  # some generators take a second for a few
 
 
 @dataclass(frozen=True)
-class Drawn:
+class PromptBatch:
+    """The prompts of one draw, and how many it passed over as too long."""
+
     prompts: list[Prompt]
     position: int  # where the next draw starts
     too_long: int
 
 
 class Prompts:
-    """The training prompts as an endless stream, and the held-out ones."""
+    """The training prompts as an endless stream, and the held-out ones.
+
+    The stream has no cursor of its own. The caller keeps a position, so one number is enough to resume or to roll back:
+
+        batch = prompts.draw(position, count=8)
+        position = batch.position
+    """
 
     def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
         self._config = config
@@ -50,7 +58,7 @@ class Prompts:
             listed(config.data.eval) or [name for name in names if name.startswith(GENERATOR)]
         )
         self.held_out_keys = HeldOutKeys([identify(prompt, config) for prompt in self.held_out])
-        self.overlaps = find_overlaps(self.held_out_keys, list(map(self._sample, self._train)))
+        self.overlaps = find_overlaps(self.held_out_keys, list(map(self._sample_source, self._train)))
         self.held_out_is_clean = all(overlap.kept_out for overlap in self.overlaps)
 
     def _open(self, name: str, held_out: bool) -> Source:
@@ -71,17 +79,17 @@ class Prompts:
             raise self._nothing_fits(sources)
         return prompts
 
-    def _sample(self, source: Source) -> Sample:
-        """Looks at the same rows at every start, so that a resumed run decides as it did before."""
+    def _sample_source(self, source: Source) -> SourceSample:
+        """Reads some rows to compare with the held-out ones: the same at every start, so a resume decides alike."""
         limit = _OVERLAP_GENERATED_ROWS if source.name.startswith(GENERATOR) else _OVERLAP_ROWS
         count = min(limit, len(source)) if self.held_out else 0
         indices = sorted(np.random.default_rng(0).choice(len(source), count, replace=False).tolist())
         rows = [identify(prompt, self._config) for prompt in self._usable((source, index) for index in indices)]
         own = [identify(prompt, self._config) for prompt in self.held_out if prompt.source == source.name]
-        return Sample(source.name, len(source), rows, count < len(source), own)
+        return SourceSample(source.name, len(source), rows, count < len(source), own)
 
     def _usable(self, rows: Iterable[tuple[Source, int]]) -> Iterator[Prompt]:
-        """Passes over bad rows, which are named if and when they are drawn."""
+        """Yields the prompts that fit. It passes over bad rows, which are named if and when they are drawn."""
         for source, index in rows:
             with suppress(PostrainError):
                 if self._fits(prompt := self._read(source, index)):
@@ -119,14 +127,15 @@ class Prompts:
         return PostrainError(f"Every prompt of {names} is held out or above rollout.max_prompt_tokens={limit}.")
 
     def fingerprint(self) -> str:
-        """Of the order of prompts, from the sources' sizes and the first few rows. Where they lie does not matter."""
+        """Returns a digest of the order of prompts, from the sources' sizes and first rows, but not their paths."""
         names = [columns.prompt_column(source.columns, self._config.data) or "" for source in self._train]
         places = map(self._order.at, range(_FINGERPRINT_ROWS))
         first = [self._train[source][index].get(names[source]) for source, index in places]
         facts = [list(map(len, self._train)), self.epoch, first]
         return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()
 
-    def draw(self, position: int, count: int) -> Drawn:
+    def draw(self, position: int, count: int) -> PromptBatch:
+        """Returns the next `count` prompts from `position` on, without those that are held out or too long."""
         prompts: list[Prompt] = []
         too_long = 0
         last_found = position
@@ -144,7 +153,7 @@ class Prompts:
             else:
                 too_long += 1
             position += 1
-        return Drawn(prompts, position, too_long)
+        return PromptBatch(prompts, position, too_long)
 
     def digests_drawn(self, start: int, end: int) -> set[bytes]:
         """Returns the digests of the prompts that were drawn between two positions. It reads no file."""

@@ -29,9 +29,10 @@ def _decoded(stored: bytes) -> str:
 
 
 class RowIndex:
-    """Keeps the file open, so that deleting it or moving another over it changes nothing.
+    """The offsets of a text file's rows, by which each is read when it is needed.
 
-    Each row has a checksum against edits in place. A file's date would prove neither an edit nor its absence.
+    It keeps the file open, so that deleting it or moving another over it changes nothing. Each row has a checksum
+    against edits in place. A file's date would prove neither an edit nor its absence.
     """
 
     def __init__(self, path: Path) -> None:
@@ -75,7 +76,7 @@ class RowIndex:
         return f"{self.name}, line {self._line_numbers[index]}"
 
     def text(self, index: int) -> str:
-        """The row as it was when it was added."""
+        """Returns the row as it was when it was added, or raises if the file no longer has it."""
         end = self._offsets[index] + self._sizes[index]
         last_size = -1
         while (stored := self._unchanged(index, self._descriptor) or self._unchanged_at_path(index)) is None:

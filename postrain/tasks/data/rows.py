@@ -35,6 +35,12 @@ _has_verl_answers: WeakKeyDictionary[Source, bool] = WeakKeyDictionary()
 
 @dataclass(frozen=True)
 class Prompt:
+    """One row of the data, ready to be sampled from and scored.
+
+    `content` is its text or its messages, and `ids` are the tokens that the model gets, after the chat template.
+    `where` names the file and row for a message.
+    """
+
     content: str | Messages
     ids: list[int]  # of a prompt far above `rollout.max_prompt_tokens`, only those of a beginning that is above it too
     columns: dict[str, Any]  # the rest of its row
@@ -46,13 +52,13 @@ class Prompt:
     answer_is_nan: bool = False
 
     def row(self, own_answer: bool) -> dict[str, Any]:
-        """The columns with `answer`. One that has this name already stays as it is, unless `own_answer`."""
+        """Returns the columns and `answer`. A column that has this name already wins, unless `own_answer`."""
         answer = {} if self.answer is None and not own_answer else {"answer": self.answer}
         return self.columns | answer if own_answer else answer | self.columns
 
 
 def _answer_column(source: Source, row: Row) -> str | None:
-    """The source decides, so that a row without an answer does not fall back to another column."""
+    """Returns the answer's column. The source decides, so a row without an answer does not fall back to another."""
     if source not in _has_verl_answers:
         first_rows = map(source.__getitem__, range(min(len(source), _ROWS_FOR_SCHEMA)))
         named = columns.first_of(["reward_model", columns.VERL_ANSWER], source.columns) is not None
@@ -112,6 +118,7 @@ def _misses_system_column(row: Row, content: str | Messages) -> bool:
 
 
 def read_prompt(source: Source, index: int, config: Config, tokenizer: Tokenizer) -> Prompt:
+    """Reads a row, finds its prompt and answer, and tokenizes the prompt. A bad row raises a `PostrainError`."""
     row = source[index]
     where = source.where(index)
     data = config.data

@@ -15,6 +15,8 @@ _SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
 
 
 class Source(Protocol):
+    """Rows that can be read by their number. Each kind of file has a class of this form."""
+
     name: str
     columns: list[str]
     warnings: list[str]  # where the source may not have been read as it was meant
@@ -24,10 +26,12 @@ class Source(Protocol):
     def __getitem__(self, index: int) -> Row: ...
 
     def where(self, index: int) -> str:
-        """The row's place, for a message."""
+        """Returns the row's place, such as its file and line, for a message."""
 
 
-class Generated:
+class ReasoningGymSource:
+    """The items of a reasoning-gym task, each of which is generated when it is read."""
+
     def __init__(self, name: str, settings: dict[str, Any], seed: int, size: int) -> None:
         from reasoning_gym.factory import DATASETS, create_dataset
 
@@ -68,11 +72,12 @@ def _open_file(path: Path, config: DataConfig) -> Source:
 
 
 def open_source(name: str, config: DataConfig, held_out: bool) -> Source:
+    """Opens one name of `data.train` or `data.eval`. `held_out` chooses a dataset's split or a generator's seed."""
     path = Path(name).expanduser()
     source: Source
     if name.startswith(GENERATOR):
         # reasoning-gym seeds each item with seed + index, so the two sets must be a whole size apart.
-        source = Generated(name, config.generator, config.generator_size * held_out, config.generator_size)
+        source = ReasoningGymSource(name, config.generator, config.generator_size * held_out, config.generator_size)
     elif path.is_file():
         source = _open_file(path, config)
     elif path.is_dir() or (

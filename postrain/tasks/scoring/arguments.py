@@ -48,6 +48,7 @@ class TrainerState:
 
 
 def trainer_state(config: "Config", global_step: int, epoch: float = 0.0) -> TrainerState:
+    """Returns the `trainer_state` that a reward function gets after `global_step` finished steps."""
     batch_size = config.rollout.prompts_per_step * config.rollout.group_size
     max_steps = max(config.run.steps, global_step, 1)  # an evaluation alone has no steps, and rewards divide by this
     return TrainerState(global_step, max_steps, epoch, batch_size, config.eval.every, config.checkpoint.every)
@@ -55,7 +56,7 @@ def trainer_state(config: "Config", global_step: int, epoch: float = 0.0) -> Tra
 
 @dataclass(frozen=True)
 class Signature:
-    """What a worker has found out about a function."""
+    """How a reward function wants to be called. The worker that imports it finds that out."""
 
     form: str  # "trl", "verl", or "verl_batch" for the lists of verl's batch manager
     required: list[str]
@@ -67,7 +68,7 @@ class Signature:
 
 
 def signature_of(name: str, function: Callable[..., Any], words: set[str]) -> Signature:
-    """`words` are the imports, parameters and strings in the user's files.
+    """Inspects a reward function. `words` are the imports, parameters and strings in the user's files.
 
     A function that takes **kwargs may treat them all as columns. So it gets others only where the code names them.
     """
@@ -110,7 +111,7 @@ def _source_of(function: Callable[..., Any]) -> str:
 
 
 class Binding:
-    """Gives one function its arguments."""
+    """Builds one reward function's keyword arguments from episodes, in TRL's form or verl's."""
 
     def __init__(self, name: str, signature: Signature, config: "Config") -> None:
         self.name = name

@@ -66,6 +66,8 @@ class _Log:
 
 
 class _Function:
+    """One imported reward function. A call returns an outcome for each sample, or why it failed as a whole."""
+
     def __init__(self, name: str, snapshot: Snapshot | None) -> None:
         if name not in BUILT_IN and snapshot is None:
             raise PostrainError(f"reward.fn={name} is neither file.py:function nor built in. {suggest(name, BUILT_IN)}")
@@ -98,7 +100,10 @@ async def _all(awaitables: list[Any]) -> list[Any]:
 
 
 def serve(driver: Connection) -> None:
-    """The first worker fills the snapshots from the user's files, and the driver gives those to every later one."""
+    """Imports the reward functions, reports their signatures, and then answers calls until the pipe closes.
+
+    The first worker fills the snapshots from the user's files, and the driver gives those to every later one.
+    """
     names, snapshots = driver.recv()
     try:
         functions = list(map(_Function, names, snapshots))
@@ -115,7 +120,8 @@ def serve(driver: Connection) -> None:
             faulthandler.cancel_dump_traceback_later()
 
 
-def _end_with(driver: int) -> None:
+def _exit_with_driver(driver: int) -> None:
+    """Kills this process and its group once the driver has gone."""
     while os.getppid() == driver:
         time.sleep(0.5)
     os.killpg(os.getpid(), signal.SIGKILL)
@@ -123,7 +129,7 @@ def _end_with(driver: int) -> None:
 
 if __name__ == "__main__":
     signals.ignore()  # the driver decides when to stop
-    threading.Thread(target=_end_with, args=(int(sys.argv[2]),), daemon=True).start()
+    threading.Thread(target=_exit_with_driver, args=(int(sys.argv[2]),), daemon=True).start()
     with suppress(EOFError, ConnectionError):
         serve(Connection(int(sys.argv[1])))
     os.killpg(os.getpid(), signal.SIGKILL)
