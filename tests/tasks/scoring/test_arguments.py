@@ -41,7 +41,7 @@ def test_an_evaluation_does_not_reset_the_count_of_failing_batches(task, tmp_pat
     collecting = collector(task(reward=source, data__eval=str(tmp_path / "eval.jsonl")), ["1", "nan"])
     for step in (1, 2):
         collecting.collect(step, 0, 0)
-        assert collecting.evaluate()["eval/failed"] == 0
+        assert collecting.evaluate(step)["eval/failed"] == 0
     with pytest.raises(PostrainError, match=r"(?s)3 batches in a row.*raise reward.max_failures"):
         collecting.collect(3, 0, 0)
 
