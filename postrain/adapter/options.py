@@ -86,7 +86,7 @@ def _is_regex(text: str) -> bool:
 
 
 def _name_pattern(key: str) -> str:
-    """A key of rank_pattern or alpha_pattern is a pattern for the end of a module's name."""
+    """Returns the regular expression for a key of rank_pattern or alpha_pattern, which matches a name's end."""
     return rf"(.*\.)?({key})"
 
 
@@ -121,7 +121,7 @@ _OPTIONAL_FORMS: dict[str, _Form] = {
 
 
 def _selects(selection: str | list[str] | None, name: str) -> bool:
-    """PEFT takes a string as a pattern for the whole name, and a list as the ends of names."""
+    """Says whether PEFT selects a module. It takes a string as a pattern for the whole name, and a list as ends."""
     if isinstance(selection, str):
         return re.fullmatch(selection, name) is not None
     return any(f".{name}".endswith(f".{end}") for end in selection or ())
@@ -150,7 +150,7 @@ class PeftOptions:
         return self._values.get(option)
 
     def set_among(self, options: Sequence[str]) -> list[str]:
-        """Those of the options that are switched on."""
+        """Returns those of the options that are switched on."""
         return [option for option in options if self._is_set(option)]
 
     def _is_set(self, option: str) -> bool:
@@ -160,7 +160,7 @@ class PeftOptions:
         return bool(value) and (option, value) != ("bias", "none")
 
     def sets(self, option: str) -> str:
-        """The start of a message about one option."""
+        """Returns the start of a message about one option: which file sets it to what."""
         return f"{self.path} sets {option} to {json.dumps(self.get(option), ensure_ascii=False):.80}"
 
     def _require_unaltered_base(self) -> None:
@@ -183,7 +183,7 @@ class PeftOptions:
         )
 
     def _refuse_unknown_switches(self) -> None:
-        """Other tools leave remarks in this file. PEFT's own variants are flags or nested settings."""
+        """Refuses unknown flags and nested settings, as PEFT's variants are such. Other tools' remarks pass."""
         version = tuple(map(int, re.findall(r"\d{1,9}", str(self.get("peft_version")))[:2]))
         for option in self.unknown:
             value = self.get(option)
@@ -202,27 +202,27 @@ class PeftOptions:
                 raise PostrainError(f"{self.sets(option)}, but it must be {form}.")
 
     def _value_for(self, module: str | None, option: str, patterns: str) -> Any:
-        """As in PEFT, the first pattern that matches counts."""
+        """Returns a module's own value of an option. As in PEFT, the first pattern that matches counts."""
         own = (value for pattern, value in self._patterns[patterns] if module and pattern.fullmatch(module))
         return next(own, self.get(option))
 
     def rank(self, module: str | None = None) -> int:
-        """The rank of a module, or of those that no pattern matches."""
+        """Returns the rank of a module, or of those that no pattern matches."""
         return int(self._value_for(module, "r", "rank_pattern"))
 
     def scale(self, module: str | None = None) -> float:
-        """What PEFT multiplies B @ A by, in a module or in those that no pattern matches."""
+        """Returns what PEFT multiplies B @ A by, in a module or in those that no pattern matches."""
         rank = self.rank(module)
         alpha = self._value_for(module, "lora_alpha", "alpha_pattern")
         return alpha / (math.sqrt(rank) if self.get("use_rslora") else rank)
 
     def is_targeted(self, names: Sequence[str]) -> bool:
-        """Whether the options select a module that goes by any of these names."""
+        """Says whether the options select a module that goes by any of these names."""
         selections = (self.get("target_modules"), self.get("target_parameters"))
         return any(_selects(selection, name) for selection in selections for name in names)
 
     def excluded_by(self, module: str, layer: int) -> str | None:
-        """The option that takes a targeted module out again."""
+        """Returns the option that takes a targeted module out again, if one does."""
         if _selects(self.get("exclude_modules"), module):
             return "exclude_modules"
         layers = self.get("layers_to_transform")
@@ -231,7 +231,7 @@ class PeftOptions:
         return None
 
     def model_type(self) -> str | None:
-        """transformers' name for the base's architecture. PEFT records it only for adapters without a task_type."""
+        """Returns transformers' name for the base's architecture, which PEFT records only without a task_type."""
         mapping = self.get("auto_mapping")
         library = mapping.get("parent_library") if isinstance(mapping, dict) else None
         found = re.match(r"transformers\.models\.(\w+)\.", str(library))

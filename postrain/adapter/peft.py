@@ -27,7 +27,10 @@ def tensor_key(module: str, side: str) -> str:
 
 
 def fused_module(experts: Projection) -> str:
-    """PEFT wraps the experts' module once for each parameter: gate_up_proj inside, down_proj outside."""
+    """Returns PEFT's name for this projection of all experts.
+
+    PEFT wraps the experts' module once for each parameter: gate_up_proj inside, down_proj outside.
+    """
     return experts.parent + ("" if experts.leaf == "down_proj" else ".base_layer")
 
 
@@ -36,7 +39,7 @@ def _stacked_module(experts: Projection) -> str:
 
 
 def _keys(factor: Factor, stacked: bool) -> list[str]:
-    """One name for each matrix of the factor, or a single name for vLLM's stacked shared-outer layout."""
+    """Returns a name for each matrix of the factor, or a single name for vLLM's stacked shared-outer layout."""
     projection = factor.projection
     if stacked and projection.experts:
         return [tensor_key(_stacked_module(projection), factor.side)]
@@ -44,7 +47,7 @@ def _keys(factor: Factor, stacked: bool) -> list[str]:
 
 
 def factor_tensors(spec: AdapterSpec, factor: Factor, value: Tensor) -> Iterable[tuple[str, Tensor]]:
-    """Views of a factor under their names in a file."""
+    """Returns views of a factor's matrices, each with its name in an adapter file."""
     values = [value] if spec.shared_outer and factor.projection.experts else value.unbind()
     return zip(_keys(factor, spec.shared_outer), values, strict=True)
 
@@ -63,6 +66,7 @@ def peft_config(spec: AdapterSpec, base_model: str) -> dict[str, Any]:
 
 
 def save_adapter(folder: Path, spec: AdapterSpec, adapter: Mapping[str, Tensor], base_model: str) -> None:
+    """Writes a whole adapter, given by its factors' names, to a folder that vLLM can serve."""
     pairs = [pair for name, factor in spec.factors.items() for pair in factor_tensors(spec, factor, adapter[name])]
     write_json(folder / CONFIG_FILE, peft_config(spec, base_model))
     with staged(folder / WEIGHTS_FILE) as draft:
@@ -121,11 +125,11 @@ class AdapterFile:
         return [_Pair(module, module) for module in projection.modules()]
 
     def _blamed(self, options: Sequence[str]) -> str:
-        """A sentence about the first of these options that is set, as the likely cause of a fault."""
+        """Returns a sentence about the first of these options that is set, as the likely cause of a fault."""
         return "".join(f" {self.options.sets(option)}." for option in self.options.set_among(options)[:1])
 
     def _whole_targets(self, stored: set[str]) -> list[str]:
-        """The entries of `lora.targets` that the file has. It must have all of each, and nothing else."""
+        """Returns the entries of `lora.targets` that the file has. It must have all of each, and nothing else."""
         architecture = self._spec.architecture
         keys: dict[str, set[str]] = {}
         for projection in architecture.projections():
@@ -156,7 +160,7 @@ class AdapterFile:
         return targets
 
     def _require_selected(self) -> None:
-        """PEFT drops the tensors of a module that its options do not select, and vLLM uses them."""
+        """Refuses tensors of a module that the options do not select. PEFT drops them, and vLLM uses them."""
         targeted = False
         dropped = []
         for layer in self._spec.layers:
@@ -238,7 +242,7 @@ class AdapterFile:
         spec.require_start(settings, self._path.parent, reason)
 
     def require_finite(self) -> None:
-        """Reads every tensor, so that no engine has to load before a bad one is found."""
+        """Refuses NaN and infinity. It reads every tensor, so that no engine has to load before a bad one is found."""
         for key in self._file.keys():  # noqa: SIM118  (it is no dict)
             if not self._file.get_tensor(key).isfinite().all():
                 raise PostrainError(f"{self._path}: {key} holds NaN or infinity.")
@@ -261,7 +265,7 @@ class AdapterFile:
         return [(pairs[0], stored[i]) for i in mine]
 
     def read(self, factor: Factor, experts: range, seed: int = 0) -> Tensor:
-        """The factor in float32, for the given experts if it has a matrix for each.
+        """Returns the factor in float32, for the given experts if it has a matrix for each.
 
         Targets and ranks that the file lacks are as in a new run with this seed: zero in B, and random in A, or they
         would get no gradient.

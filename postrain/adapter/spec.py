@@ -28,6 +28,8 @@ MOST_RANK = max(_VLLM_RANKS)
 
 @dataclass(frozen=True)
 class Factor:
+    """One of a projection's two LoRA matrices: A is `[experts, rank, in]` and B is `[experts, out, rank]`."""
+
     projection: Projection
     side: str  # "A" or "B"
     shape: tuple[int, int, int]
@@ -41,7 +43,10 @@ class Factor:
         return self.shape[0] > 1
 
     def initial_value(self, experts: range, seed: int) -> Tensor:
-        """B is zero and A uniform, as in PEFT. Each expert has its own seed, so every layout starts alike."""
+        """Returns the factor at the start of a run, for the given experts if it has a matrix for each.
+
+        B is zero and A uniform, as in PEFT. Each expert has its own seed, so every layout starts alike.
+        """
         indices = experts if self.per_expert else range(1)
         value = torch.zeros(len(indices), *self.shape[1:], device="cpu")
         if self.side == "A":
@@ -53,7 +58,7 @@ class Factor:
         return value
 
     def probe_value(self, experts: range, size: float) -> Tensor:
-        """A random factor. Together, A and B give outputs of about `size` for inputs of size 1."""
+        """Returns a random factor. Together, A and B give outputs of about `size` for inputs of size 1."""
         indices = experts if self.per_expert else range(1)
         generators = (torch.Generator().manual_seed(derive_seed("probe", self.name, index)) for index in indices)
         value = torch.stack([torch.randn(self.shape[1:], generator=generator) for generator in generators])
@@ -68,11 +73,11 @@ class Shard:
     expert_offset: int = 0
 
     def on_host(self, dtype: torch.dtype) -> "Shard":
-        """A copy."""
+        """Returns a copy in host memory, rounded to `dtype`."""
         return Shard({name: t.to(dtype, copy=True).cpu() for name, t in self.tensors.items()}, self.expert_offset)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """As NumPy bytes, which Ray's object store maps into each reader instead of copying them."""
+        """Pickles the tensors as NumPy bytes, which Ray's object store maps into each reader instead of copying."""
         arrays = {
             name: (tensor.contiguous().view(torch.uint8).numpy(), tensor.dtype) for name, tensor in self.tensors.items()
         }
@@ -107,6 +112,17 @@ def resolve_targets(config: LoraConfig, architecture: Architecture) -> list[str]
 
 
 class AdapterSpec:
+    """The names and shapes of a LoRA adapter's tensors for one model, whatever the parallel layout.
+
+    Trainer, sampler, checkpoints and exports all go by these names, and number experts over the whole model.
+
+        spec = AdapterSpec(architecture, config.lora)
+        spec.factors["model.layers.3.mlp.experts.up_proj.lora_A"].shape  # (experts, rank, hidden)
+
+    With `shared_outer`, all of a layer's experts share the factors that face the residual stream: A of gate and up,
+    and B of down.
+    """
+
     def __init__(self, architecture: Architecture, config: LoraConfig) -> None:
         self.architecture = architecture
         self.rank = config.rank
@@ -129,10 +145,11 @@ class AdapterSpec:
         return {factor.name: factor for layer in layers for factor in self._by_layer[layer]}
 
     def values(self, layers: range) -> int:
+        """Counts the adapter's parameters in these layers."""
         return sum(math.prod(factor.shape) for factor in self.factors_of(layers).values())
 
     def buckets(self) -> list[range]:
-        """The runs of layers that a sync sends at a time, so that neither side holds a second whole adapter."""
+        """Returns the runs of layers that a sync sends at a time, so that neither side holds a second whole adapter."""
         buckets = [range(0)]
         for layer in self.layers:
             grown = range(buckets[-1].start, layer + 1)
@@ -154,15 +171,16 @@ class AdapterSpec:
 
     @property
     def served_rank(self) -> int:
-        """The size of vLLM's buffers, which it pads with zeros."""
+        """The rank of vLLM's buffers, which come in a few sizes and are padded with zeros."""
         return min(size for size in _VLLM_RANKS if size >= self.rank)
 
     def settings(self) -> dict[str, Any]:
-        """The `lora` keys that decide what stored tensors mean."""
+        """Returns the `lora` keys that decide what stored tensors mean."""
         layout = "shared_outer" if self.shared_outer else "per_expert"
         return {"rank": self.rank, "alpha": self.alpha, "targets": self.targets, "expert_layout": layout}
 
     def require_settings(self, stored: Mapping[str, Any], origin: object, reason: str = "") -> None:
+        """Refuses the adapter in `origin` if its `stored` settings differ from this run's, and names the fix."""
         ours = self.settings()
         if different := [key for key in stored if stored[key] != ours[key]]:
             fix = " ".join(f"lora.{key}={stored[key]}".replace(" ", "").replace("'", "") for key in different)
@@ -172,7 +190,7 @@ class AdapterSpec:
             )
 
     def require_start(self, stored: Mapping[str, Any], origin: object, reason: str = "") -> None:
-        """Like `require_settings`, for a new run, which may train more targets than the stored adapter has."""
+        """Does as `require_settings` for a new run, which may train more targets than the stored adapter has."""
         needed = {**stored, "targets": sorted({*self.targets, *stored["targets"]})}
         if "experts" not in stored["targets"]:
             needed.pop("expert_layout", None)
@@ -181,7 +199,10 @@ class AdapterSpec:
     def assemble(
         self, shards: Iterable[Shard], experts: range | None = None, layers: range | None = None
     ) -> dict[str, Tensor]:
-        """All experts and layers, or those given, as views where one shard has them. Each must arrive exactly once."""
+        """Joins the trainer ranks' shards into whole factors, for all experts and layers or for those given.
+
+        Each expert must arrive exactly once. A factor that lies in a single shard is returned as a view.
+        """
         experts = experts or range(self.architecture.experts.count)
         factors = self.factors_of(layers or self.layers)
         pieces: dict[str, list[tuple[int, Tensor]]] = {}

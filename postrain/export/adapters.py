@@ -22,8 +22,11 @@ def write_for_vllm(folder: Path, adapter: StoredAdapter, base_model: str) -> Non
 
 
 def _fused(adapter: StoredAdapter) -> Iterator[tuple[str, Tensor]]:
-    """transformers holds all experts' gate and up matrices in one parameter. Their two adapters become one of twice
-    the rank, in which each half of B is zero for the other's half of A."""
+    """Yields the adapter's tensors as PEFT names and shapes them.
+
+    transformers holds all experts' gate and up matrices in one parameter. Their two adapters become one of twice
+    the rank, in which each half of B is zero for the other's half of A.
+    """
     for siblings in adapter.spec.architecture.siblings():
         adapted = [(projection, pair) for projection in siblings if (pair := adapter.factors(projection))]
         if adapted and siblings[0].experts:

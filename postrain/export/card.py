@@ -26,6 +26,7 @@ def _code(text: object) -> str:
 
 
 def verdict(figures: Mapping[str, float]) -> list[str]:
+    """Returns sentences that say how much of the adapter a merge kept, from the figures of merge.json."""
     lines = []
     if "weights_survived" in figures:
         lines.append(
@@ -55,6 +56,7 @@ def _usage(form: str, spec: AdapterSpec, base: str) -> str:
 def model_card(
     form: str, config: Config, spec: AdapterSpec, base: str, metrics: Mapping[str, Any], notes: list[str]
 ) -> str:
+    """Returns the text of an export's README.md: how it was trained, the `notes`, and how to load it."""
     head: dict[str, Any] = {
         "tags": ["postrain", "reinforcement-learning"],
         "library_name": "peft" if form in ("vllm", "peft") else "transformers",

@@ -24,7 +24,7 @@ MERGED = ("bf16", "nvfp4")
 
 
 def _fits_in_memory(base: BaseWeights, form: str) -> bool:
-    """The trainer holds unquantized weights in float32 for the measurement."""
+    """Says whether there is room to measure a merge, for which the trainer holds unquantized weights in float32."""
     sizes = (
         math.prod(shape) * (0.6 if form == "nvfp4" and base.is_packed(name) else 4)
         for name, shape in base.shapes.items()
@@ -33,19 +33,24 @@ def _fits_in_memory(base: BaseWeights, form: str) -> bool:
 
 
 def export(source: Path, destination: Path, form: str, with_base: bool = False, measure: bool = True) -> list[str]:
-    """`form` is `vllm` or `peft` for an adapter, or one of `MERGED`. Returns what the user should know."""
+    """Writes the adapter of a run or a checkpoint to the new folder `destination`, and returns notes for the user.
+
+    `form` is `vllm` or `peft` for the adapter alone, and then `with_base` also writes the base that it was trained on.
+    It is `bf16` or `nvfp4` for a model with the adapter merged in, and then `measure` compares that model's logprobs
+    with the trained one's.
+    """
     require_empty(destination)
     run, checkpoint = run_and_checkpoint(source)
     config = saved_config(run.config)
     manifest = read_manifest(checkpoint)
     if config.model.layers:
         raise PostrainError(f"{run.path} trained only the model's first {config.model.layers} layers.")
-    blueprint = ModelInfo(config)
-    base = blueprint.fetch()
-    spec = blueprint.spec
+    model = ModelInfo(config)
+    base = model.fetch()
+    spec = model.spec
     step = manifest.progress.step
     spec.require_settings(manifest.lora, checkpoint)
-    blueprint.require_base_of(checkpoint, manifest, base.fingerprint())
+    model.require_base_of(checkpoint, manifest, base.fingerprint())
     adapter = StoredAdapter(checkpoint, spec, getattr(torch, config.model.dtype))
     base_name = config.model.path
     with staged(destination) as draft:

@@ -24,7 +24,7 @@ _RESULT_FILE = "logprobs.npy"
 
 
 def recent_samples(lines: list[dict[str, Any]]) -> list[Sample]:
-    """The first that fit the budget, each cut to a length that a CPU can attend over."""
+    """Returns the first samples that fit the budget of tokens, each cut to a length that a CPU can attend over."""
     samples = list[Sample]()
     tokens = 0
     for line in lines:
@@ -38,7 +38,7 @@ def recent_samples(lines: list[dict[str, Any]]) -> list[Sample]:
 def _logprobs(
     config: Config, model: Path, samples: list[Sample], adapter: StoredAdapter | None, scratch: str
 ) -> list[np.ndarray]:
-    """Without the adapter, and then with it."""
+    """Returns the samples' logprobs under a model, and then under the model with the adapter, if there is one."""
     from postrain.trainer.trainer import Trainer
 
     trainer = Trainer(config, model, "cpu", 0, f"file://{scratch}/store")
@@ -52,15 +52,16 @@ def _logprobs(
 def _score(
     config: Config, base: Path, merged: Path, adapter: StoredAdapter, samples: list[Sample], scratch: str
 ) -> list[np.ndarray]:
-    """The logprobs of the base, of the base with the adapter, and of the merged model."""
+    """Returns the logprobs of the base, of the base with the adapter, and of the merged model."""
     results = _logprobs(config, base, samples, adapter, scratch)
     gc.collect()
     return results + _logprobs(config, merged, samples, None, scratch)
 
 
 def _score_in_a_new_process(*arguments: Any) -> np.ndarray:
-    """A trainer on a CPU patches torch.cuda and takes the default process group, which the caller's must not see.
+    """Runs `_score` in a child process.
 
+    A trainer on a CPU patches torch.cuda and takes the default process group, which the caller's process must not see.
     multiprocessing would run the caller's script again, unless that guards its main part.
     """
     module_paths = [os.environ.get("PYTHONPATH"), str(Path(postrain.__file__).parents[1])]

@@ -18,23 +18,30 @@ def _values(weight: Weight) -> Tensor:
 
 
 class Merge:
-    """In NVFP4, what the base has quantized is quantized again; of a 16-bit base, the routed experts."""
+    """Adds an adapter to a base's weights as they are written, and measures how much of it survives rounding.
+
+    Without `nvfp4` the projections come out in bfloat16. With it, those that the base has quantized are quantized
+    again, and of a 16-bit base the routed experts are.
+    """
 
     def __init__(self, base: BaseWeights, adapter: StoredAdapter | None, nvfp4: bool) -> None:
         self._base = base
         self._adapter = adapter
         self._nvfp4 = nvfp4
         self._quantized = base.quantized
-        # Sums over all weights, of the adapter's change times itself, times the written change, and of the error.
-        self._wanted = self._kept = self._error = 0.0
+        # Sums over all weights.
+        self._wanted = 0.0  # the adapter's change, squared
+        self._kept = 0.0  # that change times the one that is written
+        self._error = 0.0  # their difference, squared
 
     def figures(self) -> dict[str, float]:
-        """Once all weights have been taken. Both are shares of the adapter's change to the weights."""
+        """Returns the shares of the adapter's change that were kept and added as error. Call it after `weights`."""
         if not self._wanted:
             return {}
         return {"weights_survived": self._kept / self._wanted, "weights_error": math.sqrt(self._error / self._wanted)}
 
     def weights(self) -> Iterator[tuple[str, Weight]]:
+        """Yields every weight of the merged model by name."""
         architecture = self._base.architecture
         yield from ((name, self._base.read(name)) for name in architecture.plain_tensors())
         stacked_names = {ours: theirs for theirs, ours in architecture.stored_suffixes.items()}
@@ -52,6 +59,7 @@ class Merge:
                 yield from ((p.weight_name(expert), w) for p, w in zip(siblings, weights, strict=True))
 
     def _experts(self, siblings: list[Projection]) -> Iterator[list[Weight]]:
+        """Yields the siblings' merged weights for one expert at a time."""
         factors = [self._adapter.factors(projection) if self._adapter else None for projection in siblings]
         for expert in range(siblings[0].experts or 1):
             stored = [self._base.read(projection.weight_name(expert)) for projection in siblings]

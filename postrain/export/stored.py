@@ -12,7 +12,10 @@ from postrain.support.tensor_files import open_safetensors
 
 
 class StoredAdapter:
-    """Of a checkpoint whose checksums have been checked. Values are rounded to `dtype`, as the engines used them."""
+    """Reads the adapter from a checkpoint's shards, whose checksums the caller has checked.
+
+    Values are rounded to `dtype`, as the engines used them.
+    """
 
     def __init__(self, folder: Path, spec: AdapterSpec, dtype: torch.dtype) -> None:
         self.spec = spec
@@ -28,7 +31,7 @@ class StoredAdapter:
         return value.to(self.dtype).view(self.spec.factors[name].shape)
 
     def factors(self, projection: Projection) -> tuple[Tensor, Tensor] | None:
-        """A and B, with a shared one repeated for each expert."""
+        """Returns A `[experts, rank, in]` and B `[experts, out, rank]`, with a shared one repeated for each expert."""
         if f"{projection.name}.lora_A" not in self.spec.factors:
             return None
         a, b = (self.read(f"{projection.name}.lora_{side}").expand(projection.experts or 1, -1, -1) for side in "AB")

@@ -16,7 +16,7 @@ _MOST_WORKERS = 64
 
 
 def _candidates(config: Config, hardware: Hardware) -> Iterator[Change]:
-    """From the cheapest to the dearest."""
+    """Yields changes to the config that may make it fit, from the cheapest to the dearest."""
     rollout = config.rollout
     free: Change = {
         "trainer.recompute": True,
@@ -41,7 +41,7 @@ def _candidates(config: Config, hardware: Hardware) -> Iterator[Change]:
 
 
 def remedies(config: Config, architecture: Architecture, formats: FormatLookup, hardware: Hardware) -> list[str]:
-    """Up to three sets of overrides, each of which is enough."""
+    """Returns up to three sets of overrides, each of which is enough to make the run fit."""
     found: list[Change] = []
     for candidate in _candidates(config, hardware):
         change = {key: value for key, value in candidate.items() if value != value_of(config, key)}

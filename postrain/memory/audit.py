@@ -25,6 +25,8 @@ Place = tuple[str, int]
 
 @dataclass(frozen=True)
 class Audit:
+    """What one process holds: the bytes of each kind of state, and a line about each second copy of a weight."""
+
     bytes: dict[str, int]
     copies: list[str]
 
@@ -33,6 +35,7 @@ class Audit:
         return sum(self.bytes.get(kind, 0) for kind in (PACKED, UNQUANTIZED, COPIES))
 
     def require_within(self, planned: int, process: str) -> None:
+        """Raises if the base weights, copies included, take more than `TOLERANCE` above the `planned` bytes."""
         if self.base_bytes > planned * (1 + TOLERANCE):
             copies = "".join(f"\n  {copy}" for copy in self.copies[:3])
             raise PostrainError(

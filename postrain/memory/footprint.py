@@ -30,6 +30,14 @@ _VLLM_VOCABULARY_MULTIPLE = 64
 
 @dataclass(frozen=True)
 class ModelFootprint:
+    """The sizes of a model's lasting state in one trainer or sampler process, under a run's config.
+
+    Results are bytes by kind of state, keyed by the names above. `activations.py` estimates what comes and goes.
+
+        model = ModelFootprint(config, base.architecture, base.weight_format, gpu=True)
+        model.rollout_state()[PACKED]  # the quantized weights on one sampler rank
+    """
+
     config: Config
     architecture: Architecture
     formats: FormatLookup
@@ -47,6 +55,7 @@ class ModelFootprint:
         return 3 * 4 * self.adapter_values()  # master weights and Adam's two moments
 
     def base(self, layers: range, tp: int, expert_ways: int, vocabulary_rows: int) -> Counter[str]:
+        """Returns the bytes of a rank's frozen weights, for these layers and `1 / expert_ways` of their experts."""
         architecture = self.architecture
         sizes = Counter({PACKED: 0, UNQUANTIZED: 0})
         plain = vocabulary_rows * architecture.hidden
@@ -62,10 +71,12 @@ class ModelFootprint:
         return sizes
 
     def adapter_values(self, layers: range | None = None, expert_ways: int = 1) -> int:
+        """Counts the adapter's parameters, in the whole model or on a rank with these layers and share of experts."""
         factors = self.spec.factors_of(layers or self.spec.layers).values()
         return sum(math.prod(factor.shape) // (expert_ways if factor.per_expert else 1) for factor in factors)
 
     def trainer_state(self, layers: range) -> Counter[str]:
+        """Returns what a trainer rank holds for its pipeline stage's `layers`: base, adapter, gradients and moments."""
         architecture = self.architecture
         trainer = self.config.trainer
         tables = (layers.start == 0) + (layers.stop == architecture.layers)
@@ -77,6 +88,7 @@ class ModelFootprint:
         return sizes
 
     def rollout_state(self) -> Counter[str]:
+        """Returns what a sampler rank holds beside its KV cache: the base, and vLLM's slot for the adapter."""
         architecture = self.architecture
         tp = self.config.rollout.tp
         rows = -(-architecture.vocab // _VLLM_VOCABULARY_MULTIPLE) * _VLLM_VOCABULARY_MULTIPLE // tp
@@ -89,7 +101,7 @@ class ModelFootprint:
         return sizes
 
     def _adapter_slot(self, projection: Projection) -> int:
-        """vLLM keeps room for an adapter on every projection, whether it is a target or not."""
+        """Counts the values that vLLM keeps for a projection's adapter, whether it is a target or not."""
         rollout = self.config.rollout
         outer = projection.in_features
         inner = projection.out_features

@@ -22,11 +22,13 @@ class Hardware:
 
 
 def host_memory() -> int:
+    """Returns the bytes of memory that this machine has, or its container's limit if that is lower."""
     limits = [path.read_text().strip() for path in map(Path, _CGROUP_LIMITS) if path.exists()]
     return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
 
 
 def this_machine(gpu: int | None, devices_per_node: int) -> Hardware:
+    """Describes this machine, with its GPU of the index `gpu` or without one."""
     if gpu is None:
         return Hardware(None, 0, host_memory(), devices_per_node)
     import torch
@@ -36,7 +38,7 @@ def this_machine(gpu: int | None, devices_per_node: int) -> Hardware:
 
 
 def described(config: Config) -> Hardware:
-    """What the `memory` keys name, or else this machine."""
+    """Returns the hardware that the `memory` keys describe, or else this machine."""
     import torch
 
     memory = config.memory

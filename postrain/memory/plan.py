@@ -39,7 +39,11 @@ class CacheLimits(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """`trainer` and `rollout` are for one process; of the trainer's pipeline stages, the fullest."""
+    """The memory that a run needs in each of its `PHASES`, as `python -m postrain plan` prints it.
+
+    `rollout` and each of the trainer's pipeline `stages` give one process's bytes by phase and kind of state, as in
+    `plan.rollout["rollout"]["KV cache"]`. `trainer` is the fullest stage, and `host` one node's bytes by phase.
+    """
 
     hardware: Hardware
     colocated: bool
@@ -57,17 +61,19 @@ class Plan:
         return max(self.stages, key=_peak)
 
     def device(self, phase: str) -> int:
+        """Returns the bytes on the fullest device in a phase."""
         sides = self.trainer[phase].total(), self.rollout[phase].total()
         return sum(sides) if self.colocated else max(sides)
 
     def cache_limits(self, before_trainer: bool) -> CacheLimits:
-        """For a sampler that has loaded its weights, with what it and the trainer have still to allocate."""
+        """Returns the limits for a sampler that has loaded its weights, sparing what both engines have to allocate."""
         sampling = self.rollout["rollout"]
         spare = int(self.hardware.gpu_bytes * _HEADROOM) + _CUDA_GRAPHS + sampling[kind.ACTIVATIONS]
         trainer = self.trainer["rollout"].total() if self.colocated and before_trainer else 0
         return CacheLimits(self.least_cache_bytes, spare + sampling[kind.LOGITS] + trainer)
 
     def faults(self) -> list[str]:
+        """Returns a sentence for each way in which the run does not fit."""
         hardware = self.hardware
         faults = []
         phase = max(PHASES, key=self.device)
@@ -128,7 +134,7 @@ def _trainer(model: ModelFootprint, layers: range, stage: int) -> Phases:
 
 
 def _bucket(model: ModelFootprint) -> Counter[str]:
-    """As it travels, and once more as it is put together."""
+    """Returns the bytes of a sync's largest bucket: as it travels, and once more as it is put together."""
     return Counter({kind.TRANSFER: 2 * max(map(model.spec.values, model.spec.buckets())) * model.value_bytes})
 
 
@@ -165,7 +171,7 @@ def _cache_bytes(model: ModelFootprint, hardware: Hardware, stages: list[Phases]
 
 
 def _sequence_bytes(model: ModelFootprint) -> int:
-    """With room for rounding up to vLLM's largest blocks, and for the block that it keeps empty."""
+    """Returns the cache for one longest sequence, with room for vLLM's largest blocks and the one it keeps empty."""
     return (model.config.rollout.max_length + (256 if model.gpu else 8)) * model.cache_bytes_per_token()
 
 
@@ -187,6 +193,7 @@ def _host(model: ModelFootprint, hardware: Hardware, trainer: Phases, rollout: P
 
 
 def make_plan(config: Config, architecture: Architecture, formats: FormatLookup, hardware: Hardware) -> Plan:
+    """Plans a run's memory from shapes alone. It also sizes the KV cache, unless `rollout.kv_cache_gb` does."""
     model = ModelFootprint(config, architecture, formats, hardware.gpu is not None)
     rollout = config.rollout
     stages = [_trainer(model, layers, i) for i, layers in enumerate(pipeline_stages(architecture, config.trainer.pp))]

@@ -31,6 +31,7 @@ def table(plan: Plan) -> str:
 
 
 def verdict(plan: Plan, remedies: list[str]) -> str:
+    """Says whether the run fits, and if not, why and which of the `remedies` would help."""
     hardware = plan.hardware
     if not (faults := plan.faults()):
         gpu = [f"the {hardware.gpu} ({hardware.gpu_bytes / GB:.0f} GB)"] if hardware.gpu else []

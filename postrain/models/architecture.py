@@ -18,9 +18,8 @@ FINAL_NORM = "model.norm.weight"
 class Architecture:
     """A decoder-only mixture-of-experts model: its sizes, and the names and shapes of all its weights.
 
-    Both engines, the adapter and the memory planner work from this, and none of them reads config.json for itself,
-    except that vLLM does so with `vllm_overrides` applied. Weights have their Hugging Face names, and are of two
-    sorts: projections, which may be quantized and adapted, and plain tensors, such as norms, routers and embeddings.
+    The engines, the adapter and the memory planner all work from this. Weights have their Hugging Face names, and are
+    of two sorts: projections, which may be quantized and adapted, and plain tensors, such as norms and routers.
 
         architecture = read_architecture(folder)
         architecture.tensors()["model.layers.3.mlp.experts.0.up_proj.weight"]  # (experts.width, hidden)

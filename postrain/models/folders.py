@@ -27,7 +27,10 @@ def is_folder(path: str) -> bool:
 
 
 def locate(path: str, weights: bool = True, layers: int | None = None) -> Path:
-    """Downloads a hub model's config and tokenizer, and the weights of all its layers, of the first few or of none."""
+    """Returns the folder for `model.path`, after making or downloading it if need be.
+
+    Of a hub model it fetches the config and tokenizer, and the weights of all layers, of the first few or of none.
+    """
     folder = Path(path).expanduser()
     if is_folder(path):
         return folder.absolute()
@@ -45,7 +48,7 @@ def locate(path: str, weights: bool = True, layers: int | None = None) -> Path:
 
 
 def quantized_copy(folder: Path) -> Path:
-    """The model with NVFP4 experts, made on first use. A model that is NVFP4 already is its own copy."""
+    """Returns a cached copy of the model with NVFP4 experts, or the folder itself if it is NVFP4 already."""
     base = BaseWeights(folder)
     if base.quantized:
         return folder
@@ -56,7 +59,7 @@ def quantized_copy(folder: Path) -> Path:
 
 
 def verify_weights(folder: Path, layers: int | None = None) -> None:
-    """Reads a file whole the first time, and again whenever it has been written to."""
+    """Checks the weight files. A file is read whole the first time, and again whenever it has been written to."""
 
     def verify(path: Path) -> None:
         stat = path.stat() if path.exists() else None

@@ -7,7 +7,7 @@ _buffers: dict[tuple[torch.dtype, torch.device], Tensor] = {}
 
 
 def decode_buffer(values: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Valid until the next call."""
+    """Returns a flat scratch tensor, which is valid until the next call for that type and device."""
     key = dtype, device
     if key not in _buffers or len(_buffers[key]) < values:
         _buffers.pop(key, None)

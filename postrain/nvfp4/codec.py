@@ -34,7 +34,7 @@ Weight = Packed | Tensor
 
 
 def global_scale_for(*weights: Tensor) -> Tensor:
-    """One scale for matrices that an engine fuses. All-zero matrices get 1, which keeps their block scales finite."""
+    """Returns one scale for matrices that an engine fuses. It is 1 for all zeros, to keep block scales finite."""
     amax = torch.stack([weight.abs().max().float() for weight in weights]).max()
     return torch.where(amax == 0, 1.0, amax / (MAGNITUDES[-1] * _E4M3_MAX))
 

@@ -46,7 +46,7 @@ def _scratch() -> int:
 
 
 def _in_words(tensor: Tensor) -> Tensor:
-    """The kernel moves 32-bit words, so a row cannot end on half of one."""
+    """Returns the tensor with rows of whole 32-bit words, which is what the kernel moves."""
     return (tensor.float() if tensor.shape[-1] % 2 else tensor).contiguous()
 
 
@@ -78,7 +78,7 @@ def decode(codes: Tensor, block_scales: Tensor, out: Tensor) -> None:
 
 
 def _tiles(weight: Weight, expert: int) -> Iterator[tuple[slice, Tensor]]:
-    """Stretches of one expert's rows in bfloat16, without the global scale. Each is valid until the next."""
+    """Yields stretches of one expert's rows in bfloat16, without the global scale. Each is valid until the next."""
     _, height, width = weight.shape
     if isinstance(weight, Tensor):
         yield slice(0, height), weight[expert]

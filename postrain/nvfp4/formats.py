@@ -29,8 +29,8 @@ class Entry:
 class WeightFormat[W: Weight](ABC):
     """How a frozen weight is stored, sliced, held in memory and decoded. `W` is the type that holds one.
 
-    The checkpoint reader and writer, the trainer's layers, the planner and the audit ask this object, and never test
-    which format it is. Get it by a weight's name from `BaseWeights.weight_format`, or by its value from `format_of`:
+    The checkpoint reader and writer, the trainer's layers, the planner and the audit ask this object. Get it by a
+    weight's name from `BaseWeights.weight_format`, or by its value from `format_of`:
 
         weight = base.read(name)
         matrix = format_of(weight).decode(weight, torch.float32)  # [out, in]
@@ -38,6 +38,7 @@ class WeightFormat[W: Weight](ABC):
     To add a format, subclass this, list it in `FORMATS`, and add the type that holds it to `codec.Weight`.
     `ops.grouped_linear` multiplies by a `Weight` of any format, so `cpu.py` and `gpu.py` need kernels for it. The
     scheme's name in config.json is read by `checkpoint.declared_quantization` and written by `modelopt.py`.
+    The audit finds vLLM's weights in `sampler/weights.py`, and recognizes copies by `memory/encodings.py`.
     """
 
     holder: type[W]

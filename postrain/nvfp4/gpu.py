@@ -46,7 +46,7 @@ def _decoding_stream(device: torch.device) -> Any:
 
 
 def _decoded(weight: Packed, groups: Groups, x: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """Each run of experts that has rows, with its matrices. The next run is decoded while the caller multiplies."""
+    """Yields each run of experts that has rows, with its matrices. The next is decoded while the caller multiplies."""
     count, height, width = weight.shape
     step = min(count, max(1, GPU_BUFFER_VALUES // (2 * height * width)))
     runs = [slice(first, min(first + step, count)) for first in range(0, count, step)]

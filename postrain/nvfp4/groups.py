@@ -20,7 +20,7 @@ class Groups:
         return len(self.bounds) - 1
 
     def occupied(self) -> Iterator[tuple[int, slice]]:
-        """Each expert that has rows, with those rows."""
+        """Yields each expert that has rows, with those rows."""
         return ((e, slice(start, end)) for e, (start, end) in enumerate(pairwise(self.bounds)) if end > start)
 
     @cached_property
@@ -29,12 +29,13 @@ class Groups:
         return torch.tensor(list(pairwise(self.bounds)), device="cpu")
 
     def ends(self, device: torch.device) -> Tensor:
+        """Returns `[experts]` int32: the end of each expert's rows, as a grouped GEMM takes them."""
         if device not in self._ends:
             self._ends[device] = torch.tensor(self.bounds[1:], dtype=torch.int32).to(device, non_blocking=True)
         return self._ends[device]
 
     def tiles(self, size: int, device: torch.device) -> Tensor:
-        """`[tiles, 3]`: for each stretch of up to `size` rows, its expert, its first row and its expert's end."""
+        """Returns `[tiles, 3]`: for each stretch of up to `size` rows, its expert, first row and expert's end."""
         if (size, device) not in self._tiles:
             tiles = [(e, at, rows.stop) for e, rows in self.occupied() for at in range(rows.start, rows.stop, size)]
             self._tiles[size, device] = torch.tensor(tiles, dtype=torch.int32).to(device, non_blocking=True)

@@ -57,9 +57,12 @@ class _GroupedLinear(torch.autograd.Function):
 
 
 def grouped_linear(x: Tensor, weight: Weight, groups: Groups, out_dtype: torch.dtype | None = None) -> Tensor:
-    """`x @ W[e].T` for the rows of each expert `e`. `x` is `[rows, in]` and `weight` is `[experts, out, in]`.
+    """Returns `x @ W[e].T` for the rows of each expert `e`, as `[rows, out]`.
 
-    A plain weight is rounded to `x`'s type for the product, so it can be a float32 master weight.
+    `x` is `[rows, in]`, sorted by expert, and `weight` is `[experts, out, in]` in any format. A plain weight is
+    rounded to `x`'s type for the product, so it can be a float32 master weight.
+
+        grouped_linear(x, weight, Groups([3, 0, 5]))  # 3 rows for expert 0, none for expert 1 and 5 for expert 2
     """
     if weight.shape[0] == 1:  # one matrix, shared by all groups
         groups = one_group(len(x))
@@ -71,14 +74,14 @@ def grouped_linear(x: Tensor, weight: Weight, groups: Groups, out_dtype: torch.d
 
 
 def linear(x: Tensor, weight: Weight, out_dtype: torch.dtype | None = None) -> Tensor:
-    """`x @ W.T` for `x` of shape `[..., in]`."""
+    """Returns `x @ W.T` for `x` of shape `[..., in]` and a weight `[out, in]` in any format."""
     rows = x.reshape(-1, x.shape[-1])
     out = grouped_linear(rows, weight.unsqueeze(0), one_group(len(rows)), out_dtype)
     return out.view(*x.shape[:-1], weight.shape[0])
 
 
 def grouped_lora(x: Tensor, a: Tensor, b: Tensor, groups: Groups, scale: float = 1.0) -> Tensor:
-    """`scale * x @ A[e].T @ B[e].T`. A factor whose first dimension is 1 is shared by all experts."""
+    """Returns `scale * x @ A[e].T @ B[e].T`. A factor whose first dimension is 1 is shared by all experts."""
     if padding := -a.shape[1] % _RANK_MULTIPLE:
         a = F.pad(a, (0, 0, 0, padding))
         b = F.pad(b, (0, padding))
@@ -87,7 +90,7 @@ def grouped_lora(x: Tensor, a: Tensor, b: Tensor, groups: Groups, scale: float =
 
 
 def dequantize(weight: Packed, dtype: torch.dtype) -> Tensor:
-    """The whole weight as a new tensor, for the rare consumer that cannot multiply through `linear`."""
+    """Returns the whole weight as a new tensor, for the rare consumer that cannot multiply through `linear`."""
     out = torch.empty(weight.shape, dtype=torch.float32, device=weight.codes.device)
     _backend(out.device).decode(weight.codes, weight.block_scales, out)
     return out.mul_(weight.global_scale[..., None, None]).to(dtype)

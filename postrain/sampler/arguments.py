@@ -18,6 +18,7 @@ _PER_LAYER_KEYS = ("layer_types", "mlp_layer_types", "indexer_types", "index_top
 def engine_arguments(
     config: Config, base: BaseWeights, kv_cache_bytes: int, gpu: bool, limits: CacheLimits | None = None
 ) -> dict[str, Any]:
+    """Returns the keywords of vLLM's `EngineArgs` for one sampler rank."""
     rollout = config.rollout
     architecture = base.architecture
     spec = AdapterSpec(architecture, config.lora)
@@ -67,6 +68,8 @@ def engine_arguments(
 
 
 class _Override:
+    """Changes the Hugging Face config that vLLM has read."""
+
     def __init__(self, values: dict[str, Any]) -> None:
         self.values = values
 

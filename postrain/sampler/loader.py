@@ -20,6 +20,7 @@ _NOT_LOADED = ("input_scale", "k_scale", "v_scale", "q_scale", "prob_scale")
 
 
 def local_experts(vllm_config: Any, architecture: Architecture) -> range:
+    """Returns the global numbers of the experts that this rank holds, whole or in part."""
     parallel = vllm_config.parallel_config
     count = architecture.experts.count
     if not parallel.enable_expert_parallel:
@@ -30,6 +31,8 @@ def local_experts(vllm_config: Any, architecture: Architecture) -> range:
 
 @register_model_loader(LOAD_FORMAT)
 class Loader(BaseModelLoader):
+    """The model loader that vLLM uses for `load_format="postrain"`. It raises if any parameter is left unfilled."""
+
     def download_model(self, model_config: Any) -> None:
         """The folder is local already."""
 
@@ -47,7 +50,7 @@ class Loader(BaseModelLoader):
 
 
 def _tensors(base: BaseWeights, experts: range) -> Iterator[tuple[str, Tensor]]:
-    """Views of the mapped files: vLLM copies its slice of each."""
+    """Yields this rank's tensors as views of the mapped files. vLLM copies its slice of each."""
     names = list(base.architecture.plain_tensors())
     for projection in base.architecture.projections():
         names += [projection.weight_name(expert) for expert in (experts if projection.experts else [0])]
@@ -56,6 +59,7 @@ def _tensors(base: BaseWeights, experts: range) -> Iterator[tuple[str, Tensor]]:
 
 
 def _compute_as_the_trainer(model: Any, architecture: Architecture) -> None:
+    """Sets the routers' precision and the norms' epsilons where vLLM's would differ from the trainer's."""
     norm_eps = architecture.attention.vllm_norm_eps()
     for name, module in model.named_modules():
         if isinstance(module, GateLinear) and module.out_dtype is None:

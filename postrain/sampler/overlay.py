@@ -15,7 +15,11 @@ from postrain.models.projection import GATED_MLP
 
 
 class Overlay:
-    """`manager` is vLLM's LoRA manager on this rank, which holds `experts`."""
+    """The policy's adapter in vLLM's single LoRA slot, on one sampler rank.
+
+    `manager` is vLLM's LoRA manager on this rank, which holds `experts`. Call `load` for each of `spec.buckets()` in
+    order. After the last, `request` is the `LoRARequest` to sample with; until then it is None.
+    """
 
     def __init__(self, manager: Any, spec: AdapterSpec, experts: range) -> None:
         self.manager = manager
@@ -23,15 +27,19 @@ class Overlay:
         self.experts = experts
         self.projections = {factor.projection.name: factor.projection for factor in spec.factors.values()}
         self.request: Any = None
-        self._loads = self._next_layer = 0
+        self._loads = 0
+        self._next_layer = 0
 
     def require_slots(self) -> None:
-        """vLLM ignores tensors that match none of its modules."""
+        """Refuses a target that vLLM has no slot for. vLLM would ignore its tensors."""
         if homeless := self.projections.keys() - {name for name, *_ in self._slots()}:
             raise PostrainError(f"vLLM has no adapter slot for {some_of(homeless)}. Remove it from lora.targets.")
 
     def load(self, layers: range, adapter: Mapping[str, Tensor]) -> None:
-        """`adapter` has this rank's experts of the next layers. It goes straight into the slot, and is not kept."""
+        """Copies the next layers' factors straight into the slot, and verifies them.
+
+        `adapter` has this rank's experts only, and is not kept.
+        """
         if layers.start == 0:
             self._begin()
         elif layers.start != self._next_layer:
@@ -68,7 +76,7 @@ class Overlay:
         return self.manager.packed_modules.get(module, [module])
 
     def _slots(self) -> Iterator[tuple[str, Any, Tensor, Tensor]]:
-        """Each projection that vLLM can adapt, with its module and the `[experts, out, in]` buffers for A and B."""
+        """Yields each projection that vLLM can adapt, its module, and the `[experts, out, in]` buffers for A and B."""
         for name, module in self.manager.modules.items():
             if name.endswith(".experts"):
                 a = module.w13_lora_a_stacked + module.w2_lora_a_stacked
@@ -80,6 +88,7 @@ class Overlay:
                 yield member, module, inner[0], outer[0]
 
     def verify(self, factors: Mapping[str, tuple[Tensor, Tensor]]) -> None:
+        """Raises unless vLLM's buffers hold, bit for bit, this rank's part of each projection's A and B."""
         for name, module, *buffers in self._slots():
             for side, held, sent in zip("AB", buffers, factors.get(name, ()), strict=False):
                 if not _holds(held, sent, side, module):
@@ -87,7 +96,10 @@ class Overlay:
 
 
 def _as_taken(module: str, factors: list[Any]) -> Any:
-    """Experts stay stacked. Under PEFT's names they would be up to 115,000 tensors for vLLM to stack again."""
+    """Returns factors in the form that a module's `set_lora` takes.
+
+    Experts stay stacked. Under PEFT's names they would be up to 115,000 tensors for vLLM to stack again.
+    """
     if module.endswith(".experts"):
         return factors
     matrices = [None if factor is None else factor[0] for factor in factors]
@@ -95,7 +107,7 @@ def _as_taken(module: str, factors: list[Any]) -> Any:
 
 
 def _holds(held: Tensor, sent: Tensor, side: str, module: Any) -> bool:
-    """Whether vLLM's buffer has the part of a factor that belongs on this tensor-parallel rank, padded with zeros."""
+    """Says whether vLLM's buffer has this tensor-parallel rank's part of a factor, padded with zeros."""
     axis = 2 if side == "A" else 1
     # More ranks than pieces happens with key-value heads, which neighbouring ranks then share.
     pieces = min(module.tp_size, -(-sent.shape[axis] // held.shape[axis]))
@@ -106,7 +118,7 @@ def _holds(held: Tensor, sent: Tensor, side: str, module: Any) -> bool:
 
 
 def _same_bits(*pair: Tensor) -> bool:
-    """Eight bytes at a time where they allow it, which is several times faster on a CPU."""
+    """Compares two tensors, eight bytes at a time where they allow it, which is several times faster on a CPU."""
     flat = [tensor.contiguous().view(-1).view(torch.uint8) for tensor in pair]
     if all(len(each) % 8 == each.storage_offset() % 8 == 0 for each in flat):
         flat = [each.view(torch.int64) for each in flat]

@@ -8,7 +8,7 @@ from postrain.nvfp4.codec import BLOCK, Packed, Weight
 
 
 def base_weights(model: Any) -> dict[str, Weight]:
-    """Codes and scales count as one `Packed` unless a GPU kernel has rearranged them."""
+    """Returns the model's weights by name. Codes and scales make one `Packed`, unless a kernel rearranged them."""
     weights: dict[str, Any] = dict(model.named_parameters())
     for name, codes in list(weights.items()):
         scale_names = [f"{name}_scale", f"{name}_scale_2" if codes.ndim == 3 else f"{name}_global_scale"]

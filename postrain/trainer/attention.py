@@ -15,7 +15,7 @@ _MASKED_PACK_TOKENS = 512  # up to here, one call with a mask is cheaper than a 
 
 
 def place_branches(_layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """A hook before each layer, which gives each branch the rotary positions that follow its trunk."""
+    """Gives each branch of a pack the rotary positions that follow its trunk. It is a hook before each layer."""
     pack = kwargs["packed_seq_params"].pack
     return args, kwargs | {"rotary_pos_emb": kwargs["rotary_pos_emb"][pack.depths]} if pack.branches else kwargs
 
@@ -30,7 +30,7 @@ class PackedAttention(nn.Module):
         )
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, packed_seq_params: Any, **__: Any) -> Tensor:
-        """The tensors are `[tokens, heads, head_dim]`."""
+        """Attends within a pack. Queries, keys, values and the result are `[tokens, heads, head_dim]`."""
         dtype = torch.float32 if query.is_cpu else query.dtype  # most CPUs only emulate bfloat16 products
         pack = packed_seq_params.pack
         heads_first = [t.to(dtype).transpose(0, 1)[None] for t in (query, key, value)]
@@ -52,7 +52,7 @@ class PackedAttention(nn.Module):
 
 class _RMSNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
-        """The residual stream may be wider than the model's type."""
+        """Normalizes in the residual stream's type, which may be wider than the model's, and then rounds."""
         return F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps).to(self.weight.dtype)
 
 

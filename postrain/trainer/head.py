@@ -13,6 +13,8 @@ from postrain.nvfp4.ops import linear
 
 @dataclass(frozen=True)
 class Head:
+    """The language-model head, with the sampler's temperature and top-p. It never holds all tokens' logits at once."""
+
     weight: Tensor  # this rank's rows of the vocabulary
     vocab: int
     logit_scale: float
@@ -21,12 +23,18 @@ class Head:
     chunk_tokens: int
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """In float32, as in the sampler: rounding logits to bfloat16 would be the largest part of their mismatch."""
+        """Returns `[tokens, vocab]` logits for `[tokens, hidden]` states.
+
+        They are float32, as in the sampler: rounding them to bfloat16 would be the largest part of the mismatch.
+        """
         local = linear(hidden, self.weight, torch.float32)
         return tensor_parallel.gather_from_tensor_model_parallel_region(local)[:, : self.vocab] * self.logit_scale
 
     def score(self, hidden: Tensor, labels: Tensor, slopes: bool = False) -> tuple[Tensor, Tensor, Tensor]:
-        """Each token's logprob, entropy and `logit_slopes`, or ones. The backward pass recomputes each chunk."""
+        """Returns the labels' logprobs `[tokens]`, the entropies `[tokens]`, and `logit_slopes` `[tokens, 2]`.
+
+        Without `slopes` the last are ones. The backward pass recomputes each chunk's logits.
+        """
         if len(labels) == 0:  # an empty pack must still take part in the backward pass
             return hidden.float().sum(1), hidden.float().sum(1), hidden.new_ones(0, 2)
         chunks = [
@@ -49,7 +57,7 @@ class Head:
 
 @torch.no_grad()
 def _outside_nucleus(logits: Tensor, labels: Tensor, top_p: float) -> Tensor:
-    """The tokens that top-p sampling drops. The sampled one was in the sampler's nucleus, so it always stays."""
+    """Marks the tokens that top-p sampling drops. The sampled one was in the sampler's nucleus, so it stays."""
     ascending, order = logits.sort(-1)
     dropped = ascending.softmax(-1).cumsum(-1) <= 1 - top_p
     return torch.zeros_like(dropped).scatter_(1, order, dropped).scatter_(1, labels[:, None], False)

@@ -19,6 +19,12 @@ from postrain.trainer.ranks import Ranks
 
 
 class Lora:
+    """The trainable parameters of one trainer rank.
+
+    `parameters` has each factor of this rank's layers by name: A as `[experts, rank, in]` and B as
+    `[experts, out, rank]`, where `experts` counts this rank's own, or is 1. The frozen layers call `add`.
+    """
+
     def __init__(self, spec: AdapterSpec, ranks: Ranks) -> None:
         self.spec = spec
         self.ranks = ranks
@@ -33,11 +39,12 @@ class Lora:
 
     @torch.no_grad()
     def fill(self, value_of: Callable[[Factor, range], Tensor]) -> None:
+        """Sets each factor to `value_of(factor, experts)`, given the global numbers of this rank's experts."""
         for name, parameter in self.parameters.items():
             parameter.copy_(value_of(self.factors[name], self.ranks.experts))
 
     def shard(self, layers: range, probe: Probe | None = None) -> Shard:
-        """What this rank owns of these layers, uncopied."""
+        """Returns what this rank owns of these layers' factors, uncopied, or of a probe in their place."""
         wanted = self.spec.factors_of(layers)
         tensors = {
             name: self._probe_value(name, probe) if probe else self.parameters[name].detach()
@@ -56,6 +63,7 @@ class Lora:
 
     @contextmanager
     def switched_off(self) -> Iterator[None]:
+        """Makes the model the bare base, which is the reference policy, within the block."""
         self.enabled = False
         try:
             yield
@@ -64,6 +72,7 @@ class Lora:
 
     @contextmanager
     def probing(self, probe: Probe | None) -> Iterator[None]:
+        """Puts a probe in the trained adapter's place within the block. With None, it changes nothing."""
         trained = self.parameters
         if probe:
             self.parameters = {name: nn.Parameter(self._probe_value(name, probe), False) for name in trained}
@@ -75,7 +84,7 @@ class Lora:
     def add(
         self, out: Tensor, x: Tensor, projection: Projection, groups: Groups, rows: slice = ALL, columns: slice = ALL
     ) -> Tensor:
-        """`out` plus the adapter's output for `x`, where this rank computes `rows` and `columns` of the projection."""
+        """Returns `out` plus the adapter's output for `x`. This rank has `rows` and `columns` of the projection."""
         a = self.parameters.get(f"{projection.name}.lora_A")
         if a is None or not self.enabled:
             return out

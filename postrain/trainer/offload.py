@@ -7,7 +7,7 @@ from postrain.trainer.model import base_tensors
 
 
 class Offload:
-    """While the weights are on the GPU there is no host copy, so they never exist twice."""
+    """Moves a model's base between its device and the host. Only one of them has it, so it never exists twice."""
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self._device = device

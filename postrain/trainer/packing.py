@@ -28,12 +28,12 @@ class Segment(NamedTuple):
 
 
 def tree_tokens(samples: Sequence[Sample], tree: Tree) -> int:
-    """Nothing is predicted from a completion's last token, so it is left out."""
+    """Counts a tree's tokens. Nothing is predicted from a completion's last token, so it is left out."""
     return len(samples[tree[0]].prompt_ids) + sum(len(samples[index].completion.ids) - 1 for index in tree)
 
 
 def _common_tokens(samples: Sequence[Sample], trees: Sequence[Tree]) -> int:
-    """Each prompt keeps its last token to itself."""
+    """Counts the tokens that all trees' prompts begin with. Each prompt keeps its last token to itself."""
     columns = zip(*(samples[tree[0]].prompt_ids[:-1] for tree in trees), strict=False)
     return sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, columns)) if len(trees) > 1 else 0
 
@@ -50,7 +50,7 @@ def _trees(samples: Sequence[Sample], max_tokens: int, share: bool) -> list[Tree
 
 
 def plan_packs(samples: Sequence[Sample], max_tokens: int, replicas: int, share: bool) -> list[list[list[Tree]]]:
-    """For each data-parallel replica, its packs, of about equal size.
+    """Divides the samples into packs of about equal size, and returns each data-parallel replica's.
 
     All replicas get the same number of packs, empty ones if need be, because they exchange tokens in every expert
     layer. A sample longer than `max_tokens` gets a pack to itself.
@@ -75,6 +75,12 @@ def plan_packs(samples: Sequence[Sample], max_tokens: int, replicas: int, share:
 
 @dataclass(eq=False)
 class Pack:
+    """One micro-batch: several samples laid out as one row of tokens.
+
+    `indices` gives each of `samples` its place in the list that was packed. `positions` and `labels` have an entry for
+    each sampled token, sample after sample, and `lengths` says how many each sample has.
+    """
+
     indices: list[int]
     samples: list[Sample]
     segments: list[Segment]
@@ -95,7 +101,7 @@ class Pack:
 
     @cached_property
     def visible(self) -> Tensor:
-        """`[tokens, tokens]`, on the host."""
+        """The attention mask, `[tokens, tokens]` on the host: whether the row's token sees the column's."""
         sees = torch.eye(len(self.segments), dtype=torch.bool)
         for number, segment in enumerate(self.segments):
             sees[number, list(segment.after)] = True
@@ -109,7 +115,7 @@ class Pack:
         return torch.from_numpy(np.repeat(rounded, self.lengths)).to(self.labels.device)
 
     def sequence_params(self) -> PackedSeqParams:
-        """A new object for each forward pass, because sparse attention keeps its indices on it.
+        """Returns Megatron's description of the pack, anew for each pass, as sparse attention keeps indices on it.
 
         Megatron hands it to every layer, also when it recomputes one, so it carries the pack. With branches Megatron
         sees one long sequence, and postrain's hook and attention do the rest.
@@ -125,7 +131,10 @@ class Pack:
 
 
 def build_pack(samples: Sequence[Sample], trees: list[Tree], share: bool, multiple: int, device: torch.device) -> Pack:
-    """Pads to a positive multiple of `multiple` with one more sequence, from which nothing is predicted."""
+    """Lays trees out as a pack on `device`.
+
+    It is padded to a positive multiple of `multiple` with one more sequence, from which nothing is predicted.
+    """
     ids: list[int] = []
     depths: list[int] = []
     positions: list[int] = []

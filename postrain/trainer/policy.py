@@ -20,13 +20,19 @@ from postrain.trainer.packing import Pack, build_pack, plan_packs
 
 @dataclass(frozen=True)
 class Policy:
+    """The model with its adapter, as one trainer rank sees it.
+
+    All ranks must make the same calls with the same samples: each takes its own share, and they exchange tokens in
+    every expert layer.
+    """
+
     model: Any
     lora: Lora
     config: Config
 
     @property
     def head(self) -> Head:
-        """On the last pipeline stage."""
+        """The language-model head, which only the last pipeline stage has."""
         model = self.model
         architecture = self.lora.spec.architecture
         rollout = self.config.rollout
@@ -41,14 +47,18 @@ class Policy:
         )
 
     def my_packs(self, samples: Sequence[Sample]) -> list[Pack]:
+        """Returns the packs of this rank's data-parallel replica."""
         ranks = self.lora.ranks
         share = shares_prompts(self.config, self.lora.spec.architecture)
         plan = plan_packs(samples, self.config.trainer.micro_batch_tokens, ranks.dp_size, share)
         return [build_pack(samples, trees, share, ranks.layout.tp, ranks.device) for trees in plan[ranks.dp_rank]]
 
     def run(self, packs: list[Pack], finish: Callable[[Pack, Tensor], Tensor | None], backward: bool) -> None:
-        """Runs Megatron's schedule. The last stage calls `finish`, in order, with each pack and the hidden states at
-        its positions; for a backward pass, `finish` returns the loss."""
+        """Runs the packs forward, and with `backward` also back, on Megatron's pipeline schedule.
+
+        The last stage calls `finish`, in order, with each pack and the `[sampled tokens, hidden]` states at its
+        positions. For a backward pass, `finish` returns the loss.
+        """
 
         def forward(iterator: Iterator[Pack], model: Any) -> tuple[Tensor, Callable[[Tensor], Any]]:
             pack = next(iterator)
@@ -81,7 +91,7 @@ class Policy:
             )
 
     def logprobs(self, packs: list[Pack]) -> dict[Pack, Tensor]:
-        """Empty but on the last stage."""
+        """Returns each pack's `[sampled tokens]` logprobs on the last stage, and nothing on the others."""
         results: dict[Pack, Tensor] = {}
 
         def keep(pack: Pack, hidden: Tensor) -> None:
@@ -91,7 +101,7 @@ class Policy:
         return results
 
     def score(self, samples: Sequence[Sample]) -> list[list[float]]:
-        """The logprobs of each sample's completion, on every rank."""
+        """Returns the logprobs of each sample's completion, on every rank."""
         mine = [
             (index, part.tolist())
             for pack, logprobs in self.logprobs(self.my_packs(samples)).items()
@@ -110,7 +120,7 @@ class Policy:
         return sum(self.collect(sums))
 
     def collect[T](self, results: list[T]) -> list[T]:
-        """The last-stage results of all replicas."""
+        """Gathers the last stage's results from all data-parallel replicas, and returns them on every rank."""
         gathered: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(gathered, results if self.lora.ranks.tp_rank == 0 else [])
         return [result for part in gathered for result in part]

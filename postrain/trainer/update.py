@@ -24,7 +24,11 @@ def _summed_entropy(policy: Policy, skipped: Sequence[Sample]) -> float:
 
 
 class Minibatch:
-    """Make all of a step's minibatches before its first update. The `first` one learns its old logprobs as it runs."""
+    """The samples of one optimizer update, packed, with the old and reference logprobs that their loss needs.
+
+    Make all of a step's minibatches before its first update, as making one scores it under the current adapter. The
+    `first` one skips that pass, and learns its old logprobs as it runs.
+    """
 
     def __init__(self, policy: Policy, samples: Sequence[Sample], recipe: Recipe, first: bool) -> None:
         self.policy = policy

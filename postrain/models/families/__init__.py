@@ -1,7 +1,7 @@
 """The supported model families, one in each file.
 
 A family is a function `describe(config)` that turns transformers' config into an `Architecture`, and refuses every
-setting that it does not describe. docs/models.md has the steps for adding one.
+setting that it does not describe. docs/architecture.md has the steps for adding one.
 """
 
 from collections.abc import Callable
