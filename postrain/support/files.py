@@ -19,6 +19,7 @@ _DRAFT = ".draft"
 
 
 def read_text(path: Path) -> str:
+    """Returns a UTF-8 file's text, without the byte order mark that some editors put first."""
     try:
         return path.read_text(encoding="utf-8-sig")
     except OSError as error:
@@ -48,6 +49,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def write_json(path: Path, content: Any) -> None:
+    """Writes a JSON file atomically: a reader finds the old file or the whole new one."""
     with staged(path) as draft:
         draft.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
@@ -62,6 +64,7 @@ def flush(path: Path) -> None:
 
 
 def publish(draft: Path, path: Path) -> None:
+    """Flushes a finished file or folder to the disk, and then renames it to `path`."""
     for each in (*draft.rglob("*"), draft):
         flush(each)
     draft.replace(path)
@@ -70,7 +73,7 @@ def publish(draft: Path, path: Path) -> None:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """A full disk's own error names no file."""
+    """Turns an `OSError` in the block into an error that names `path`. A full disk's own error names no file."""
     try:
         yield
     except OSError as error:
@@ -80,7 +83,10 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def locking(path: Path, wait: bool) -> Iterator[None]:
-    """The system frees this lock however its holder ends. Without `wait`, a lock that is held raises `Timeout`."""
+    """Holds a lock on `path` for the block. The system frees it however its holder ends.
+
+    Without `wait`, a lock that is held already raises `filelock.Timeout`.
+    """
     lock = FileLock(path, blocking=wait, fallback_to_soft=False)  # a marker file would outlast a killed run
     try:
         lock.acquire()
@@ -95,17 +101,19 @@ def locking(path: Path, wait: bool) -> Iterator[None]:
 
 
 def draft_of(path: Path, writer: str) -> Path:
+    """Returns a hidden sibling of `path`, at which one writer can prepare it."""
     return path.with_name(f".{path.name}.{writer}{_DRAFT}")
 
 
 def remove(path: Path) -> None:
+    """Removes a file or a whole folder, if it exists."""
     if path.is_dir():
         shutil.rmtree(path)
     path.unlink(missing_ok=True)
 
 
 def remove_drafts(folder: Path, of: str = "*") -> None:
-    """Those that a killed writer left. Hold the lock that writers take."""
+    """Removes the drafts that a killed writer left. Hold the lock that writers take."""
     for draft in folder.glob(f".{of}.*{_DRAFT}"):
         remove(draft)
 

@@ -43,8 +43,9 @@ def _is_leftover(process: psutil.Process) -> bool:
 
 
 def end_descendants(owner: int, mark: str) -> None:
-    """Orphans do not show whose they were. So it lists descendants as they appear, and looks for the variable `mark`.
+    """Waits until the owner is done, and then ends every process that it has started, with SIGTERM and then SIGKILL.
 
+    Orphans do not show whose they were. So it lists descendants as they appear, and looks for the variable `mark`.
     The list misses a `server &` whose shell is gone at once, and the variable does not show in a mere fork.
     """
     family = {psutil.Process(owner)}  # a Process is not fooled if its id is used again
@@ -70,7 +71,10 @@ def end_descendants(owner: int, mark: str) -> None:
 
 
 def end_node(owner: int, folder: str, link: str, *pids: str) -> None:
-    """`link` is the short path to TMPDIR, or empty if none was made."""
+    """Waits until the owner is done, and then kills the processes and removes the folder and the link.
+
+    `link` is the short path to TMPDIR, or empty if none was made.
+    """
     family = []
     for pid in pids:
         with suppress(psutil.NoSuchProcess):

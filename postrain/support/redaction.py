@@ -16,7 +16,10 @@ _SHORTEST = 12  # a shorter value could well be an ordinary word
 
 
 def redacted(value: Any) -> Any:
-    """A copy of a text, or of nested lists and dictionaries."""
+    """Returns a copy of a text, or of nested lists and dictionaries, with `<hidden>` in place of each secret.
+
+    A secret is known by its setting's name, by its form, or as the value of an environment variable such as HF_TOKEN.
+    """
     if isinstance(value, dict):
         return {key: HIDDEN if item and _SETTING.fullmatch(str(key)) else redacted(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -42,6 +42,6 @@ def run_and_leave(command: Callable[[], None]) -> None:
 
 
 def dismiss(janitor: subprocess.Popen[bytes]) -> None:
-    """Has it clean up, and waits for that. Closing its input would not do: a forked child holds that open too."""
+    """Has a janitor clean up, and waits for that. Closing its input would not do: a forked child keeps it open."""
     if janitor.poll() is None:
         janitor.communicate(b"\n")

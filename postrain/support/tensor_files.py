@@ -30,6 +30,7 @@ _CHUNK_BYTES = 1 << 24
 
 
 def open_safetensors(path: Path) -> Any:
+    """Returns `safe_open` of a file, or raises an error that says whether the file is missing or damaged."""
     try:
         return safe_open(path, framework="pt")
     except FileNotFoundError:
@@ -49,7 +50,10 @@ def _entries_checksum(entries: dict[str, Any]) -> int:
 
 
 def write_tensors(path: Path, tensors: Callable[[], Iterable[tuple[str, Tensor]]]) -> None:
-    """Passes over the tensors twice, so they need not all be in memory. Give wider types first, for alignment."""
+    """Writes a safetensors file with a checksum, from the `(name, tensor)` pairs that `tensors()` yields.
+
+    It passes over them twice, so they need not all be in memory. Give wider types first, for alignment.
+    """
     entries = {}
     end = 0
     for name, tensor in tensors():
@@ -68,7 +72,10 @@ def write_tensors(path: Path, tensors: Callable[[], Iterable[tuple[str, Tensor]]
 
 
 def verify_tensors(path: Path) -> None:
-    """Against postrain's checksum, or the hub's, after which its cache names a file. Any other file passes."""
+    """Raises if a file does not match its checksum. A file that has none passes.
+
+    That is postrain's own checksum, or the hub's, after which the hub's cache names each file.
+    """
     with open_safetensors(path) as opened, path.open("rb") as file:
         if recorded := (opened.metadata() or {}).get(_CHECKSUM):
             entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
