@@ -1,5 +1,6 @@
 """The samplers' ranks, as objects in the driver."""
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,6 +24,7 @@ class Replica(ActorGroup["Sampler"]):
     def __init__(self, placement: Placement, index: int) -> None:
         super().__init__(placement)
         self._index = index
+        self._seconds_without_completion = 0.0
 
     @property
     def actors(self) -> list[Actor["Sampler"]]:
@@ -30,13 +32,26 @@ class Replica(ActorGroup["Sampler"]):
 
     def clear(self, check_stop: Callable[[], None]) -> None:
         """Drops the requests under way, and the prefix cache."""
+        self._seconds_without_completion = 0.0
         self.wait.interruptible(check_stop).finish(self.start(lambda rank: rank.clear()))
 
     def generate(
         self, new: Mapping[int, tuple[Request, Decoding]], steps: int, check_stop: Callable[[], None]
     ) -> dict[int, Completion]:
-        """Adds requests by number, decodes for at most `steps` steps, and returns the first completions to end."""
-        return self.wait.interruptible(check_stop).finish(self.start(lambda rank: rank.generate(new, steps)))[0]
+        """Adds requests by number, decodes for at most `steps` steps, and returns the first completions to end.
+
+        A replica that keeps answering but completes nothing for `cluster.timeout_s` counts as hung.
+        """
+        wait = self.wait.interruptible(check_stop)
+        began = time.monotonic()
+        calls = self.start(lambda rank: rank.generate(new, steps))
+        ended = wait.finish(calls)[0]
+        # One call counts for a part of the limit at most, as the whole job may have been suspended during it.
+        seconds = min(time.monotonic() - began, wait.timeout_s / 4)
+        self._seconds_without_completion = 0.0 if ended else self._seconds_without_completion + seconds
+        if self._seconds_without_completion >= wait.timeout_s:
+            raise wait.timed_out(calls)
+        return ended
 
     def generate_all(self, requests: Sequence[Request], decoding: Decoding) -> list[Completion]:
         """Samples the requests to their ends, in one call."""

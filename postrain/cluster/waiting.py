@@ -51,6 +51,12 @@ class Wait:
             pass
         return [call.reference for call in calls]
 
+    def timed_out(self, calls: Sequence[Call[Any]]) -> ActorLost:
+        """Returns the error for calls whose work has taken longer than `timeout_s`."""
+        late = [call.actor.name for call in calls]
+        limit = f"{calls[-1].method} within cluster.timeout_s={self.timeout_s:g}"
+        return self._lost(f"{', '.join(late)} did not finish {limit}.", late)
+
     def _as_ended[Result](self, calls: Sequence[Call[Result]], fetch: bool) -> Iterator[Call[Result]]:
         waiting = {call.reference: call for call in calls}
         waited = 0.0
@@ -70,9 +76,7 @@ class Wait:
                     sign = f"it gave no sign of life for cluster.silence_s={self.silence_s:g}"
                     raise self._lost(f"{name} froze during {call.method}: {sign}.", [name])
             if waited >= self.timeout_s:
-                late = [call.actor.name for call in waiting.values()]
-                limit = f"{call.method} within cluster.timeout_s={self.timeout_s:g}"
-                raise self._lost(f"{', '.join(late)} did not finish {limit}.", late)
+                raise self.timed_out(list(waiting.values()))
 
     def _lost(self, message: str, names: list[str], kind: type[ActorLost] = ActorLost) -> ActorLost:
         log = next(actor.log for actor in self.actors if actor.name == names[0])

@@ -45,7 +45,7 @@ class BatchSource:
 
     def next_batch(self) -> Batch:
         """Returns the next step's batch, sampled and scored. The trainer then has the memory of any shared GPUs."""
-        return self.retry_on_sampler_loss(self._next_batch)
+        return self.with_ready_samplers(self._next_batch)
 
     def use_adapter(self, progress: Progress, times: Metrics) -> None:
         """Gives the samplers their memory back after an update, and the new adapter unless they are still ahead."""
@@ -61,7 +61,7 @@ class BatchSource:
                     self._sync()
 
         self._progress = progress
-        self.retry_on_sampler_loss(sync_if_due)
+        self.with_ready_samplers(sync_if_due)
 
     def evaluate(self) -> Metrics:
         """Returns the `eval/` metrics of the newest adapter."""
@@ -70,10 +70,13 @@ class BatchSource:
             self._sync()
             return self._collector.evaluate(self._progress.step)
 
-        return self.retry_on_sampler_loss(sync_and_evaluate)
+        return self.with_ready_samplers(sync_and_evaluate)
 
-    def retry_on_sampler_loss[T](self, action: Callable[[], T]) -> T:
-        """Runs an action that needs the samplers, and again with new ones if some are lost. A lost trainer raises."""
+    def with_ready_samplers[T](self, action: Callable[[], T]) -> T:
+        """Runs an action that needs the samplers, and again with new ones if some are lost. A lost trainer raises.
+
+        Samplers that have no adapter yet, at the start of an attempt or after their replacement, first get it.
+        """
         while True:
             signals.raise_if_pending()
             try:

@@ -73,7 +73,7 @@ class Loop:
 
             self.deadline.require_time("step")
             with timed(times, "wait", "step"):
-                batch = self.source.next_batch()
+                batch = self.source.next_batch()  # sampled and scored; the trainer now has any shared GPUs
 
             self.deadline.require_time("train")
             with timed(times, "train", "step"):
@@ -85,10 +85,11 @@ class Loop:
             metrics = step_metrics(batch, recipe, samples, kl | update, times)
             if evaluating := self._is_due(self.config.eval.every):
                 self.log.upload_samples(step, batch, samples)
+            del batch, samples  # with their routes they can be gigabytes
 
             with self._logged_if_cut_short(metrics):
                 with timed(metrics, "step"):
-                    self.source.use_adapter(self.progress, metrics)
+                    self.source.use_adapter(self.progress, metrics)  # the samplers get the GPUs and the new adapter
                 self.deadline.record(metrics)
                 if evaluating:
                     metrics |= self._evaluate()
@@ -97,7 +98,7 @@ class Loop:
             self.checkpointer.finish(wait=bool(findings or metrics["not_finite"]))  # a rollback may need that one
             if rollback := self.guard.act(findings):
                 return Rollback(rollback)
-            self.source.retry_on_sampler_loss(self.services.audit_once)
+            self.source.with_ready_samplers(self.services.audit_once)
             if self._is_due(self.config.checkpoint.every):
                 self.checkpointer.begin(self.progress)
         self.checkpointer.finish(wait=True)
