@@ -8,7 +8,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from postrain.algo.estimates import mean_reward, pass_at
+from postrain.algo.intervals import mean_reward, pass_at
 from postrain.config import Config, changed, listed, value_of
 from postrain.errors import PostrainError
 from postrain.hydra_config import checked, saved_config

@@ -100,7 +100,8 @@ def resolve_targets(config: LoraConfig, architecture: Architecture) -> list[str]
         if target in architecture.refused_targets and target not in known:
             raise PostrainError(f"lora.targets cannot include {target}: {architecture.refused_targets[target]}.")
         if target == ATTENTION:
-            resolved |= {projection.target for projection in servable if projection.parent.endswith(".self_attn")}
+            modules = set(map(architecture.attention_name, range(architecture.layers)))
+            resolved |= {projection.target for projection in servable if projection.parent in modules}
         elif target in known:
             resolved.add(target)
         else:

@@ -4,6 +4,9 @@ import math
 import sys
 from collections.abc import Sequence
 from statistics import fmean, stdev
+from typing import NamedTuple
+
+from postrain.algo.recipe import Objective
 
 _EPSILON = 1e-4  # keeps nearly equal rewards from being blown up to unit size
 _SHRINK = 2.0**-64  # a power of two changes no digit
@@ -18,26 +21,32 @@ def overlong_share(length: int, max_tokens: int, overlong_tokens: int) -> float:
     return max(0.0, 1 - (max_tokens - length) / overlong_tokens) if overlong_tokens else 0.0
 
 
-def group_advantages(rewards: Sequence[float], penalties: Sequence[float], scale: bool) -> list[tuple[float, float]]:
-    """Returns the advantage of each sample of one group, and the part of it that is due to its penalty.
+class Advantage(NamedTuple):
+    value: float
+    from_kl: float  # the part of `value` that is due to the KL penalty, for the `grad_share/` metrics
 
-    An advantage is the distance of reward less penalty from the group's mean; with `scale`, in standard deviations. It
-    is exactly 0 where the whole group agrees.
 
-    >>> group_advantages(rewards=[1.0, 0.0], penalties=[0.0, 0.5], scale=False)
-    [(0.75, 0.25), (-0.75, -0.25)]
+def group_advantages(rewards: Sequence[float], kl_penalties: Sequence[float], objective: Objective) -> list[Advantage]:
+    """Returns the advantage of each sample of one group.
+
+    An advantage is the distance of reward less KL penalty from the group's mean, in standard deviations if the
+    objective scales advantages. It is exactly 0 where the whole group agrees. The KL penalties are 0 unless
+    `algo.kl.place=reward`, and the overlong penalty has been taken off `rewards` already.
+
+    >>> group_advantages([1.0, 0.0], kl_penalties=[0.0, 0.5], objective=Objective(scale_advantages=False))
+    [Advantage(value=0.75, from_kl=0.25), Advantage(value=-0.75, from_kl=-0.25)]
     """
-    totals = [reward - penalty for reward, penalty in zip(rewards, penalties, strict=True)]
+    totals = [reward - penalty for reward, penalty in zip(rewards, kl_penalties, strict=True)]
     if not all(map(math.isfinite, totals)):  # the trainer then leaves the update out, and the guard reports it
-        return [(math.nan, 0.0)] * len(totals)
+        return [Advantage(math.nan, 0.0)] * len(totals)
     # Near the largest float, sums and differences would overflow.
     shrink = _SHRINK if any(abs(total) > _LARGEST * _SHRINK for total in totals) else 1.0
     totals = [total * shrink for total in totals]
-    penalties = [penalty * shrink for penalty in penalties]
+    penalties = [penalty * shrink for penalty in kl_penalties]
     if len(totals) < 2 or not (spread := stdev(totals)):
-        return [(0.0, 0.0)] * len(totals)
-    unit = spread + _EPSILON * shrink if scale else shrink
+        return [Advantage(0.0, 0.0)] * len(totals)
+    unit = spread + _EPSILON * shrink if objective.scale_advantages else shrink
     mean = fmean(totals)
     mean_penalty = fmean(penalties)
     advantages = [max(-_LARGEST, min((total - mean) / unit, _LARGEST)) for total in totals]
-    return list(zip(advantages, [(mean_penalty - own) / unit for own in penalties], strict=True))
+    return [Advantage(value, (mean_penalty - own) / unit) for value, own in zip(advantages, penalties, strict=True)]

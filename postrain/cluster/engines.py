@@ -20,12 +20,14 @@ def threads_of(actor: Actor[Any], peers: Sequence[Actor[Any]]) -> int:
 
 
 class Engines:
-    """The driver's handle on all actors. Colocated engines take turns with their devices' memory:
+    """The driver's handle on all actors.
 
-    completions = engines.samplers.replicas[0].generate_all(requests, decoding)
-    with engines.training():
-        metrics = engines.trainers.update(groups, step)
-    engines.weight_sync.push(step)
+    Colocated engines take turns with their devices' memory. After its sampling, a step makes these calls:
+
+        engines.hand_to_trainers()
+        metrics = engines.trainers.update(samples, step)
+        engines.hand_to_samplers()
+        engines.weight_sync.push(step)
     """
 
     def __init__(self, config: Config, spec: AdapterSpec, placement: Placement) -> None:

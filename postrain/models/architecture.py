@@ -52,7 +52,7 @@ class Architecture:
         return replace(self, layers=count, attention=self.attention.first_layers(count), experts=experts)
 
     def attention_name(self, layer: int) -> str:
-        return f"model.layers.{layer}.self_attn"
+        return f"model.layers.{layer}.{self.attention.module_name(layer)}"
 
     def mlp_name(self, layer: int) -> str:
         return f"model.layers.{layer}.{self.experts.block if layer in self.experts.layers else 'mlp'}"

@@ -26,11 +26,11 @@ def compute_advantages(
     samples = []
     for group in scored:
         rewards = _less_overlong_penalty(group, recipe, config)
-        advantages = group_advantages(rewards, list(islice(remaining, len(group))), recipe.objective.scale_advantages)
+        advantages = group_advantages(rewards, list(islice(remaining, len(group))), recipe.objective)
         samples.append(
             [
-                Sample(episode.prompt.ids, episode.completion, advantage, kl_advantage)
-                for episode, (advantage, kl_advantage) in zip(group, advantages, strict=True)
+                Sample(episode.prompt.ids, episode.completion, advantage.value, advantage.from_kl)
+                for episode, advantage in zip(group, advantages, strict=True)
             ]
         )
     return samples, metrics

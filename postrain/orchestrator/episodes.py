@@ -17,14 +17,14 @@ from postrain.tasks.episode import Episode
 from postrain.tasks.task import Task
 
 
-class Policy(Protocol):
+class SamplingPolicy(Protocol):
     """The model with its current adapter, as an episode sees it."""
 
     async def sample(self, ids: list[int], decoding: Decoding, seed: int) -> Completion:
         """Returns the tokens that the model samples after `ids`, with their logprobs."""
 
 
-EpisodeFunction = Callable[[Policy, Prompt, int], Awaitable[Episode]]  # the number is the episode's seed
+EpisodeFunction = Callable[[SamplingPolicy, Prompt, int], Awaitable[Episode]]  # the number is the episode's seed
 
 
 def episode_function(task: Task, decoding: Decoding, episodes: int) -> EpisodeFunction:
@@ -34,14 +34,14 @@ def episode_function(task: Task, decoding: Decoding, episodes: int) -> EpisodeFu
     return partial(single_turn, task, decoding)
 
 
-async def single_turn(task: Task, decoding: Decoding, policy: Policy, prompt: Prompt, seed: int) -> Episode:
+async def single_turn(task: Task, decoding: Decoding, policy: SamplingPolicy, prompt: Prompt, seed: int) -> Episode:
     """The model answers the prompt once."""
     completion = await policy.sample(prompt.ids, decoding, seed)
     return task.single_turn(prompt, completion)
 
 
 async def multi_turn(
-    task: Task, decoding: Decoding, failures: "EnvironmentFailures", policy: Policy, prompt: Prompt, seed: int
+    task: Task, decoding: Decoding, failures: "EnvironmentFailures", policy: SamplingPolicy, prompt: Prompt, seed: int
 ) -> Episode:
     """The model and `env.cls` take turns, until the environment ends the episode or its tokens run out."""
     conversation = task.conversation(prompt, seed)

@@ -26,7 +26,7 @@ class SamplingAbandoned(Exception):
 
 
 class ReplicaScheduler:
-    """The `Policy` of the episodes on one replica.
+    """The `SamplingPolicy` of the episodes on one replica.
 
     Requests that become ready together go to vLLM together and in order. All single turns are ready at the start, so
     vLLM forms the same batches every time, and on a CPU such a run repeats bit for bit.

@@ -1,1 +1,1 @@
-"""The vLLM side: the packed base with the adapter as an overlay."""
+"""The vLLM side: the packed base with the adapter in a LoRA slot."""

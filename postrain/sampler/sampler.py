@@ -74,9 +74,9 @@ class Sampler:
         from vllm import LLM
 
         from postrain.compat.vllm_routes import record_routes_on_every_rank
+        from postrain.sampler.adapter_slot import AdapterSlot
         from postrain.sampler.arguments import engine_arguments
         from postrain.sampler.loader import local_experts
-        from postrain.sampler.overlay import Overlay
 
         base = BaseWeights(model_folder, config.model.layers)
         dist.init_process_group("nccl" if gpu else "gloo", rendezvous, world_size=config.rollout.tp, rank=rank)
@@ -85,9 +85,9 @@ class Sampler:
         self.runner = self.llm.llm_engine.model_executor.driver_worker.worker.model_runner
         experts = local_experts(self.runner.vllm_config, base.architecture)
         spec = AdapterSpec(base.architecture, config.lora)
-        self.overlay = Overlay(self.runner.lora_manager._adapter_manager, spec, experts)
+        self.slot = AdapterSlot(self.runner.lora_manager._adapter_manager, spec, experts)
         if config.lora.refuse_unserved:
-            self.overlay.require_slots()
+            self.slot.require_slots()
         self.version = -1
         self._released = False
         if not gpu:
@@ -99,7 +99,7 @@ class Sampler:
 
     def load_adapter(self, version: int, layers: range, *shards: Shard) -> None:
         """Loads the adapter of some layers from the trainer ranks' shards. Nothing can be sampled until all have."""
-        self.overlay.load(layers, self.overlay.spec.assemble(shards, self.overlay.experts, layers))
+        self.slot.load(layers, self.slot.spec.assemble(shards, self.slot.experts, layers))
         self.version = version
 
     def open_channel(self, membership: Membership) -> None:
@@ -128,7 +128,7 @@ class Sampler:
         for number, (request, decoding) in new.items():
             prompt = {"prompt_token_ids": request.prompt_ids}
             parameters = _parameters(_settings(request, decoding))
-            engine.add_request(str(number), prompt, parameters, lora_request=self.overlay.request)
+            engine.add_request(str(number), prompt, parameters, lora_request=self.slot.request)
         for _ in range(steps):
             if ended := [output for output in engine.step() if output.finished]:
                 if not engine.has_unfinished_requests():
@@ -141,7 +141,7 @@ class Sampler:
 
         What is cached decides the batches, and so the rounding. A resumed run must sample what the first would.
         """
-        if self.overlay.request is None:
+        if self.slot.request is None:
             raise RuntimeError("The sampler holds no adapter.")
         self._drain()
         self.llm.reset_prefix_cache()
@@ -171,7 +171,7 @@ class Sampler:
         outputs = self.llm.generate(
             [{"prompt_token_ids": ids} for ids in texts],
             [_parameters({"max_tokens": 1, "prompt_logprobs": 0}) for _ in texts],
-            lora_request=self.overlay.request,
+            lora_request=self.slot.request,
             use_tqdm=False,
         )
         return_free_memory()
@@ -197,7 +197,7 @@ class Sampler:
     def audit(self) -> Audit:
         from postrain.sampler.weights import base_weights
 
-        state = {ADAPTER: self.overlay.tensors(), KV_CACHE: self.runner.kv_caches}
+        state = {ADAPTER: self.slot.tensors(), KV_CACHE: self.runner.kv_caches}
         return audit(base_weights(self.runner.get_model()), state)
 
     def _logprobs(self, ids: list[int], tables: Any) -> list[float]:

@@ -9,6 +9,8 @@ from postrain.tasks.data.rows import Prompt
 
 @dataclass(frozen=True)
 class Episode:
+    """What the model did with one prompt: as tokens for the trainer, and as messages for the reward functions."""
+
     prompt: Prompt
     completion: Completion
     messages: Messages  # the model's turns, and an environment's replies between them

@@ -50,11 +50,19 @@ class AttentionSpec[A: Attention](ABC):
 
     @abstractmethod
     def module(self, parts: LayerParts) -> Any:
-        """Returns the `ModuleSpec` of a layer's `self_attention`."""
+        """Returns the `ModuleSpec` of a layer's `self_attention`.
+
+        The module gets a pack: several sequences in one row, whose boundaries are in `packed_seq_params`. Nothing
+        may cross a boundary, so a recurrent state has to be reset at each.
+        """
 
     @abstractmethod
     def parameter_paths(self) -> dict[str, str]:
         """Maps each name in `Attention.plain_tensors` to the attribute of that module which it is loaded into."""
+
+    def splits_parameter(self, path: str) -> bool:
+        """Returns whether tensor parallelism splits the parameter at one of those paths along its first dimension."""
+        return ".biases." in path
 
     def rotary_percent(self) -> float:
         """Returns the share of each head that `GPTModel` makes rotary embeddings for."""

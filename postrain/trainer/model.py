@@ -75,13 +75,15 @@ def plain_weights(model: Any, architecture: Architecture, ranks: Ranks) -> Itera
         if not model.share_embeddings_and_output_weights:
             yield EMBEDDING if architecture.tied_embeddings else HEAD, vocab, model.output_layer.weight
     places = _IN_LAYER | {f".{architecture.experts.router}.weight": "mlp.router.weight"}
-    in_attention = attention_spec(architecture.attention).parameter_paths()
+    attention = attention_spec(architecture.attention)
+    in_attention = attention.parameter_paths()
     for number, layer in zip(ranks.layers, model.decoder.layers, strict=True):
         parent = architecture.attention_name(number)
         paths = places | {f"{parent}.{name}": f"self_attention.{path}" for name, path in in_attention.items()}
         for name, shape in architecture.layer_plain_tensors(number).items():
             (path,) = (path for suffix, path in paths.items() if name.endswith(suffix))
-            yield name, ranks.split(shape[0]) if ".biases." in path else ALL, reduce(getattr, path.split("."), layer)
+            rows = ranks.split(shape[0]) if attention.splits_parameter(path) else ALL
+            yield name, rows, reduce(getattr, path.split("."), layer)
 
 
 def frozen_weights(model: Any) -> list[FrozenProjections]:

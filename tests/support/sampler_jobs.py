@@ -30,7 +30,7 @@ def build(*args):
 
 
 def load(sampler, version, adapter):
-    spec = sampler.overlay.spec
+    spec = sampler.slot.spec
     for layers in (range(1), spec.layers[1:]):
         bucket = {name: value for name, value in adapter.items() if (".layers.0." in name) == (0 in layers)}
         sampler.load_adapter(version, layers, Shard(bucket))
@@ -73,12 +73,12 @@ def serve_folder(sampler, folder, requests):
 
     from postrain.samples import Decoding
 
-    sampler.overlay.request = LoRARequest("stored", 1, str(folder))
+    sampler.slot.request = LoRARequest("stored", 1, str(folder))
     return sampler.generate_all(requests, Decoding(0.7, 1.0, 8, ()))
 
 
 def lose_one_expert(sampler, adapter):
-    name, module = next(item for item in sampler.overlay.manager.modules.items() if item[0].endswith(".experts"))
+    name, module = next(item for item in sampler.slot.manager.modules.items() if item[0].endswith(".experts"))
     set_lora = module.set_lora
 
     def faulty(*args):

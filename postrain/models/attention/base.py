@@ -56,6 +56,10 @@ class Attention(ABC):
 
     # Tensors
 
+    def module_name(self, layer: int) -> str:
+        """Returns what the checkpoint calls a layer's attention. The LoRA target `attention` covers that module."""
+        return "self_attn"
+
     @abstractmethod
     def projections(self, parent: str, hidden: int, layer: int) -> Iterator[Projection]:
         """Yields a layer's linear layers. `parent` is their module, such as `model.layers.3.self_attn`."""
@@ -110,7 +114,10 @@ class Attention(ABC):
     @property
     @abstractmethod
     def can_share_prompts(self) -> bool:
-        """Whether a pack may hold a prompt once for several completions, as `trainer.share_prompts` asks."""
+        """Whether a pack may hold a prompt once for several completions, as `trainer.share_prompts` asks.
+
+        That takes a mask over keys, so a recurrent kind cannot.
+        """
 
     @property
     def has_sparse_kernels(self) -> bool:

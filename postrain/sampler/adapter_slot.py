@@ -14,7 +14,7 @@ from postrain.errors import PostrainError, some_of
 from postrain.models.projection import GATED_MLP
 
 
-class Overlay:
+class AdapterSlot:
     """The policy's adapter in vLLM's single LoRA slot, on one sampler rank.
 
     `manager` is vLLM's LoRA manager on this rank, which holds `experts`. Call `load` for each of `spec.buckets()` in

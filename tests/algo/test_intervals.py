@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.stats import binomtest, bootstrap
 
-from postrain.algo.estimates import mean_reward, pass_at
+from postrain.algo.intervals import mean_reward, pass_at
 
 
 def test_pass_at_k_is_the_share_of_subsets_with_a_pass():
@@ -45,7 +45,7 @@ def test_copies_of_a_prompt_give_the_interval_of_the_distinct_prompts():
 
 @pytest.mark.parametrize("scale", [1.0, 2.0])
 def test_an_interval_covers_the_truth_when_some_prompts_have_more_copies(scale, monkeypatch):
-    monkeypatch.setattr("postrain.algo.estimates._RESAMPLES", 200)
+    monkeypatch.setattr("postrain.algo.intervals._RESAMPLES", 200)
     generator = np.random.default_rng(0)
     prompts = np.repeat(range(60), [1, 12] * 30)
     covered = 0
