@@ -2,8 +2,10 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
+from megatron.core.tensor_parallel import ColumnParallelLinear
 from megatron.core.transformer import multi_latent_attention
 from megatron.core.transformer.experimental_attention_variant import dsa_kernels
 from megatron.core.transformer.moe import moe_utils
@@ -74,3 +76,16 @@ def _raise_on_fallback(record: logging.LogRecord) -> bool:
             "To accept this, set trainer.fused_kernels=false and check `python -m postrain plan`."
         )
     return False
+
+
+class OwnDownProjections:
+    """Megatron accepts only its own classes for the two down projections, so they are exchanged once it is built."""
+
+    def __init__(self, *, submodules: Any, **megatron: Any) -> None:
+        stand_ins = replace(
+            submodules, linear_q_down_proj=ColumnParallelLinear, linear_kv_down_proj=ColumnParallelLinear
+        )
+        megatron["submodules"] = stand_ins
+        super().__init__(**megatron)
+        self.linear_q_down_proj = submodules.linear_q_down_proj()
+        self.linear_kv_down_proj = submodules.linear_kv_down_proj()

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.lora.lora_model import LoRAModel
 from vllm.lora.request import LoRARequest
 
 from postrain.adapter.peft import STACKED_LEAVES
 from postrain.adapter.spec import AdapterSpec
+from postrain.compat.vllm import activate_empty_adapter
 from postrain.errors import PostrainError, some_of
 from postrain.models.projection import GATED_MLP
 
@@ -63,9 +63,7 @@ class AdapterSlot:
         """Activates an empty adapter. Each gets a new name, as cached prefixes are keyed by it."""
         self.request = None
         self._loads += 1
-        self.manager.remove_all_adapters()
-        self.manager._registered_adapters[self._loads] = LoRAModel(self._loads, self.spec.rank, {})
-        self.manager.activate_adapter(self._loads)
+        activate_empty_adapter(self.manager, self._loads, self.spec.rank)
 
     def tensors(self) -> list[Tensor]:
         return [buffer for _, _, *buffers in self._slots() for buffer in buffers]

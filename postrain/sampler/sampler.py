@@ -73,7 +73,7 @@ class Sampler:
         # vLLM chooses its platform when it is first imported.
         from vllm import LLM
 
-        from postrain.compat.vllm_routes import record_routes_on_every_rank
+        from postrain.compat.vllm import lora_manager_of, record_routes_on_every_rank
         from postrain.sampler.adapter_slot import AdapterSlot
         from postrain.sampler.arguments import engine_arguments
         from postrain.sampler.loader import local_experts
@@ -85,7 +85,7 @@ class Sampler:
         self.runner = self.llm.llm_engine.model_executor.driver_worker.worker.model_runner
         experts = local_experts(self.runner.vllm_config, base.architecture)
         spec = AdapterSpec(base.architecture, config.lora)
-        self.slot = AdapterSlot(self.runner.lora_manager._adapter_manager, spec, experts)
+        self.slot = AdapterSlot(lora_manager_of(self.runner), spec, experts)
         if config.lora.refuse_unserved:
             self.slot.require_slots()
         self.version = -1

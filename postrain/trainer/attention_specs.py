@@ -2,10 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from megatron.core.tensor_parallel import ColumnParallelLinear
 from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.experimental_attention_variant import absorbed_mla, dsa
@@ -14,7 +13,7 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
 from torch import nn
 
-from postrain.compat.megatron import allow_latent_attention_without_transformer_engine
+from postrain.compat.megatron import OwnDownProjections, allow_latent_attention_without_transformer_engine
 from postrain.errors import PostrainError
 from postrain.models.attention.base import Attention
 from postrain.models.attention.grouped_query import GroupedQueryAttention
@@ -100,24 +99,11 @@ class GroupedQuerySpec(AttentionSpec[GroupedQueryAttention]):
         return self.attention.rotary_share
 
 
-class _OwnDownProjections:
-    """Megatron accepts only its own classes for the two down projections, so they are exchanged once it is built."""
-
-    def __init__(self, *, submodules: Any, **megatron: Any) -> None:
-        stand_ins = replace(
-            submodules, linear_q_down_proj=ColumnParallelLinear, linear_kv_down_proj=ColumnParallelLinear
-        )
-        megatron["submodules"] = stand_ins
-        super().__init__(**megatron)
-        self.linear_q_down_proj = submodules.linear_q_down_proj()
-        self.linear_kv_down_proj = submodules.linear_kv_down_proj()
-
-
-class _LatentModule(_OwnDownProjections, MLASelfAttention):
+class _LatentModule(OwnDownProjections, MLASelfAttention):
     pass
 
 
-class _SparseLatentModule(_OwnDownProjections, absorbed_mla.AbsorbedMLASelfAttention):
+class _SparseLatentModule(OwnDownProjections, absorbed_mla.AbsorbedMLASelfAttention):
     pass
 
 

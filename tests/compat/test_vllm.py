@@ -155,7 +155,7 @@ def test_the_cpu_runner_does_not_record_routes():
 def test_only_the_first_rank_would_store_routes():
     from vllm.distributed.aux_output_connector import worker
 
-    from postrain.compat.vllm_routes import record_routes_on_every_rank
+    from postrain.compat.vllm import record_routes_on_every_rank
 
     def stores_routes():
         connector = MagicMock(_buffer=None)

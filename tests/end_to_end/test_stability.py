@@ -203,9 +203,16 @@ def test_a_call_that_never_ends_is_given_up_by_name(runs):
         Wait(engines.actors, timeout_s=4, silence_s=3).finish([never])  # its pulse goes on meanwhile
 
 
+def kill_the_sampler_in_batch(monkeypatch, number):
+    def kill_before_generating(_):
+        before_call(monkeypatch, Replica, "generate", 1, lambda replica: os.kill(replica.actors[0].place.pid, 9))
+
+    before_call(monkeypatch, Replica, "clear", number, kill_before_generating)
+
+
 def test_async_mode_replaces_a_sampler_and_loses_no_prompt(runs, monkeypatch):
     in_turns = runs("learns")[1]
-    before_call(monkeypatch, Replica, "clear", 4, lambda replica: os.kill(replica.actors[0].place.pid, 9))
+    kill_the_sampler_in_batch(monkeypatch, 4)
     _, run = runs("learns", "replaced", run__steps=8, rollout__max_staleness=2)
     metrics = lines(run / "metrics.jsonl")
     assert [line["updates"] for line in metrics] == list(range(1, 9))
@@ -234,7 +241,7 @@ def test_a_signal_saves_the_step_and_a_resume_makes_up_its_evaluation(runs, monk
 
 def test_a_run_whose_sampler_cannot_be_replaced_saves_before_it_ends(runs, monkeypatch):
     root = runs("learns")[1].parents[1]
-    before_call(monkeypatch, Replica, "clear", 3, lambda replica: os.kill(replica.actors[0].place.pid, 9))
+    kill_the_sampler_in_batch(monkeypatch, 3)
     with pytest.raises(PostrainError, match=r"rollout-0-0 died during generate(.|\n)*cluster.restarts=0"):
         runs("learns", "given up", cluster__restarts=0)
     assert [path.name for path in root.glob("given up/checkpoints/*")] == ["step_000002"]

@@ -1,0 +1,30 @@
+"""Patches of vLLM on every device, and what postrain takes from its private state."""
+
+from types import SimpleNamespace
+from typing import Any
+
+from vllm.distributed.aux_output_connector import worker
+from vllm.lora.lora_model import LoRAModel
+
+
+def record_routes_on_every_rank() -> None:
+    """Tells vLLM's record of routed experts that this rank is the first, whichever it is.
+
+    vLLM keeps that record on the first rank only, and has no setting for it. Every other rank's scheduler would fail.
+    """
+    worker.get_tp_group = lambda: SimpleNamespace(is_first_rank=True)
+
+
+def lora_manager_of(runner: Any) -> Any:
+    """Returns the manager of a model runner's LoRA slots. The public one around it loads adapters from files only."""
+    return runner.lora_manager._adapter_manager
+
+
+def activate_empty_adapter(manager: Any, lora_id: int, rank: int) -> None:
+    """Gives the slot to an adapter without tensors, so that the real ones can be written straight into it.
+
+    vLLM's `add_adapter` would want a whole copy on the host first.
+    """
+    manager.remove_all_adapters()
+    manager._registered_adapters[lora_id] = LoRAModel(lora_id, rank, {})
+    manager.activate_adapter(lora_id)
