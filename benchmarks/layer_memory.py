@@ -18,6 +18,7 @@ from postrain.memory.footprint import RUNTIME
 from postrain.memory.hardware import GB, this_machine
 from postrain.memory.plan import make_plan
 from postrain.models import read_architecture
+from postrain.models.expected_formats import expected_formats
 from postrain.models.tiny import TINY_GLM
 from postrain.nvfp4.codec import BLOCK, Packed, Weight
 from postrain.nvfp4.modelopt import write_weights
@@ -90,7 +91,8 @@ def main() -> None:
         (folder / "config.json").write_text(json.dumps(LAYER))
         write_weights(folder, random_weights(folder))
         measured = pool.apply(measure, (config, folder, tokens))
-        plan = make_plan(config, read_architecture(folder), lambda name: ".experts." in name, this_machine(None, 1))
+        formats = expected_formats(folder, base=None, quantize=True)
+        plan = make_plan(config, read_architecture(folder), formats, this_machine(None, 1))
     planned = plan.trainer["train"].total() - plan.trainer["train"][RUNTIME]
     print(f"Measured {measured / GB:.2f} GB, planned {planned / GB:.2f} GB ({measured / planned - 1:+.1%})")
 

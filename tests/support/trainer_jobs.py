@@ -185,7 +185,7 @@ def audits(trainer, samples):
     trainer.train_step(_groups(trainer, samples), 1)
     results = {}
     for name, plant in plants.items():
-        trainer.kept = [plant(frozen.weight) for frozen in frozen_weights(trainer.model) if frozen.packed]
+        trainer.kept = [plant(frozen.weight) for frozen in frozen_weights(trainer.model) if frozen.format.quantized]
         results[name] = trainer.audit()
     return results
 
@@ -208,7 +208,7 @@ def build_on_the_meta_device(config, folder):
         dist.init_process_group("fake", rank=rank, world_size=config.trainer.workers, store=FakeStore())
         ranks = divide(base.architecture, Layout.of(config.trainer), torch.device("meta"))
         lora = Lora(AdapterSpec(base.architecture, config.lora), ranks)
-        model = build_model(base.architecture, config, Context(ranks, lora, torch.bfloat16, base.is_packed))
+        model = build_model(base.architecture, config, Context(ranks, lora, torch.bfloat16, base.weight_format))
         names = [name for frozen in frozen_weights(model) for name in frozen.sources()]
         filled = set()
         for name, rows, target in plain_weights(model, base.architecture, ranks):
