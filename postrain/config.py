@@ -83,12 +83,14 @@ class TrainerConfig:
 class RolloutConfig:
     """`rollout.*`: what each step samples, and the vLLM replicas that do it.
 
-    A step samples `group_size` completions for each of `prompts_per_step` prompts, on `workers` replicas of `tp`
-    processes each. With `max_staleness` above 0, sampling runs ahead of training by at most so many adapter versions.
+    A step samples `group_size` completions for each of `prompts_per_step` prompts, on `workers` replicas of `tp * dp`
+    processes each. With `dp` above 1, attention is data parallel, and the experts are spread over all of a replica's
+    processes. With `max_staleness` above 0, sampling runs ahead of training by at most so many adapter versions.
     """
 
     workers: int = limited(1, AtLeast(1))
     tp: int = limited(1, AtLeast(1))
+    dp: int = limited(1, AtLeast(1))
     expert_parallel: bool = False
     prompts_per_step: int = limited(8, AtLeast(1))
     group_size: int = limited(8, AtLeast(2))  # an advantage compares a sample with the rest of its group
@@ -100,6 +102,16 @@ class RolloutConfig:
     batch_tokens: int = limited(2048, AtLeast(1))
     kv_cache_gb: float | None = limited(None, Positive())
     max_staleness: int = limited(0, AtLeast(0))
+
+    @property
+    def ranks(self) -> int:
+        """The processes of one replica."""
+        return self.tp * self.dp
+
+    @property
+    def ep(self) -> int:
+        """How many ranks a replica's experts are spread over, as whole experts. At 1, each has a slice of every one."""
+        return self.ranks if self.expert_parallel or self.dp > 1 else 1
 
     @property
     def max_length(self) -> int:
@@ -355,7 +367,7 @@ class Config:
     @property
     def devices(self) -> int:
         """How many GPUs, or slots on a CPU cluster, the run takes."""
-        sides = self.trainer.workers, self.rollout.workers * self.rollout.tp
+        sides = self.trainer.workers, self.rollout.workers * self.rollout.ranks
         return max(sides) if self.cluster.colocate else sum(sides)
 
 

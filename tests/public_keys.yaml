@@ -26,6 +26,7 @@ trainer.share_prompts: true
 trainer.skip_zero_advantage: true
 rollout.workers: 1
 rollout.tp: 1
+rollout.dp: 1
 rollout.expert_parallel: false
 rollout.prompts_per_step: 8
 rollout.group_size: 8

@@ -38,7 +38,7 @@ class Placement:
         self._group = group
         workers = config.trainer.workers
         rollout = config.rollout
-        samplers = [f"rollout-{replica}-{rank}" for replica in range(rollout.workers) for rank in range(rollout.tp)]
+        samplers = [f"rollout-{replica}-{rank}" for replica in range(rollout.workers) for rank in range(rollout.ranks)]
         names = [*map(trainer_name, range(workers)), *samplers]
         self._await_slots()
         firsts = {slot: self._host(slot) for slot in range(config.devices)}
@@ -63,7 +63,7 @@ class Placement:
 
     @property
     def replicas(self) -> list[list[Actor[Any]]]:
-        return list(map(list, batched(self.actors[self._config.trainer.workers :], self._config.rollout.tp)))
+        return list(map(list, batched(self.actors[self._config.trainer.workers :], self._config.rollout.ranks)))
 
     def replace(self, names: Collection[str]) -> list[Actor[Any]]:
         """Ends these actors and the others of their process groups, and returns their empty successors."""

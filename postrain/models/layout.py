@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from itertools import pairwise, product
 
-from postrain.config import Config, RolloutConfig, TrainerConfig
+from postrain.config import Config, RolloutConfig, TrainerConfig, as_overrides
 from postrain.errors import PostrainError
 from postrain.models.architecture import Architecture
 from postrain.nvfp4.codec import BLOCK
@@ -97,11 +97,30 @@ def rollout_fault(architecture: Architecture, rollout: RolloutConfig) -> str | N
     tp = rollout.tp
     if fault := architecture.attention.rollout_tp_fault(tp):
         return fault
-    if rollout.expert_parallel and experts.count % tp:
-        return f"{tp} does not divide the {experts.count} experts"
-    if not rollout.expert_parallel and experts.width % (tp * BLOCK):
+    if experts.count % rollout.ep:
+        return f"{rollout.ep} does not divide the {experts.count} experts"
+    if rollout.ep == 1 and experts.width % (tp * BLOCK):
         return f"the experts' width of {experts.width} does not split {tp} ways into whole blocks of {BLOCK}"
     return tensor_parallel_fault(architecture, tp)
+
+
+def _nearest_rollouts(architecture: Architecture, wanted: RolloutConfig) -> list[RolloutConfig]:
+    """Returns the sampler's three valid layouts that differ least from `wanted`. Only one with `dp` gets another."""
+
+    def distance(rollout: RolloutConfig) -> float:
+        return abs(math.log2(rollout.tp / wanted.tp)) + abs(math.log2(rollout.dp / wanted.dp))
+
+    others = [
+        replace(wanted, tp=tp, dp=dp, expert_parallel=split)
+        for tp in range(1, 2 * wanted.tp + 1)
+        for dp in (range(1, 2 * wanted.dp + 1) if wanted.dp > 1 else [1])
+        for split in ([True] if dp > 1 else [True, False])
+    ]
+    return [other for other in sorted(others, key=distance) if not rollout_fault(architecture, other)][:3]
+
+
+def _rollout_overrides(rollout: RolloutConfig) -> str:
+    return as_overrides({f"rollout.{key}": getattr(rollout, key) for key in ("tp", "dp", "expert_parallel")})
 
 
 def check_layouts(architecture: Architecture, config: Config) -> None:
@@ -112,13 +131,9 @@ def check_layouts(architecture: Architecture, config: Config) -> None:
         nearest = "".join(f"\n  {other.overrides()}" for other in nearest_layouts(architecture, layout))
         raise PostrainError(f"{layout.overrides()} is impossible: {fault}. The nearest layouts that work:{nearest}")
     if fault := rollout_fault(architecture, rollout):
-        sizes = sorted(range(1, 2 * rollout.tp + 1), key=lambda tp: abs(math.log2(tp / rollout.tp)))
-        others = (replace(rollout, tp=tp, expert_parallel=split) for tp in sizes for split in (True, False))
-        valid = [other for other in others if not rollout_fault(architecture, other)][:3]
-        nearest = "".join(
-            f"\n  rollout.tp={o.tp} rollout.expert_parallel={str(o.expert_parallel).lower()}" for o in valid
-        )
-        raise PostrainError(f"rollout.tp={rollout.tp} is impossible: {fault}. The nearest layouts that work:{nearest}")
+        nearest = "".join(f"\n  {_rollout_overrides(other)}" for other in _nearest_rollouts(architecture, rollout))
+        asked = f"rollout.tp={rollout.tp}" + (f" rollout.dp={rollout.dp}" if rollout.dp > 1 else "")
+        raise PostrainError(f"{asked} is impossible: {fault}. The nearest layouts that work:{nearest}")
 
 
 def rehearsal_layers(architecture: Architecture, pp: int) -> int:
