@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -25,6 +26,14 @@ class Decoding:
     stop_ids: tuple[int, ...]
 
 
+class Routes(Protocol):
+    """The experts that the sampler chose, as `[tokens, layers, top_k]`: an array, or a handle that indexes like one."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, key: Any, /) -> np.ndarray: ...
+
+
 @dataclass(frozen=True)
 class Completion:
     """What follows a prompt: the model's tokens and, in a multi-turn episode, the environment's between them.
@@ -41,8 +50,8 @@ class Completion:
     logprobs: list[float]
     finish_reason: str  # "stop" or "length"
     policy_version: int  # the steps that the adapter which sampled it had been trained for
-    # `[tokens, layers, top_k]`: the experts that the sampler chose for the prompt and all of `ids` but the last
-    routes: np.ndarray | None = field(default=None, compare=False, repr=False)
+    # For the prompt and all of `ids` but the last
+    routes: Routes | None = field(default=None, compare=False, repr=False)
     # False for the tokens that an environment added. They are context only, and have no entry in `logprobs`.
     mask: list[bool] | None = None
     # By position in `ids`: the stop tokens that were sampled where the context has the chat template's own instead

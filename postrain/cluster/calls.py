@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import ray
-
 from postrain.cluster.host import Host, Place
 
 
@@ -69,8 +67,3 @@ def call_handle(handle: Any, call: Callable[[Host], object]) -> Any:
     """Starts a call on a `Host` that has no place yet, and returns Ray's reference to its result."""
     method, args, kwargs = record(call)
     return getattr(handle, method).remote(*args, **kwargs)
-
-
-def stored[Value](value: Value) -> Value:
-    """Puts a value into Ray's object store once, and returns a stand-in to pass to any number of remote calls."""
-    return ray.put(value)

@@ -5,15 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import ray
-
 from postrain.adapter.spec import AdapterSpec, Probe, Shard
-from postrain.cluster.calls import Actor, stored
+from postrain.cluster.calls import Actor
 from postrain.cluster.faults import ActorLost
 from postrain.cluster.group import ActorGroup
+from postrain.cluster.object_store import stored
 from postrain.cluster.placement import Placement
 from postrain.config import Config
-from postrain.errors import PostrainError, first_line
 from postrain.memory.audit import Audit
 from postrain.samples import Divergence, Sample
 from postrain.store.checkpoints import SaveRequest
@@ -42,19 +40,19 @@ class TrainerGroup(ActorGroup["Trainer"]):
 
     def update(self, groups: Sequence[Sequence[Sample]], step: int) -> dict[str, float]:
         """Trains on a step's samples, and returns the step's metrics."""
-        batch = _stored(groups)
+        batch = stored(groups)
         return self.run(lambda rank: rank.train_step(batch, step))[0]
 
     def kl_to_base(self, samples: Sequence[Sample]) -> list[Divergence]:
-        batch = _stored(samples)
+        batch = stored(samples)
         return self.run(lambda rank: rank.kl_to_base(batch))[0]
 
     def score(self, samples: Sequence[Sample], probe: Probe | None = None) -> list[list[float]]:
-        batch = _stored(samples)
+        batch = stored(samples)
         return self.run(lambda rank: rank.score(batch, probe))[0]
 
     def compute_gradients(self, samples: Sequence[Sample]) -> dict[str, float]:
-        batch = _stored(samples)
+        batch = stored(samples)
         return self.run(lambda rank: rank.compute_gradients(batch))[0]
 
     def reset(self, config: Config) -> None:
@@ -106,12 +104,3 @@ class TrainerGroup(ActorGroup["Trainer"]):
 
     def _whole_adapter(self) -> list[Shard]:
         return self.wait.as_arguments(self.start(lambda rank: rank.adapter_shard(self._spec.layers)))
-
-
-def _stored[Batch](samples: Batch) -> Batch:
-    """Stores the samples once for all ranks. With their routes they can be gigabytes."""
-    try:
-        return stored(samples)
-    except ray.exceptions.RayError as error:
-        advice = "Enlarge /dev/shm, or lower rollout.prompts_per_step."
-        raise PostrainError(f"Ray's object store did not take the batch: {first_line(error)} {advice}") from None

@@ -1,18 +1,21 @@
 """Samples and scores the groups of episodes for one step, or for one evaluation."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import batched
 
 from postrain import signals
+from postrain.cluster.object_store import StoredRoutes
 from postrain.cluster.samplers import Replica
 from postrain.config import Config
 from postrain.monitor.console import say
-from postrain.orchestrator.episodes import episode_function
+from postrain.orchestrator.episodes import EpisodeFunction, SamplingPolicy, episode_function
 from postrain.orchestrator.scheduler import sample_episodes
 from postrain.samples import Decoding, derive_seed
 from postrain.support.timing import Metrics, timed
 from postrain.tasks.data.rows import Prompt
+from postrain.tasks.episode import Episode
 from postrain.tasks.scoring.arguments import TrainerState, trainer_state
 from postrain.tasks.summary import Group, agrees, summarize
 from postrain.tasks.task import Task
@@ -101,8 +104,9 @@ class Collector:
         seeded = list(zip(prompts, batched(seeds, group_size), strict=True))
         rollout = self.config.rollout
         decoding = Decoding(temperature, rollout.top_p, rollout.max_tokens, self.task.tokenizer.stop_ids)
-        episode = episode_function(self.task, decoding, count)
-        with self.task.reward.scoring(len(prompts), state, training=occasion != EVALUATION, warn=say) as scoring:
+        training = occasion != EVALUATION
+        episode = partial(_with_routes_put_away, episode_function(self.task, decoding, count), training)
+        with self.task.reward.scoring(len(prompts), state, training, warn=say) as scoring:
             with timed(times, "rollout"):
                 sample_episodes(self.replicas, episode, seeded, scoring.add_group, self.check_stop)
             with timed(times, "reward"):
@@ -114,3 +118,13 @@ class Collector:
     def _trainer_state(self, finished_steps: int) -> TrainerState:
         epoch = finished_steps * self.config.rollout.prompts_per_step / self.task.prompts.epoch
         return trainer_state(self.config, finished_steps, epoch)
+
+
+async def _with_routes_put_away(
+    play: EpisodeFunction, training: bool, policy: SamplingPolicy, prompt: Prompt, seed: int
+) -> Episode:
+    """Plays an episode, and moves its routes into the object store, or drops them if nothing trains on it."""
+    episode = await play(policy, prompt, seed)
+    routes = episode.completion.routes
+    kept = StoredRoutes(routes) if training and routes is not None else None
+    return replace(episode, completion=replace(episode.completion, routes=kept))

@@ -15,7 +15,7 @@ import torch
 from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor
 
-from postrain.samples import Sample
+from postrain.samples import Routes, Sample
 
 Tree = list[int]  # indices of samples
 
@@ -25,6 +25,14 @@ class Segment(NamedTuple):
 
     length: int
     after: tuple[int, ...] = ()
+
+
+class RouteSpan(NamedTuple):
+    """The rows of a sample's routes that belong to one segment."""
+
+    routes: Routes
+    start: int
+    end: int
 
 
 def tree_tokens(samples: Sequence[Sample], tree: Tree) -> int:
@@ -89,7 +97,7 @@ class Pack:
     depths: Tensor  # each token's position in its own sequence
     positions: Tensor  # the tokens from which completion tokens are predicted
     labels: Tensor
-    routes: Tensor | None  # [real tokens, layers, top_k]
+    route_spans: list[RouteSpan]  # of the real tokens in order, or none without routing replay
 
     @cached_property
     def lengths(self) -> list[int]:
@@ -107,6 +115,14 @@ class Pack:
             sees[number, list(segment.after)] = True
         numbers = torch.repeat_interleave(torch.tensor([segment.length for segment in self.segments]))
         return sees[numbers][:, numbers].tril()
+
+    def routes_in(self, layer: int) -> Tensor:
+        """Returns the experts that the sampler chose in a layer, as `[real tokens, top_k]` on the host.
+
+        They are gathered when the layer runs, so that a rank never holds a copy of more than that.
+        """
+        rows = [routes[start:end, layer] for routes, start, end in self.route_spans]
+        return torch.from_numpy(np.concatenate(rows, dtype=np.int16, casting="unsafe"))
 
     def per_token(self, values: Sequence[float]) -> Tensor:
         """Repeats a value of each sample along its completion."""
@@ -140,7 +156,7 @@ def build_pack(samples: Sequence[Sample], trees: list[Tree], share: bool, multip
     positions: list[int] = []
     labels: list[int] = []
     segments: list[Segment] = []
-    routes = []
+    route_spans = []
 
     def add(sample: Sample, start: int, end: int, after: tuple[int, ...]) -> tuple[int, ...]:
         """Lays out a stretch of a sample, and returns what its continuation comes after."""
@@ -150,7 +166,7 @@ def build_pack(samples: Sequence[Sample], trees: list[Tree], share: bool, multip
         depths.extend(range(start, end))
         segments.append(Segment(end - start, after))
         if sample.completion.routes is not None:
-            routes.append(sample.completion.routes[start:end])
+            route_spans.append(RouteSpan(sample.completion.routes, start, end))
         return (*after, len(segments) - 1)
 
     common = _common_tokens(samples, trees) if share else 0
@@ -185,5 +201,5 @@ def build_pack(samples: Sequence[Sample], trees: list[Tree], share: bool, multip
         depths=tensor(depths),
         positions=tensor(positions),
         labels=tensor(labels),
-        routes=torch.from_numpy(np.concatenate(routes).astype(np.int16)) if routes else None,
+        route_spans=route_spans,
     )

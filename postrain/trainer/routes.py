@@ -12,7 +12,7 @@ from postrain.trainer.lora import Lora
 from postrain.trainer.packing import Pack
 
 
-class Routes:
+class RoutingReplay:
     """Routing replay for one rank's part of the model, into whose routers it hooks itself.
 
     Rounding can make the trainer's router prefer other experts than the sampler's did. The trainer would then compute
@@ -51,7 +51,7 @@ class _LayerRoutes:
 
     pack: Pack
 
-    def __init__(self, routes: Routes, layer: int) -> None:
+    def __init__(self, routes: RoutingReplay, layer: int) -> None:
         self.routes = routes
         self.layer = layer
 
@@ -66,8 +66,8 @@ class _LayerRoutes:
         chosen = own
         first = lora.ranks.tp_rank * len(own)  # sequence parallelism gives each rank a stretch of the pack
         real = max(0, min(len(own), pack.real_tokens - first))
-        if pack.routes is not None and lora.enabled:  # the KL reference is the base with its own routes
-            sampled = pack.routes[first : first + real, self.layer].to(own, non_blocking=True)
+        if pack.route_spans and lora.enabled:  # the KL reference is the base with its own routes
+            sampled = pack.routes_in(self.layer)[first : first + real].to(own, non_blocking=True)
             chosen = torch.cat([sampled, own[real:]])
         if torch.is_grad_enabled():
             counts = self.routes.counts[self.layer]

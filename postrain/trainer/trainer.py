@@ -32,7 +32,7 @@ from postrain.trainer.model import base_tensors, base_weights, build_model, load
 from postrain.trainer.offload import Offload
 from postrain.trainer.optimizer import Optimizer
 from postrain.trainer.policy import Policy
-from postrain.trainer.routes import Routes
+from postrain.trainer.routes import RoutingReplay
 from postrain.trainer.saver import Saver
 from postrain.trainer.update import Minibatch
 
@@ -63,7 +63,7 @@ class Trainer:
         self.model = build_model(architecture, config, context)
         load_weights(self.model, base, self.ranks)
         self.offload = Offload(self.model, self.ranks.device)
-        self.routes = Routes(self.model, architecture, self.lora)
+        self.routes = RoutingReplay(self.model, architecture, self.lora)
         self.saver = Saver(config.cluster.timeout_s)
 
     def share_weights(self, folder: Path) -> None:

@@ -121,7 +121,7 @@ class Conversation:
         before = self._completion
         routes = turn.routes
         if routes is not None and before.routes is not None:  # earlier tokens keep the experts that sampled them
-            routes = np.concatenate([before.routes, routes[len(before.routes) :]])
+            routes = np.concatenate([before.routes[:], routes[len(before.routes) :]])
         self._starts_in_reasoning = self._tokenizer.opens_reasoning(self._prompt.ids + before.ids)
         mask = [*(before.mask or ()), *[True] * len(turn.ids)]
         ids = before.ids + turn.ids
