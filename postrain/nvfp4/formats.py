@@ -1,4 +1,4 @@
-"""The formats that a frozen weight can have: `NVFP4` and `PLAIN`."""
+"""The formats that a frozen weight can have: `NVFP4` and `PLAIN`, and `MARLIN` once vLLM has rearranged it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from postrain.errors import PostrainError
 from postrain.nvfp4.codec import BLOCK, Packed, Weight
+from postrain.nvfp4.marlin import EngineWeight, MarlinPacked
 from postrain.nvfp4.ops import dequantize
 from postrain.nvfp4.weight_files import StoredTensors
 from postrain.support.tensor_files import FLOATS
@@ -26,7 +27,22 @@ class Entry:
     scale_divides: bool = False
 
 
-class WeightFormat[W: Weight](ABC):
+class MemoryFormat[W: EngineWeight](ABC):
+    """How a frozen weight is held in memory and decoded. `W` is the type that holds one; see `format_of`."""
+
+    holder: type[W]
+    quantized: bool
+
+    @abstractmethod
+    def tensors(self, weight: W) -> tuple[Tensor, ...]:
+        """Returns the tensors that a weight consists of. The first holds the values."""
+
+    @abstractmethod
+    def decode(self, weight: W, dtype: torch.dtype) -> Tensor:
+        """Returns a weight's values as `[..., out, in]`. To multiply by them, `ops.linear` takes far less memory."""
+
+
+class WeightFormat[W: Weight](MemoryFormat[W]):
     """How a frozen weight is stored, sliced, held in memory and decoded. `W` is the type that holds one.
 
     The checkpoint reader and writer, the trainer's layers, the planner and the audit ask this object. Get it by a
@@ -41,8 +57,6 @@ class WeightFormat[W: Weight](ABC):
     The audit finds vLLM's weights in `sampler/weights.py`, and recognizes copies by `memory/encodings.py`.
     """
 
-    holder: type[W]
-    quantized: bool
     # A weight consists of one tensor for each suffix. ModelOpt and vLLM append these to the weight's name.
     suffixes: tuple[str, ...]
 
@@ -67,16 +81,8 @@ class WeightFormat[W: Weight](ABC):
         """Copies `matrix` into these rows of the stack's matrix number `index`."""
 
     @abstractmethod
-    def tensors(self, weight: W) -> tuple[Tensor, ...]:
-        """Returns the tensors that a weight consists of, one for each of `suffixes`. The first holds the values."""
-
-    @abstractmethod
     def from_tensors(self, *tensors: Tensor) -> W:
         """Puts together what `tensors` took apart, without copying."""
-
-    @abstractmethod
-    def decode(self, weight: W, dtype: torch.dtype) -> Tensor:
-        """Returns a weight's values as `[..., out, in]`. To multiply by them, `ops.linear` takes far less memory."""
 
 
 class Nvfp4Format(WeightFormat[Packed]):
@@ -190,6 +196,22 @@ class PlainFormat(WeightFormat[Tensor]):
         return weight.to(dtype)
 
 
+class MarlinFormat(MemoryFormat[MarlinPacked]):
+    """NVFP4 experts in vLLM's tensors (see `marlin.py`). No checkpoint has this format, and only vLLM writes it."""
+
+    holder = MarlinPacked
+    quantized = True
+
+    def tensors(self, weight: MarlinPacked) -> tuple[Tensor, ...]:
+        """Returns vLLM's three tensors, and then those of the blocks that it zeroed, if there are any."""
+        kept = (weight.zeroed.positions, weight.zeroed.values) if weight.zeroed else ()
+        return weight.words, weight.scales, weight.global_scale, *kept
+
+    def decode(self, weight: MarlinPacked, dtype: torch.dtype) -> Tensor:
+        return torch.stack([weight.decode_expert(expert).to(dtype) for expert in range(weight.shape[0])])
+
+
+MARLIN = MarlinFormat()
 NVFP4 = Nvfp4Format()
 PLAIN = PlainFormat()
 # In the order in which they claim a checkpoint's tensors. PLAIN takes all that are left, so it comes last.
@@ -199,5 +221,6 @@ FORMATS: tuple[WeightFormat[Any], ...] = (NVFP4, PLAIN)
 FormatLookup = Callable[[str], WeightFormat[Any]]
 
 
-def format_of(weight: Weight) -> WeightFormat[Any]:
-    return next(each for each in FORMATS if isinstance(weight, each.holder))
+def format_of(weight: EngineWeight) -> MemoryFormat[Any]:
+    formats: tuple[MemoryFormat[Any], ...] = (*FORMATS, MARLIN)
+    return next(each for each in formats if isinstance(weight, each.holder))
