@@ -302,12 +302,14 @@ class ClusterConfig:
     """`cluster.*`: the Ray cluster, how the engines share its devices, and how long to wait for them.
 
     Without an `address`, the run starts a Ray of its own. With `colocate`, trainer and sampler take turns on the same
-    GPUs. `sync` is the way in which the adapter travels between them.
+    GPUs. With `share_base` they also hold one copy of the packed experts between them, and None means wherever the
+    layout allows it. `sync` is the way in which the adapter travels between them.
     """
 
     address: str | None = None
     device: str = limited("auto", OneOf("auto", "cpu", "cuda"))
     colocate: bool = True
+    share_base: bool | None = None
     offload: bool = False
     sync: str = limited("auto", OneOf("auto", "object_store", "collective"))
     wait_s: float = limited(300.0, AtLeast(1))

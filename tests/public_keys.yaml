@@ -116,6 +116,7 @@ checkpoint.keep: 3
 cluster.address: null
 cluster.device: auto
 cluster.colocate: true
+cluster.share_base: null
 cluster.offload: false
 cluster.sync: auto
 cluster.wait_s: 300.0
