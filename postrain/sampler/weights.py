@@ -1,10 +1,17 @@
-"""The base weights inside vLLM's model, for the memory audit."""
+"""The base weights inside vLLM's model, for the memory audit and for a trainer that shares them."""
 
+import re
 from typing import Any
 
 import torch
 
+from postrain.memory.ipc import ExpertHandles, export_tensor
+from postrain.models.architecture import Architecture
 from postrain.nvfp4.codec import BLOCK, Packed, Weight
+from postrain.nvfp4.formats import NVFP4
+
+# The global scales of a stack of packed experts. vLLM calls gate and up together w13, and down w2.
+_EXPERT_SCALES = re.compile(r"(?P<codes>.*\blayers\.(?P<layer>\d+)\..*\.(?P<stack>w13|w2)_weight)_scale_2")
 
 
 def base_weights(model: Any) -> dict[str, Weight]:
@@ -19,3 +26,16 @@ def base_weights(model: Any) -> dict[str, Weight]:
                 for scale in scale_names:
                     del weights[scale]
     return weights
+
+
+def export_experts(model: Any, architecture: Architecture, experts: range, twin: ExpertHandles | None) -> ExpertHandles:
+    """Returns handles on the very tensors that vLLM's kernels read. `experts` are this rank's global numbers."""
+    parameters = dict(model.named_parameters())
+    stacks = {}
+    for found in filter(None, map(_EXPERT_SCALES.fullmatch, parameters)):
+        gate, _, down = (each for each in architecture.layer_projections(int(found["layer"])) if each.experts)
+        name = gate.name if found["stack"] == "w13" else down.name
+        tensors = [parameters[found["codes"] + suffix] for suffix in NVFP4.suffixes]
+        twins = twin.stacks[name] if twin else [None] * len(tensors)
+        stacks[name] = tuple(map(export_tensor, tensors, twins))
+    return ExpertHandles(experts, stacks)

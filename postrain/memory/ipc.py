@@ -1,0 +1,113 @@
+"""Lets another process on the same device map a tensor: by CUDA IPC on a GPU, and through a memory file on a CPU.
+
+A memory file has no name in any file system, so the size of /dev/shm does not limit it, and it ends with the last
+process that maps it. Another process opens it through the owner's entry in /proc.
+"""
+
+import os
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import reduce_tensor
+
+from postrain.support.heap import return_free_memory
+
+_FILE_LABEL = "postrain-experts"
+_descriptors: dict[str, int] = {}  # of the memory files that this process offers, by `shared_memory_id`
+_gpu_memory_ids: WeakKeyDictionary[Any, str] = WeakKeyDictionary()  # by storage
+
+
+@dataclass(frozen=True)
+class CudaHandle:
+    """A tensor in another process's GPU memory. It can be opened once."""
+
+    memory_id: str
+    reduced: tuple[Any, Any]  # PyTorch's function that maps it, and that function's arguments
+
+    def open(self) -> Tensor:
+        rebuild, arguments = self.reduced
+        tensor = rebuild(*arguments)
+        _gpu_memory_ids[tensor.untyped_storage()] = self.memory_id
+        return tensor
+
+
+@dataclass(frozen=True)
+class HostHandle:
+    """A tensor in another process's memory file."""
+
+    path: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    def open(self) -> Tensor:
+        return _mapped(self.path).view(self.dtype).view(self.shape)
+
+
+TensorHandle = CudaHandle | HostHandle
+
+
+def export_tensor(tensor: Tensor, twin: TensorHandle | None = None) -> TensorHandle:
+    """Returns a handle that another process can open for as long as this one lives.
+
+    On a CPU the tensor first moves into a memory file, with all of its views. If `twin` is another process's tensor
+    with the same bytes, it moves into that one's file instead, so that the machine holds them once.
+    """
+    tensor = tensor.detach()
+    storage: Any = tensor.untyped_storage()
+    if tensor.is_cuda:
+        return CudaHandle(_gpu_memory_ids.setdefault(storage, uuid.uuid4().hex), reduce_tensor(tensor))
+    if not tensor.is_contiguous() or storage.nbytes() != tensor.nbytes:
+        raise ValueError(f"A view of shape {list(tensor.shape)} cannot be exported without the rest of its storage.")
+    if shared_memory_id(tensor) is None:
+        descriptor = _file_with(tensor.view(-1).view(torch.uint8), twin)
+        storage._swap_data_ptr_(_mapped(f"/proc/self/fd/{descriptor}").untyped_storage())
+        _descriptors[str(os.fstat(descriptor).st_ino)] = descriptor
+        return_free_memory()  # at once, or all tensors would be held twice until the last has moved
+    descriptor = _descriptors[str(shared_memory_id(tensor))]
+    return HostHandle(f"/proc/{os.getpid()}/fd/{descriptor}", tuple(tensor.shape), tensor.dtype)
+
+
+def shared_memory_id(tensor: Tensor) -> str | None:
+    """Names the memory of an exported or opened tensor, alike in all processes. Any other tensor gives None."""
+    if tensor.is_cuda:
+        return _gpu_memory_ids.get(tensor.untyped_storage())
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        if f"/memfd:{_FILE_LABEL}" in line:
+            addresses, _, _, _, inode, *_ = line.split()
+            start, stop = (int(address, 16) for address in addresses.split("-"))
+            if start <= tensor.data_ptr() < stop:
+                return inode
+    return None
+
+
+def _mapped(path: str) -> Tensor:
+    """Maps a file's bytes. The pages are the file's own, but a stray write would reach no other process."""
+    return torch.from_file(path, shared=False, size=Path(path).stat().st_size, dtype=torch.uint8)
+
+
+def _file_with(content: Tensor, twin: TensorHandle | None) -> int:
+    """Opens a memory file that holds these bytes."""
+    if isinstance(twin, HostHandle) and np.array_equal(_mapped(twin.path).numpy(), content.numpy()):
+        return os.open(twin.path, os.O_RDONLY)
+    descriptor = os.memfd_create(_FILE_LABEL)
+    with os.fdopen(descriptor, "wb", closefd=False) as file:
+        file.write(content.numpy().data)
+    return descriptor
+
+
+@dataclass(frozen=True)
+class ExpertHandles:
+    """A sampler rank's packed experts, for the trainer rank on its device.
+
+    `stacks` has the codes, block scales and global scales of each stack, in the layout of the sampler's kernels. A
+    stack goes by the name of its first projection, such as `model.layers.3.mlp.experts.gate_proj` for gate and up.
+    """
+
+    experts: range  # their global numbers
+    stacks: dict[str, tuple[TensorHandle, ...]]
