@@ -14,6 +14,7 @@ class Request:
 
     prompt_ids: list[int]
     seed: int
+    group: int = 0  # its number on the replica. A group's requests go to one data-parallel rank, which has their prefix
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The samplers' ranks, as objects in the driver."""
 
 import time
+from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,8 +17,9 @@ if TYPE_CHECKING:
 
 
 class Replica(ActorGroup["Sampler"]):
-    """One vLLM engine, on `rollout.tp` ranks of `postrain.sampler.sampler.Sampler`, which all give the same results.
+    """One vLLM engine, on `rollout.tp` x `rollout.dp` ranks of `postrain.sampler.sampler.Sampler`.
 
+    All ranks get the same calls. Each run of `rollout.tp` ranks samples the requests of its own groups.
     `check_stop` is called while a method waits, and raises to end the wait.
     """
 
@@ -45,7 +47,7 @@ class Replica(ActorGroup["Sampler"]):
         wait = self.wait.interruptible(check_stop)
         began = time.monotonic()
         calls = self.start(lambda rank: rank.generate(new, steps))
-        ended = wait.finish(calls)[0]
+        ended = dict(ChainMap(*wait.finish(calls)))  # of the ranks that give a completion, the first has its routes
         # One call counts for a part of the limit at most, as the whole job may have been suspended during it.
         seconds = min(time.monotonic() - began, wait.timeout_s / 4)
         self._seconds_without_completion = 0.0 if ended else self._seconds_without_completion + seconds

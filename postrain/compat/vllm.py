@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 from typing import Any
 
+from vllm.config import ParallelConfig
 from vllm.distributed.aux_output_connector import worker
 from vllm.lora.lora_model import LoRAModel
 
@@ -13,6 +14,14 @@ def record_routes_on_every_rank() -> None:
     vLLM keeps that record on the first rank only, and has no setting for it. Every other rank's scheduler would fail.
     """
     worker.get_tp_group = lambda: SimpleNamespace(is_first_rank=True)
+
+
+def keep_tokens_whole_for_experts() -> None:
+    """Switches off the split of an expert layer's tokens over the tensor-parallel ranks.
+
+    vLLM makes that split whenever both `tp` and `dp` are above 1, and has no setting for it. Its LoRA refuses it.
+    """
+    ParallelConfig.use_sequence_parallel_moe = False
 
 
 def lora_manager_of(runner: Any) -> Any:

@@ -5,6 +5,7 @@ import itertools
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 from postrain.cluster.samplers import Replica
 from postrain.orchestrator.episodes import EpisodeFunction
@@ -26,7 +27,7 @@ class SamplingAbandoned(Exception):
 
 
 class ReplicaScheduler:
-    """The `SamplingPolicy` of the episodes on one replica.
+    """Collects the requests of the episodes on one replica, and keeps the replica decoding them.
 
     Requests that become ready together go to vLLM together and in order. All single turns are ready at the start, so
     vLLM forms the same batches every time, and on a CPU such a run repeats bit for bit.
@@ -42,16 +43,17 @@ class ReplicaScheduler:
         self._has_requests = asyncio.Event()
         self._running_episodes = 0
 
-    async def run_episode(self, episode: EpisodeFunction, prompt: Prompt, seed: int) -> Episode:
+    async def run_episode(self, episode: EpisodeFunction, prompt: Prompt, seed: int, group: int) -> Episode:
+        """Plays one episode. `group` counts the groups of this replica."""
         self._running_episodes += 1
         try:
-            return await episode(self, prompt, seed)
+            return await episode(_GroupPolicy(self, group), prompt, seed)
         finally:
             self._running_episodes -= 1
 
-    async def sample(self, ids: list[int], decoding: Decoding, seed: int) -> Completion:
+    async def sample(self, request: Request, decoding: Decoding) -> Completion:
         number = next(self._numbers)
-        self._unsent[number] = Request(ids, seed), decoding
+        self._unsent[number] = request, decoding
         self._unanswered[number] = asyncio.get_running_loop().create_future()
         self._has_requests.set()
         return await self._unanswered[number]
@@ -73,6 +75,17 @@ class ReplicaScheduler:
             await asyncio.sleep(0)  # so that those episodes end, or ask again, before the next call
 
 
+@dataclass(frozen=True)
+class _GroupPolicy:
+    """The `SamplingPolicy` of one group's episodes, whose requests all go to the same data-parallel rank."""
+
+    scheduler: ReplicaScheduler
+    group: int
+
+    async def sample(self, ids: list[int], decoding: Decoding, seed: int) -> Completion:
+        return await self.scheduler.sample(Request(ids, seed, self.group), decoding)
+
+
 def sample_episodes(
     replicas: Sequence[Replica],
     episode: EpisodeFunction,
@@ -82,8 +95,9 @@ def sample_episodes(
 ) -> None:
     """Plays every episode to its end, and calls `on_group` with a group's index and episodes as soon as it has ended.
 
-    A group stays on one replica, which has its prompt and its earlier turns cached. `check_stop` is called now and
-    then, and raises to end the sampling. No call to a replica starts after this function has returned or raised.
+    The groups go to the replicas in turn, and to each replica's data-parallel ranks in turn. A group stays on its rank,
+    which has its prompt and its earlier turns cached. `check_stop` is called now and then, and raises to end the
+    sampling. No call to a replica starts after this function has returned or raised.
     """
     left = threading.Event()
 
@@ -122,8 +136,9 @@ async def _run(
     async with asyncio.TaskGroup() as tasks:
         handovers = []
         for index, (prompt, seeds) in enumerate(groups):
-            scheduler = schedulers[index % len(schedulers)]
-            episodes = [tasks.create_task(scheduler.run_episode(episode, prompt, seed)) for seed in seeds]
+            group, replica = divmod(index, len(schedulers))
+            scheduler = schedulers[replica]
+            episodes = [tasks.create_task(scheduler.run_episode(episode, prompt, seed, group)) for seed in seeds]
             handovers.append(tasks.create_task(hand_over(index, episodes)))
         # Tasks start in order, so every episode has made its first request before a replica is served.
         services = [tasks.create_task(scheduler.serve()) for scheduler in schedulers]

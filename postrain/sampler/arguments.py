@@ -10,6 +10,7 @@ from postrain.nvfp4.modelopt import quantization_config
 from postrain.sampler.loader import LOAD_FORMAT
 
 CACHE_LIMITS = "postrain_cache_limits"
+OFFLOAD = "postrain_offload"
 _CPU_BLOCK_TOKENS = 4  # a group shares its prompt in whole blocks, and the CPU's attention takes any size
 _PREFILL_GRAPH_TOKENS = 512  # a longer batch keeps the GPU busy without a graph, and each graph takes memory
 _PER_LAYER_KEYS = ("layer_types", "mlp_layer_types", "indexer_types", "index_topk_pattern")
@@ -49,7 +50,9 @@ def engine_arguments(
         # Each rank is a Ray actor with an engine of its own, and all ranks of a replica get the same calls.
         "distributed_executor_backend": "external_launcher",
         "tensor_parallel_size": rollout.tp,
-        "enable_expert_parallel": rollout.expert_parallel,
+        "data_parallel_size": rollout.dp,
+        "enable_expert_parallel": rollout.expert_parallel or rollout.dp > 1,
+        "all2all_backend": "allgather_reducescatter",  # the only one that carries each token's adapter to its experts
         "enable_return_routed_experts": config.algo.routing_replay,
         "seed": 0,
         "disable_log_stats": True,
@@ -60,7 +63,10 @@ def engine_arguments(
             # The cache's size is given, so the share only sets how much of the GPU vLLM wants to find free.
             "gpu_memory_utilization": 0.1,
             "worker_cls": "postrain.sampler.worker.Worker",
-            "additional_config": {CACHE_LIMITS: limits or CacheLimits(kv_cache_bytes, 0)},
+            "additional_config": {
+                CACHE_LIMITS: limits or CacheLimits(kv_cache_bytes, 0),
+                OFFLOAD: config.cluster.offload,
+            },
             "linear_backend": "marlin",  # which is precompiled, unlike vLLM's own choice on an H100
             "compilation_config": {"max_prefill_cudagraph_capture_tokens": _PREFILL_GRAPH_TOKENS},
         }

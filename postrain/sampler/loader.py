@@ -25,7 +25,7 @@ def local_experts(vllm_config: Any, architecture: Architecture) -> range:
     count = architecture.experts.count
     if not parallel.enable_expert_parallel:
         return range(count)
-    share = count // parallel.tensor_parallel_size
+    share = count // (parallel.tensor_parallel_size * parallel.data_parallel_size)
     return range(parallel.rank * share, (parallel.rank + 1) * share)
 
 

@@ -1,4 +1,4 @@
-"""One rank of a sampler. All ranks of a replica get the same calls and return the same results."""
+"""One rank of a sampler. All ranks of a replica get the same calls, and take the same number of engine steps in each."""
 
 import math
 import os
@@ -16,9 +16,11 @@ from postrain.config import Config
 from postrain.errors import PolicyDiverged
 from postrain.memory.audit import Audit, audit
 from postrain.memory.footprint import ADAPTER, KV_CACHE
+from postrain.memory.ipc import ExpertHandles
 from postrain.memory.plan import CacheLimits
 from postrain.memory.sharing import share
 from postrain.models.weights import BaseWeights
+from postrain.sampler.data_parallel import DataParallelRanks
 from postrain.samples import Completion, Decoding, Request
 from postrain.support.heap import keep_free_memory, return_free_memory
 
@@ -39,6 +41,10 @@ def _parameters(settings: dict[str, Any]) -> Any:
     from vllm.sampling_params import RequestOutputKind, SamplingParams
 
     return SamplingParams(**settings, detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY)
+
+
+def _logprobs(ids: list[int], tables: Any) -> list[float]:
+    return [table[token].logprob for token, table in zip(ids, tables, strict=True)]
 
 
 class Sampler:
@@ -72,17 +78,21 @@ class Sampler:
         os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", RANK=str(rank), LOCAL_RANK=str(self.device.index or 0))
         # vLLM chooses its platform when it is first imported.
         from vllm import LLM
+        from vllm.distributed import get_dp_group
 
-        from postrain.compat.vllm import lora_manager_of, record_routes_on_every_rank
+        from postrain.compat.vllm import keep_tokens_whole_for_experts, lora_manager_of, record_routes_on_every_rank
         from postrain.sampler.adapter_slot import AdapterSlot
         from postrain.sampler.arguments import engine_arguments
         from postrain.sampler.loader import local_experts
 
         base = BaseWeights(model_folder, config.model.layers)
-        dist.init_process_group("nccl" if gpu else "gloo", rendezvous, world_size=config.rollout.tp, rank=rank)
+        dist.init_process_group("nccl" if gpu else "gloo", rendezvous, world_size=config.rollout.ranks, rank=rank)
         record_routes_on_every_rank()
+        keep_tokens_whole_for_experts()
         self.llm = LLM(**engine_arguments(config, base, kv_cache_bytes, gpu, limits))
         self.runner = self.llm.llm_engine.model_executor.driver_worker.worker.model_runner
+        self.dp_ranks = DataParallelRanks(get_dp_group())
+        self._returns_routes = rank % config.rollout.tp == 0  # the others of its tensor-parallel group have the same
         experts = local_experts(self.runner.vllm_config, base.architecture)
         spec = AdapterSpec(base.architecture, config.lora)
         self.slot = AdapterSlot(lora_manager_of(self.runner), spec, experts)
@@ -96,6 +106,12 @@ class Sampler:
     def share_weights(self, folder: Path) -> None:
         """Maps the base from files in `folder`, so that the engines on a CPU hold one copy of it."""
         share(self.runner.get_model().parameters(), folder)
+
+    def export_experts(self, twin: ExpertHandles | None) -> ExpertHandles:
+        """Offers the packed experts to a trainer rank. `twin` has those of the same rank of a replica on this node."""
+        from postrain.sampler.weights import export_experts
+
+        return export_experts(self.runner.get_model(), self.slot.spec.architecture, self.slot.experts, twin)
 
     def load_adapter(self, version: int, layers: range, *shards: Shard) -> None:
         """Loads the adapter of some layers from the trainer ranks' shards. Nothing can be sampled until all have."""
@@ -112,29 +128,53 @@ class Sampler:
         self.load_adapter(version, layers, *self.channel.exchange(headers))
 
     def generate_all(self, requests: Sequence[Request], decoding: Decoding) -> list[Completion]:
-        """Samples the requests to their ends, from an empty cache, and returns their completions in order."""
+        """Samples the requests to their ends, from an empty cache. Every rank returns all completions, in order."""
         self.clear()
-        ended = self.generate({i: (request, decoding) for i, request in enumerate(requests)}, steps=1)
-        while len(ended) < len(requests):
-            ended |= self.generate({}, steps=1)
+        self._add({i: (request, decoding) for i, request in enumerate(requests)})
+        ended: dict[int, Completion] = {}
+        while self.dp_ranks.any(self._has_unfinished()):
+            ended |= self._step()
+        return_free_memory()
+        ended = self._checked(self.dp_ranks.merged(ended))
         return [ended[i] for i in range(len(requests))]
 
     def generate(self, new: Mapping[int, tuple[Request, Decoding]], steps: int) -> dict[int, Completion]:
         """Adds requests by number to those under way, and decodes until some end, but for `steps` steps at most.
 
-        Returns the completions that have ended, by their numbers. The others go on in the next call.
+        Returns the completions that have ended, by their numbers. The others go on in the next call. Data-parallel
+        ranks all get every request, and all return as soon as one has ended on any of them, each with its own.
         """
-        engine = self.llm.llm_engine
-        for number, (request, decoding) in new.items():
-            prompt = {"prompt_token_ids": request.prompt_ids}
-            parameters = _parameters(_settings(request, decoding))
-            engine.add_request(str(number), prompt, parameters, lora_request=self.slot.request)
+        self._add(new)
         for _ in range(steps):
-            if ended := [output for output in engine.step() if output.finished]:
-                if not engine.has_unfinished_requests():
+            ended = self._step()
+            if self.dp_ranks.any(bool(ended)):
+                if ended and not self._has_unfinished():
                     return_free_memory()  # for a trainer on the same machine
-                return {int(output.request_id): self._completion(output) for output in ended}
+                return self._checked(ended)
         return {}
+
+    def _add(self, new: Mapping[int, tuple[Request, Decoding]]) -> None:
+        """Gives the engine those of the requests that are this data-parallel rank's."""
+        for number, (request, decoding) in new.items():
+            if self.dp_ranks.is_mine(request):
+                prompt = {"prompt_token_ids": request.prompt_ids}
+                parameters = _parameters(_settings(request, decoding))
+                self.llm.llm_engine.add_request(str(number), prompt, parameters, lora_request=self.slot.request)
+
+    def _step(self) -> dict[int, Completion]:
+        """Takes one engine step, and returns the completions that it ended on this rank."""
+        outputs = self.llm.llm_engine.step()
+        return {int(output.request_id): self._completion(output) for output in outputs if output.finished}
+
+    def _has_unfinished(self) -> bool:
+        """Says whether this rank has requests under way. The engine's own method would ask the other ranks too."""
+        return self.llm.llm_engine.output_processor.has_unfinished_requests()
+
+    def _checked(self, ended: dict[int, Completion]) -> dict[int, Completion]:
+        """Raises if a logprob is not finite. That must come after a call's last collective, which would lack a rank."""
+        for completion in ended.values():
+            self._finite(completion.logprobs)
+        return ended
 
     def clear(self) -> None:
         """Drops the requests under way, and the prefix cache.
@@ -156,17 +196,20 @@ class Sampler:
         if abandoned := list(engine.output_processor.request_states):
             engine.abort_request(abandoned, internal=True)
         core = engine.engine_core.engine_core
-        while core.scheduler.has_requests() or core.batch_queue:
+        while self.dp_ranks.any(bool(core.scheduler.has_requests() or core.batch_queue)):
             engine.step()
 
     def _completion(self, result: Any) -> Completion:
         (output,) = result.outputs
         ids = list(output.token_ids)
-        routes = output.routed_experts if dist.get_rank() == 0 else None  # only the first rank's are read
-        return Completion(ids, self._logprobs(ids, output.logprobs), output.finish_reason, self.version, routes)
+        routes = output.routed_experts if self._returns_routes else None
+        return Completion(ids, _logprobs(ids, output.logprobs), output.finish_reason, self.version, routes)
 
     def score(self, texts: list[list[int]]) -> list[list[float]]:
-        """Returns the logprobs of each text's tokens after the first, from its prefill, at temperature 1."""
+        """Returns the logprobs of each text's tokens after the first, from its prefill, at temperature 1.
+
+        Every data-parallel rank scores all texts, so that each rank's result can be checked.
+        """
         self.clear()
         outputs = self.llm.generate(
             [{"prompt_token_ids": ids} for ids in texts],
@@ -175,7 +218,8 @@ class Sampler:
             use_tqdm=False,
         )
         return_free_memory()
-        return [self._logprobs(ids[1:], out.prompt_logprobs[1:]) for ids, out in zip(texts, outputs, strict=True)]
+        pairs = zip(texts, outputs, strict=True)
+        return [self._finite(_logprobs(ids[1:], output.prompt_logprobs[1:])) for ids, output in pairs]
 
     def release(self) -> None:
         """Leaves the KV cache's memory to a trainer on the same GPU, and with offloading the weights' too."""
@@ -200,8 +244,7 @@ class Sampler:
         state = {ADAPTER: self.slot.tensors(), KV_CACHE: self.runner.kv_caches}
         return audit(base_weights(self.runner.get_model()), state)
 
-    def _logprobs(self, ids: list[int], tables: Any) -> list[float]:
-        logprobs = [table[token].logprob for token, table in zip(ids, tables, strict=True)]
+    def _finite(self, logprobs: list[float]) -> list[float]:
         if not all(map(math.isfinite, logprobs)):
             raise PolicyDiverged(self.version)
         return logprobs

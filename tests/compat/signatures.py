@@ -30,7 +30,18 @@ HYDRA = {
 
 _TRANSFORMER = "megatron.core.transformer"
 _ROTARY = "megatron.core.models.common.embeddings:RotaryEmbedding"
+_DSA = f"{_TRANSFORMER}.experimental_attention_variant"
 MEGATRON = {
+    f"{_DSA}.dsa:DSAIndexer._apply_rope": "self x rotary_pos_emb mscale cu_seqlens cp_group",
+    f"{_DSA}.dsa:DSAIndexer._project_indexer_weights": "self x",
+    f"{_DSA}.dsa:DSAttention.forward": (
+        "self query key value attention_mask x qr position_ids attn_mask_type attention_bias packed_seq_params "
+        "up_v_weight"
+    ),
+    f"{_DSA}.dsa:_unfused_absorbed_dsa_fn": (
+        "query key topk_indices softmax_scale v_channels mask varlen_starts varlen_ends key_positions"
+    ),
+    f"{_DSA}.ops.tilelang_dsa:SparseMLA.forward": "ctx q kv indices scaling",
     f"{_TRANSFORMER}.moe.router_replay:RouterReplay.get_replay_topk": (
         "self scores topk num_groups group_topk default_compute_topk"
     ),
@@ -58,12 +69,14 @@ _ATTENTION = "vllm.v1.attention.backend"
 _EXPERTS = f"{_LAYERS}.fused_moe.experts.cpu_moe:CPUUnquantizedExperts"
 _NVFP4_KERNEL = "vllm.model_executor.kernels.linear:EmulationNvFp4LinearKernel"
 _PUNICA = "vllm.lora.punica_wrapper.punica_cpu:PunicaWrapperCPU"
+_COMMUNICATOR = "vllm.distributed.device_communicators.cpu_communicator:CpuCommunicator"
 VLLM = {
     # The platform and the workers.
     f"{_PLATFORM}.get_cpu_architecture": "",
     f"{_PLATFORM}.import_kernels": "",
     f"{_PLATFORM}.get_attn_backend_cls": "selected_backend attn_selector_config num_heads",
     f"{_PLATFORM}.get_punica_wrapper": "",
+    f"{_PLATFORM}.get_device_communicator_cls": "",
     f"{_PLATFORM}.check_and_update_config": "vllm_config",
     f"{_PLATFORM}.pre_register_and_update": "parser",
     "vllm.config:VllmConfig._get_standalone_cpu_model_runner_unsupported_features": "self",
@@ -74,6 +87,10 @@ VLLM = {
     f"{_WORKER}.discard": "self tags",
     f"{_WORKER}.wake_up": "self tags",
     "vllm.v1.worker.gpu_worker:Worker.determine_available_memory": "self",
+    "vllm.v1.worker.gpu_worker:Worker._maybe_get_memory_pool_context": "self tag",
+    # Data parallelism.
+    f"{_COMMUNICATOR}.all_gatherv": "self input_ dim sizes",
+    f"{_COMMUNICATOR}.reduce_scatterv": "self input_ dim sizes",
     # Routed experts' records.
     f"{_RUNNER}.initialize_kv_cache": "self kv_cache_config is_profiling kv_cache_allocation_context",
     f"{_RUNNER}.update_requests": "self scheduler_output",
@@ -166,4 +183,5 @@ VALUES = {
     "megatron.core.pipeline_parallel.schedules.torch",
     "torch._dynamo.config.disable",
     "torch.set_num_threads",
+    "vllm.config.ParallelConfig.use_sequence_parallel_moe",
 }

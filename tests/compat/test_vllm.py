@@ -173,6 +173,32 @@ def test_only_the_first_rank_would_store_routes():
 
 
 @isolated
+def test_with_tp_and_dp_vllm_would_split_the_experts_tokens_which_its_lora_refuses():
+    from vllm.config import ParallelConfig
+
+    from postrain.compat.vllm import keep_tokens_whole_for_experts
+
+    parallel = object.__new__(ParallelConfig)
+    vars(parallel).update(tensor_parallel_size=2, data_parallel_size=2, enable_expert_parallel=True)
+    assert parallel.use_sequence_parallel_moe
+    assert "assert not moe_config.moe_parallel_config.is_sequence_parallel" in source("vllm.lora.layers.fused_moe")
+    keep_tokens_whole_for_experts()
+    assert not parallel.use_sequence_parallel_moe
+
+
+@isolated
+def test_the_cpu_lacks_the_collectives_that_carry_tokens_and_their_lora_slots_to_the_experts():
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+
+    for collective in (CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv):
+        with pytest.raises(NotImplementedError):
+            collective(None, None)
+    dispatch = source(f"{LAYERS}.fused_moe.prepare_finalize.naive_dp_ep")
+    assert "punica_wrapper.token_mapping_meta.token_lora_mapping[" in dispatch
+    assert "lora_ctx.local_token_lora_mapping = " in dispatch
+
+
+@isolated
 def test_vllms_norm_rounds_the_residual_to_the_models_type():
     from vllm.model_executor.layers.layernorm import RMSNorm
 

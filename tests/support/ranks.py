@@ -129,7 +129,7 @@ def on_trainers(job, config, folder, *args, device="cpu"):
 
 def on_samplers(job, config, folder, *args, device="cpu"):
     """The same for `sampler_jobs`."""
-    return _run("tests.support.sampler_jobs", config.rollout.tp, job, config, folder, args, device)
+    return _run("tests.support.sampler_jobs", config.rollout.ranks, job, config, folder, args, device)
 
 
 def in_process_of(side, job, *args):

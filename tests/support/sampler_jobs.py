@@ -2,12 +2,14 @@
 
 import importlib
 import os
+from dataclasses import replace
+from unittest.mock import Mock
 
 import torch
 
 from postrain.adapter.spec import Shard
 from postrain.compat.cpu import enable_vllm_platform
-from postrain.errors import PostrainError
+from postrain.errors import PolicyDiverged, PostrainError
 from postrain.sampler.sampler import Sampler
 from tests.support.ranks import KV_CACHE_BYTES
 
@@ -51,6 +53,36 @@ def sample(sampler, rounds):
 def sample_and_audit(sampler, adapter, requests, decoding):
     (completions,) = sample(sampler, [(adapter, requests, decoding)])
     return completions, sampler.score([requests[0].prompt_ids])[0], sampler.audit()
+
+
+def sample_unevenly(sampler, adapter, batches, decoding):
+    """Makes every call that steps the engine, with work that differs between the data-parallel ranks."""
+    engine = sampler.llm.llm_engine
+    engine.step = Mock(wraps=engine.step)
+    load(sampler, 0, adapter)
+    found = {"batches": {name: sampler.generate_all(requests, decoding) for name, requests in batches.items()}}
+    requests = batches["three groups"]
+    found["score"] = sampler.score([requests[0].prompt_ids])[0]
+    numbered = {number: (request, decoding) for number, request in enumerate(requests)}
+
+    sampler.clear()
+    found["calls"] = [sampler.generate(numbered, steps=100)]
+    while sampler.dp_ranks.any(bool(engine.get_num_unfinished_requests())):
+        found["calls"].append(sampler.generate({}, steps=100))
+
+    load(sampler, 1, {name: 1e30 * factor for name, factor in adapter.items()})
+    found["diverged"] = False
+    try:
+        sampler.generate({0: (requests[2], replace(decoding, max_tokens=1))}, steps=100)
+    except PolicyDiverged:
+        found["diverged"] = True
+    sampler.clear()
+
+    load(sampler, 0, adapter)
+    sampler.generate({0: (requests[0], replace(decoding, stop_ids=()))}, steps=2)
+    sampler.release()
+    sampler.restore()
+    return found | {"afterwards": sampler.generate_all(requests, decoding), "steps": engine.step.call_count}
 
 
 def sample_around_a_release(sampler, first, second, requests, decoding):

@@ -59,6 +59,28 @@ def imagine_vllms_peers(parallel_state):
     parallel_state.in_the_same_node_as = lambda group, source_rank=0: [True] * group.size()
     MessageQueue.wait_until_ready = lambda _: None
 
+    def sum_on_the_host(group, table):
+        """Data-parallel ranks describe their batches in a column each. The others' are as large as the first's."""
+        return table.copy_(table[:, :1].clone()) if group.world_size > 1 else table
+
+    parallel_state.GroupCoordinator.cpu_all_reduce_ = sum_on_the_host
+
+
+def sample_for_all_ranks(data_parallel):
+    """The first data-parallel rank also takes the requests of the others, which have no model."""
+    data_parallel.DataParallelRanks.is_mine = lambda *_: True
+
+
+def score_for_all_ranks(samplers):
+    """The other ranks' logprobs are the first's."""
+    score = samplers.SamplerGroup.score
+
+    def score_or_imagine(self, texts):
+        results = score(self, texts)
+        return [results[0] if result is None else result for result in results]
+
+    samplers.SamplerGroup.score = score_or_imagine
+
 
 def imagine_shards(checkpoint):
     """Each other rank saves what the first has, as its own experts."""
@@ -126,6 +148,9 @@ class Peer:
         from postrain.memory.audit import Audit
 
         return Audit({}, [])
+
+    def generate(self, new, steps):
+        return {}
 
     def finish_save(self, wait):
         return True

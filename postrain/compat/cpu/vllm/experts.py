@@ -10,9 +10,16 @@ from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedE
 from vllm.model_executor.layers.fused_moe.experts.lora_experts_mixin import LoRAExpertsMixin
 from vllm.model_executor.layers.fused_moe.oracle import nvfp4, unquantized
 
+from postrain.compat.cpu.vllm.linear import slots_in_use
 from postrain.nvfp4.codec import Packed, Weight
 from postrain.nvfp4.groups import Groups
 from postrain.nvfp4.ops import grouped_linear, grouped_lora
+
+
+def _slots_of_tokens(lora: Any) -> Sequence[tuple[int, Tensor | None]]:
+    """Returns the LoRA slots in use. Tokens from other data-parallel ranks bring theirs, also to an idle rank."""
+    gathered = lora.local_token_lora_mapping
+    return lora.punica_wrapper.in_use if gathered is None else slots_in_use(gathered)
 
 
 class GroupedExperts(LoRAExpertsMixin, CPUUnquantizedExperts):
@@ -53,10 +60,11 @@ class GroupedExperts(LoRAExpertsMixin, CPUUnquantizedExperts):
         tokens = routes // topk_ids.shape[1]
         groups = Groups(experts[here].bincount(minlength=len(w1)).tolist())
         lora = self._lora_context
+        in_use = _slots_of_tokens(lora) if lora else ()
 
         def project(x: Tensor, weight: Weight, name: str, parts: int) -> Sequence[Tensor]:
             outputs = grouped_linear(x, weight, groups).chunk(parts, 1)
-            for slot, mask in lora.punica_wrapper.in_use if lora else ():
+            for slot, mask in in_use:
                 a, b = (getattr(lora, f"{name}_lora_{side}_stacked") for side in "ab")
                 for out, inner, outer in zip(outputs, a, b, strict=True) if lora.adapter_enabled[slot] else ():
                     change = grouped_lora(x, inner[slot], outer[slot], groups)

@@ -1,6 +1,7 @@
 """Dense layers and their adapters, on the kernels that the trainer uses."""
 
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -18,16 +19,22 @@ from postrain.nvfp4.groups import one_group
 from postrain.nvfp4.ops import grouped_lora, linear
 
 
+def slots_in_use(slots: Tensor) -> list[tuple[int, Tensor | None]]:
+    """Returns each LoRA slot that a token has, with a `[tokens, 1]` mask of its tokens unless it has them all."""
+    found = slots.unique().tolist()
+    return [(slot, (slots == slot)[:, None] if len(found) > 1 else None) for slot in found if slot >= 0]
+
+
 class GroupedPunicaWrapper(PunicaWrapperCPU):
     """Applies LoRA with one product per adapter. The base class gathers a copy of the adapter for every token."""
 
-    in_use: Sequence[tuple[int, Tensor | None]] = ()  # each slot, with a mask of its tokens unless it has them all
+    in_use: Sequence[tuple[int, Tensor | None]] = ()
 
     def update_metadata(self, *args: Any, **kwargs: Any) -> None:
         super().update_metadata(*args, **kwargs)
-        slots = self.token_lora_indices
-        found = slots.unique().tolist()
-        self.in_use = [(slot, (slots == slot)[:, None] if len(found) > 1 else None) for slot in found if slot >= 0]
+        self.in_use = slots_in_use(self.token_lora_indices)
+        # Data-parallel ranks send this along with their tokens. vLLM reads it where its GPU wrapper has it.
+        self.token_mapping_meta = SimpleNamespace(token_lora_mapping=self.token_lora_indices)
 
     def add_lora_linear(
         self, y: Tensor, x: Tensor, a: Sequence[Tensor], b: Sequence[Tensor], scale: float, widths: Any, **_: Any

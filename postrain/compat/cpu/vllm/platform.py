@@ -31,6 +31,10 @@ class TorchCpuPlatform(CpuPlatform):
         return f"{_HERE}.linear.GroupedPunicaWrapper"
 
     @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return f"{_HERE}.communicator.GlooCommunicator"
+
+    @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
         """Selects postrain's worker and PyTorch's operations, and keeps the scheduler's settings as they were given."""
         scheduler = vllm_config.scheduler_config

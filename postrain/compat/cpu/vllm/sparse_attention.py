@@ -86,9 +86,10 @@ class Indexer(nn.Module):
             return self.picked
         metadata = by_layer[self.cache.prefix]
         cache = self.cache.kv_cache[..., : key.shape[-1]]
-        places = metadata.slot_mapping
+        (tokens,) = torch.where(metadata.slot_mapping >= 0)  # a dummy batch's have no place
+        places = metadata.slot_mapping[tokens]
         block_size = cache.shape[1]
-        cache[places // block_size, places % block_size] = key.to(cache.dtype)
+        cache[places // block_size, places % block_size] = key[tokens].to(cache.dtype)
         for batch in metadata.batches:
             keys = cache[batch.blocks, batch.slots].float()
             affinity = torch.einsum("rthd,rkd->rthk", query[batch.tokens].float(), keys).relu_()
