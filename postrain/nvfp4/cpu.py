@@ -16,6 +16,7 @@ from postrain.nvfp4 import cpu_kernels
 from postrain.nvfp4.buffers import decode_buffer
 from postrain.nvfp4.codec import CPU_TILE_VALUES, Packed, Weight
 from postrain.nvfp4.groups import Groups
+from postrain.nvfp4.marlin import EngineWeight, MarlinPacked
 
 NATIVE_BF16 = torch.cpu._is_avx512_bf16_supported()
 USE_LIBRARY = NATIVE_BF16 and not cpu_kernels.PAIRS
@@ -103,7 +104,9 @@ def _library_product(mode: int, x: Tensor, weight: Weight, expert: int, out: Ten
     torch.mul(total, scale, out=out)
 
 
-def _product(mode: int, x: Tensor, weight: Weight, groups: Groups, out_dtype: torch.dtype) -> Tensor:
+def _product(mode: int, x: Tensor, weight: EngineWeight, groups: Groups, out_dtype: torch.dtype) -> Tensor:
+    if isinstance(weight, MarlinPacked):
+        raise TypeError("Only a GPU multiplies by weights in Marlin's layout. On a CPU, use the checkpoint's layout.")
     columns = weight.shape[1 if mode == cpu_kernels.FORWARD else 2]
     spans = groups.spans
     out = torch.empty(len(x), columns, dtype=torch.float32 if columns % 2 else out_dtype)
@@ -117,12 +120,12 @@ def _product(mode: int, x: Tensor, weight: Weight, groups: Groups, out_dtype: to
     return out.to(out_dtype)
 
 
-def matmul(x: Tensor, weight: Weight, groups: Groups, out_dtype: torch.dtype) -> Tensor:
+def matmul(x: Tensor, weight: EngineWeight, groups: Groups, out_dtype: torch.dtype) -> Tensor:
     """`x @ W.T` for each group."""
     return _product(cpu_kernels.FORWARD, x, weight, groups, out_dtype)
 
 
-def input_grad(grad: Tensor, weight: Weight, groups: Groups, out_dtype: torch.dtype) -> Tensor:
+def input_grad(grad: Tensor, weight: EngineWeight, groups: Groups, out_dtype: torch.dtype) -> Tensor:
     """`grad @ W` for each group."""
     return _product(cpu_kernels.INPUT_GRAD, grad, weight, groups, out_dtype)
 

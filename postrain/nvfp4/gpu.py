@@ -14,8 +14,10 @@ import triton
 from torch import Tensor
 
 from postrain.nvfp4.buffers import decode_buffer
-from postrain.nvfp4.codec import GPU_BUFFER_VALUES, Packed, Weight
+from postrain.nvfp4.codec import BLOCK, GPU_BUFFER_VALUES, Packed
 from postrain.nvfp4.groups import Groups
+from postrain.nvfp4.marlin import TILE_ROWS, EngineWeight, MarlinPacked
+from postrain.nvfp4.marlin_kernels import marlin_decode_kernel, marlin_fused_kernel
 from postrain.nvfp4.triton_kernels import decode_kernel, fused_kernel
 
 BLOCKS_PER_PROGRAM = 256
@@ -31,10 +33,40 @@ def decode(codes: Tensor, block_scales: Tensor, out: Tensor) -> None:
     decode_kernel[grid](codes, block_scales.view(torch.uint8), out, blocks, BLOCKS=BLOCKS_PER_PROGRAM)
 
 
-def _fused(x: Tensor, weight: Packed, groups: Groups, mean_rows: float, out: Tensor, forward: bool) -> None:
+def _padded_shape(weight: MarlinPacked) -> tuple[int, int]:
+    _, blocks, height = weight.scales.shape
+    return height, blocks * BLOCK
+
+
+def decode_experts(weight: Packed | MarlinPacked, experts: slice, out: Tensor) -> None:
+    """Writes code * block scale of these experts into `out`, which is `[experts, out, in]`."""
+    if isinstance(weight, Packed):
+        decode(weight.codes[experts], weight.block_scales[experts], out)
+        return
+    padded = _padded_shape(weight)
+    tensors = weight.words[experts], weight.scales[experts].view(torch.uint8)
+    grid = (padded[1] // TILE_ROWS, padded[0] // TILE_ROWS, len(out))
+    marlin_decode_kernel[grid](*tensors, out, *weight.shape[1:], *padded, weight.parts)
+    if weight.zeroed:
+        weight.zeroed.restore(experts, out)
+
+
+def _global_scales(weight: Packed | MarlinPacked) -> Tensor:
+    return weight.global_scale if isinstance(weight, Packed) else weight.multipliers()
+
+
+def _fused(
+    x: Tensor, weight: Packed | MarlinPacked, groups: Groups, mean_rows: float, out: Tensor, forward: bool
+) -> None:
     rows = next((size for size in FUSED_TILE_ROWS if size >= 1.5 * mean_rows), FUSED_TILE_ROWS[-1])
     tiles = groups.tiles(rows, x.device)
     _, height, width = weight.shape
+    if isinstance(weight, MarlinPacked):
+        padded = _padded_shape(weight)
+        tensors = weight.words, weight.scales.view(torch.uint8), weight.multipliers()
+        grid = (padded[0 if forward else 1] // TILE_ROWS, len(tiles))
+        marlin_fused_kernel[grid](x, *tensors, tiles, out, height, width, *padded, weight.parts, forward, rows)
+        return
     tensors = weight.codes, weight.block_scales.view(torch.uint8), weight.global_scale
     grid = (triton.cdiv(out.shape[1], FUSED_SIDE), len(tiles))
     fused_kernel[grid](x, *tensors, tiles, out, height, width, forward, rows, FUSED_SIDE)
@@ -45,7 +77,7 @@ def _decoding_stream(device: torch.device) -> Any:
     return torch.get_device_module(device).Stream(priority=-1)  # or its work would queue behind the whole GEMM
 
 
-def _decoded(weight: Packed, groups: Groups, x: Tensor) -> Iterator[tuple[slice, Tensor]]:
+def _decoded(weight: Packed | MarlinPacked, groups: Groups, x: Tensor) -> Iterator[tuple[slice, Tensor]]:
     """Yields each run of experts that has rows, with its matrices. The next is decoded while the caller multiplies."""
     count, height, width = weight.shape
     step = min(count, max(1, GPU_BUFFER_VALUES // (2 * height * width)))
@@ -56,11 +88,11 @@ def _decoded(weight: Packed, groups: Groups, x: Tensor) -> Iterator[tuple[slice,
     streams = torch.get_device_module(x.device)
     main = streams.current_stream()
     side = _decoding_stream(x.device)
-    decode(weight.codes[runs[0]], weight.block_scales[runs[0]], matrices[0])
+    decode_experts(weight, runs[0], matrices[0])
     for i, run in enumerate(runs[1:]):
         side.wait_stream(main)  # for the GEMM that read the half that is about to be overwritten
         with streams.stream(side):
-            decode(weight.codes[run], weight.block_scales[run], matrices[i + 1])
+            decode_experts(weight, run, matrices[i + 1])
         yield runs[i], matrices[i]
         main.wait_stream(side)
     yield runs[-1], matrices[-1]
@@ -73,17 +105,19 @@ def _library(x: Tensor, matrices: Tensor, ends: Tensor, out_dtype: torch.dtype, 
     return x @ matrices[0] if out_dtype == x.dtype else torch.mm(x, matrices[0], out_dtype=out_dtype)
 
 
-def _multiply(x: Tensor, weight: Weight, groups: Groups, out_dtype: torch.dtype, forward: bool) -> Tensor:
+def _multiply(x: Tensor, weight: EngineWeight, groups: Groups, out_dtype: torch.dtype, forward: bool) -> Tensor:
     if isinstance(weight, Tensor) and len(x):
         return _library(x, weight, groups.ends(x.device), out_dtype, forward).to(out_dtype)
     out = x.new_empty(len(x), weight.shape[1 if forward else 2], dtype=out_dtype)
     if isinstance(weight, Tensor) or not len(x):
         return out
-    if (mean_rows := len(x) / sum(1 for _ in groups.occupied())) <= FUSED_MAX_ROWS:
+    mean_rows = len(x) / sum(1 for _ in groups.occupied())
+    # The blocks that Marlin zeroed can be put back only into decoded matrices.
+    if mean_rows <= FUSED_MAX_ROWS and not (isinstance(weight, MarlinPacked) and weight.zeroed):
         _fused(x, weight, groups, mean_rows, out, forward)
         return out
     ends = groups.ends(x.device)
-    scales = weight.global_scale.repeat_interleave(ends.diff(prepend=ends.new_zeros(1)), output_size=len(x))
+    scales = _global_scales(weight).repeat_interleave(ends.diff(prepend=ends.new_zeros(1)), output_size=len(x))
     for run, matrices in _decoded(weight, groups, x):
         rows = slice(groups.bounds[run.start], groups.bounds[run.stop])
         product = _library(x[rows], matrices, ends[run] - rows.start, out_dtype, forward)
@@ -91,12 +125,12 @@ def _multiply(x: Tensor, weight: Weight, groups: Groups, out_dtype: torch.dtype,
     return out
 
 
-def matmul(x: Tensor, weight: Weight, groups: Groups, out_dtype: torch.dtype) -> Tensor:
+def matmul(x: Tensor, weight: EngineWeight, groups: Groups, out_dtype: torch.dtype) -> Tensor:
     """`x @ W.T` for each group."""
     return _multiply(x.contiguous(), weight, groups, out_dtype, forward=True)
 
 
-def input_grad(grad: Tensor, weight: Weight, groups: Groups, out_dtype: torch.dtype) -> Tensor:
+def input_grad(grad: Tensor, weight: EngineWeight, groups: Groups, out_dtype: torch.dtype) -> Tensor:
     """`grad @ W` for each group."""
     return _multiply(grad.to(out_dtype).contiguous(), weight, groups, out_dtype, forward=False)
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from postrain.nvfp4.codec import Packed, Weight
 from postrain.nvfp4.groups import Groups, one_group
+from postrain.nvfp4.marlin import EngineWeight
 
 _RANK_MULTIPLE = 8  # a GPU's grouped GEMM needs rows of a multiple of 16 bytes
 
@@ -29,13 +30,13 @@ def _backend(device: torch.device) -> ModuleType:
     return gpu
 
 
-def _as_used(weight: Weight, dtype: torch.dtype) -> Weight:
-    return weight if isinstance(weight, Packed) else weight.to(dtype)
+def _as_used(weight: EngineWeight, dtype: torch.dtype) -> EngineWeight:
+    return weight.to(dtype) if isinstance(weight, Tensor) else weight
 
 
 class _GroupedLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Weight, groups: Groups, out_dtype: torch.dtype) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: EngineWeight, groups: Groups, out_dtype: torch.dtype) -> Tensor:
         ctx.weight = weight
         ctx.groups = groups
         ctx.dtype = x.dtype
@@ -56,7 +57,7 @@ class _GroupedLinear(torch.autograd.Function):
         return grad_x, grad_weight, None, None
 
 
-def grouped_linear(x: Tensor, weight: Weight, groups: Groups, out_dtype: torch.dtype | None = None) -> Tensor:
+def grouped_linear(x: Tensor, weight: EngineWeight, groups: Groups, out_dtype: torch.dtype | None = None) -> Tensor:
     """Returns `x @ W[e].T` for the rows of each expert `e`, as `[rows, out]`.
 
     `x` is `[rows, in]`, sorted by expert, and `weight` is `[experts, out, in]` in any format. A plain weight is

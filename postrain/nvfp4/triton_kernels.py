@@ -5,7 +5,7 @@ import triton.language as tl
 
 
 @triton.jit
-def _widen(bits: tl.tensor, sign: tl.tensor) -> tl.tensor:
+def widen(bits: tl.tensor, sign: tl.tensor) -> tl.tensor:
     """A small float whose exponent and mantissa have been shifted into float16's fields, before its bias is fixed.
 
     float16 converts subnormals exactly, and every GPU has it.
@@ -20,7 +20,7 @@ def _decode(codes: tl.tensor, scales: tl.tensor, block: tl.tensor, inside: tl.te
     scale = tl.load(scales + block, mask=inside, other=0).to(tl.int32)
     code = tl.interleave(pairs & 15, pairs >> 4)
     # 2**14 and 2**8 make up the difference between float16's exponent bias and E2M1's and E4M3's.
-    return _widen((code & 7) << 9, code >> 3) * (_widen((scale & 127) << 7, scale >> 7) * 4194304.0)
+    return widen((code & 7) << 9, code >> 3) * (widen((scale & 127) << 7, scale >> 7) * 4194304.0)
 
 
 @triton.jit
