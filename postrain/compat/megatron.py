@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import torch
 from megatron.core.tensor_parallel import ColumnParallelLinear
 from megatron.core.transformer import multi_latent_attention
 from megatron.core.transformer.experimental_attention_variant import dsa_kernels
@@ -76,6 +77,39 @@ def _raise_on_fallback(record: logging.LogRecord) -> bool:
             "To accept this, set trainer.fused_kernels=false and check `python -m postrain plan`."
         )
     return False
+
+
+def keep_sparse_attention_output() -> None:
+    """Makes tilelang's sparse attention keep its output for the backward pass.
+
+    Megatron runs the forward kernel again there, to save memory. Under `trainer.recompute` that is the third run of
+    the costliest kernel, and saves the output of just one layer.
+    """
+    from megatron.core.transformer.experimental_attention_variant.ops import sparse_mla, tilelang_dsa  # slow imports
+
+    class SparseMLA(torch.autograd.Function):
+        """Takes `[1, tokens, heads, width]` tensors. The kernels give zeros to a query without keys."""
+
+        @staticmethod
+        def forward(ctx: Any, query: Tensor, key: Tensor, chosen: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+            # tilelang checks even the stride of a batch of one, which its interface sets if it is given no batch.
+            (query,), (key,), (chosen,) = query, key, chosen
+            output, log_sums = sparse_mla.sparse_mla_fwd_interface(query, key, chosen, sm_scale=scale)
+            ctx.save_for_backward(query, key, chosen, output, log_sums)
+            ctx.scale = scale
+            return output[None], log_sums[None]
+
+        @staticmethod
+        def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, None, None]:
+            query, key, chosen, output, log_sums = ctx.saved_tensors
+            output_grad = grads[0][0].contiguous()
+            query_grad, key_grad = sparse_mla.sparse_mla_bwd(
+                query, key, output, output_grad, chosen, log_sums, sm_scale=ctx.scale
+            )
+            return query_grad[None], key_grad[None], None, None
+
+    if tilelang_dsa.SparseMLA is not None:  # without tilelang it stays None, so that the kernel declines
+        tilelang_dsa.SparseMLA = SparseMLA
 
 
 class OwnDownProjections:

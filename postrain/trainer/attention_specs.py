@@ -19,6 +19,7 @@ from postrain.models.attention.base import Attention
 from postrain.models.attention.grouped_query import GroupedQueryAttention
 from postrain.models.attention.latent import LatentAttention
 from postrain.models.attention.sparse_latent import SparseLatentAttention
+from postrain.trainer.sparse_attention import TokenParallelIndexer, TokenParallelSparseAttention
 
 _CAUSAL = {"attn_mask_type": AttnMaskType.causal}
 
@@ -199,8 +200,8 @@ class SparseLatentSpec(LatentSpec[SparseLatentAttention]):
                 k_norm=parts.norm,
                 linear_weights_proj=_PlainLinear,
             )
-            indexer = ModuleSpec(dsa.DSAIndexer, submodules=indexer_parts)
-        core = ModuleSpec(dsa.DSAttention, submodules=dsa.DSAttentionSubmodules(indexer=indexer))
+            indexer = ModuleSpec(TokenParallelIndexer, submodules=indexer_parts)
+        core = ModuleSpec(TokenParallelSparseAttention, submodules=dsa.DSAttentionSubmodules(indexer=indexer))
         submodules = absorbed_mla.AbsorbedMLASelfAttentionSubmodules(
             **self._linears_and_norms(parts), core_attention=core
         )

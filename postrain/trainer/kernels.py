@@ -6,7 +6,11 @@ from typing import Any
 import torch
 from megatron.core.extensions import transformer_engine
 
-from postrain.compat.megatron import keep_router_off_transformer_engine, refuse_sparse_attention_fallback
+from postrain.compat.megatron import (
+    keep_router_off_transformer_engine,
+    keep_sparse_attention_output,
+    refuse_sparse_attention_fallback,
+)
 from postrain.trainer.attention import Norm, PackedAttention
 
 keep_router_off_transformer_engine()
@@ -41,3 +45,4 @@ def use_sparse_kernels(settings: Any) -> None:
     # Or each pack with fewer tokens than the top-k would get kernels of its own, at a minute each.
     os.environ["MCORE_DSA_TILELANG_TOPK_BUCKET"] = str(settings.dsa_indexer_topk)
     refuse_sparse_attention_fallback()
+    keep_sparse_attention_output()

@@ -91,6 +91,31 @@ def test_a_sparse_kernel_declines_in_silence_unless_that_is_refused():
 
 
 @isolated
+def test_sparse_attention_runs_its_forward_kernel_again_for_the_same_gradients_unless_it_keeps_its_output():
+    from megatron.core.transformer.experimental_attention_variant.ops import sparse_mla, tilelang_dsa
+
+    from postrain.compat.megatron import keep_sparse_attention_output
+    from tests.support import sparse_kernels
+
+    def kernels_run():
+        launched.clear()
+        query, key = (each.clone().requires_grad_() for each in inputs)
+        output = tilelang_dsa.run_fused_absorbed_sparse_attention(query, key, chosen, 0.05, 512)
+        return output, torch.autograd.grad(output, (query, key), output_grad)
+
+    torch.manual_seed(0)
+    launched = sparse_kernels.install(sparse_mla)
+    inputs = torch.randn(3, 1, 16, 576).bfloat16(), torch.randn(6, 1, 1, 576).bfloat16()
+    chosen = torch.tensor([[[0, -1, -1], [2, 0, 1], [4, 3, -1]]])
+    output_grad = torch.randn(3, 1, 16, 512).bfloat16()
+    megatrons = kernels_run()
+    assert launched == ["forward", "forward", "backward"]
+    keep_sparse_attention_output()
+    torch.testing.assert_close(kernels_run(), megatrons, rtol=0, atol=0)
+    assert launched == ["forward", "backward"]
+
+
+@isolated
 def test_megatron_asks_for_cuda_streams_and_devices_which_fail_without_the_patches():
     assert calls(f"{TRANSFORMER}.moe.token_dispatcher", "Stream")
     assert calls(f"{TRANSFORMER}.moe.token_dispatcher", "current_stream")

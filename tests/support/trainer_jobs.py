@@ -244,6 +244,24 @@ def sparse_hooks_reached(trainer, samples):
     return reached, None
 
 
+def step_on_sparse_kernels(trainer, adapter, samples):
+    """A step on the fused path, with PyTorch in place of tilelang's kernels, and the kernels' calls in one pass."""
+    from megatron.core.transformer.experimental_attention_variant.ops import indexer, sparse_mla, tilelang_dsa
+
+    from postrain.trainer import kernels
+    from tests.support import sparse_kernels
+
+    kernels.use_sparse_kernels(trainer.model.config)
+    launched = sparse_kernels.install(sparse_mla)
+    pairs = sparse_kernels.install_indexer(indexer)
+    tilelang_dsa._all_bfloat16 = lambda *_: True
+    result = one_step(trainer, adapter, samples)
+    launched.clear()
+    pairs.clear()
+    trainer.compute_gradients(samples)
+    return result | {"launched": launched, "indexer_pairs": pairs}
+
+
 def save_and_score(trainer, adapter, folder, fingerprint, samples):
     set_adapter(trainer, adapter)
     manifest = Manifest(Progress(0, 1, 1), fingerprint, trainer.lora.spec.settings())

@@ -9,7 +9,7 @@ from postrain.models.attention.latent import LatentAttention
 from postrain.models.projection import Projection
 
 _TILELANG_SIZES = (512, 64)  # the only latent and rotary widths that Megatron's sparse kernels are written for
-_INDEXER_BLOCK_TOKENS = 8192  # the queries that Megatron's fused indexer scores at a time
+INDEXER_BLOCK_TOKENS = 8192  # the queries that Megatron's fused indexer scores at a time
 _VLLM_TOPK_MULTIPLE = 128
 
 
@@ -58,19 +58,22 @@ class SparseLatentAttention(LatentAttention):
         tokens = batch.tokens
         size = batch.value_bytes
         heads = self.heads // batch.tp
+        rows = tokens // batch.tp  # the tokens for which this rank runs the indexer, and all heads
         latent = self.cached_width
         kept = tokens * (batch.hidden // batch.tp + 3 * self.q_rank + heads * (self.kv_rank + self.v_dim)) * size
         kept += tokens * heads * (self.nope_dim + self.rope_dim + latent) * size  # queries, plain and absorbed
         if batch.fused_kernels and self.has_sparse_kernels:
-            core = tokens * max(16, heads) * (latent + self.kv_rank) * size + 4 * tokens * self.index_topk
-            return ActivationBytes(kept + core, max(2 * core, 8 * min(tokens, _INDEXER_BLOCK_TOKENS) * tokens))
+            core = rows * max(16, self.heads) * (latent + self.kv_rank) * size + 4 * rows * self.index_topk
+            return ActivationBytes(kept + core, max(2 * core, 8 * min(rows, INDEXER_BLOCK_TOKENS) * tokens))
         scores = heads * tokens * tokens
         core = 4 * tokens * heads * latent + (9 + size) * scores
-        return ActivationBytes(kept + core, max(16 * scores, 8 * self.index_heads * tokens * tokens - core))
+        return ActivationBytes(kept + core, max(16 * scores, 8 * self.index_heads * rows * tokens - core))
 
     def bytes_kept_despite_recompute(self, batch: MicroBatch, layer: int) -> int:
-        """Counts the positions of the keys that the layer's indexer picked."""
-        return 4 * batch.tokens * min(batch.tokens, self.index_topk) if self.has_indexer[layer] else 0
+        """Counts the positions of the keys that the layer's indexer picked for this rank's tokens."""
+        size = 4 if batch.fused_kernels and self.has_sparse_kernels else 8
+        chosen = batch.tokens // batch.tp * min(batch.tokens, self.index_topk)
+        return size * chosen if self.has_indexer[layer] else 0
 
     def sampler_buffer_bytes(self) -> int:
         return 1_400_000_000
