@@ -1,4 +1,4 @@
-"""One rank of a sampler. All ranks of a replica get the same calls, and take the same number of engine steps in each."""
+"""One rank of a sampler. All ranks of a replica get the same calls, and take equally many engine steps in each."""
 
 import math
 import os

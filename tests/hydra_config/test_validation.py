@@ -33,6 +33,7 @@ def test_every_experiment_loads(name):
             "trainer.workers=3 trainer.ep=3",
             "must divide the 8 experts.*\n  trainer.workers=3 trainer.tp=1 trainer.ep=1",
         ),
+        ("rollout.dp=3", "rollout.dp=3 is impossible: 3 does not divide the 8 experts.*\n  rollout.tp=1 rollout.dp=4"),
         ("rollout.tp=3", "rollout.tp=3 is impossible.*\n  rollout.tp=2"),
         ("model.path=./nowhere", "neither a model folder nor a hub name"),
         ("data.train=nowhere.jsonl", "no file nowhere.jsonl"),

@@ -55,6 +55,22 @@ def test_requests_that_are_ready_together_go_to_their_groups_replica_together_an
     assert ended == {0: [0, 1], 1: [10, 11], 2: [20, 21]}
 
 
+def test_each_replica_numbers_its_groups_in_turn_and_all_turns_of_a_group_carry_its_number():
+    numbers = {}
+
+    class Numbering(Replica):
+        def generate(self, new, *others):
+            for request, _ in new.values():
+                numbers.setdefault(request.prompt_ids[0], set()).add(request.group)
+            return super().generate(new, *others)
+
+    async def two_turns(*arguments):
+        return [await one_turn(*arguments) for _ in range(2)]
+
+    run([Numbering(), Numbering()], groups_of(5), two_turns)
+    assert numbers == {0: {0}, 1: {0}, 2: {1}, 3: {1}, 4: {2}}
+
+
 def test_a_group_is_handed_over_while_others_are_still_sampled():
     handed = threading.Event()
     replica = Replica(before_call=lambda: len(replica.calls) < 3 or handed.wait(10) or pytest.fail("It was held back."))

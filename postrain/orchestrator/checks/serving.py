@@ -10,7 +10,7 @@ from postrain.cluster.faults import ActorLost
 from postrain.errors import PostrainError
 from postrain.orchestrator.checks.text import as_sample, natural_text
 from postrain.orchestrator.job import Job
-from postrain.samples import Decoding, Request
+from postrain.samples import Completion, Decoding, Request
 
 # How much is compared.
 _PREFILL_TOKENS = 32
@@ -29,6 +29,7 @@ class Served:
     phase: str
     effect: float  # how far the probe moves the trainer's logprobs, on average
     share: float  # how much of that the sampler shows: 1 if it serves the target, 0 if it ignores or scrambles it
+    dp_rank: int = 0  # the data-parallel rank whose share is furthest from 1
 
 
 def served_share(wanted: np.ndarray, got: np.ndarray) -> float:
@@ -43,12 +44,16 @@ def served_share(wanted: np.ndarray, got: np.ndarray) -> float:
 
 
 class _ServingCheck:
-    """Logprobs are `[texts, tokens]`: the prompt's last tokens, and then the sampled ones."""
+    """Logprobs are `[texts, tokens]`: the prompt's last tokens, and then the sampled ones.
+
+    The sampler's have an axis in front for the data-parallel ranks, as each of those has its own attention.
+    """
 
     def __init__(self, job: Job, engines: Engines) -> None:
         self.job = job
         self.engines = engines
         self.dtype = job.config.model.dtype
+        self.rollout = job.config.rollout
         attention = job.model.architecture.attention
         longest = job.config.rollout.max_length - 1
         lead = attention.min_test_context()
@@ -61,7 +66,8 @@ class _ServingCheck:
             return np.array(self.engines.trainers.score([as_sample(ids, self.start) for ids in texts], probe))
 
     def sampler_logprobs(self, texts: list[list[int]]) -> np.ndarray:
-        return np.array(self.engines.samplers.score(texts)[0])[:, self.start - 1 :]
+        by_rank = self.engines.samplers.score(texts)[: self.rollout.ranks : self.rollout.tp]
+        return np.array(by_rank)[..., self.start - 1 :]
 
     def size_probe(self, target: str, base: np.ndarray) -> Probe:
         for size in _PROBE_SIZES:
@@ -69,13 +75,22 @@ class _ServingCheck:
                 break
         return target, size
 
-    def sample(self, probe: Probe) -> tuple[list[list[int]], np.ndarray]:
+    def sample(self, probe: Probe) -> list[tuple[list[list[int]], np.ndarray]]:
+        """Returns the texts that each data-parallel rank samples under the probe, and its logprobs for them."""
         self.engines.weight_sync.push(-1, probe)
-        requests = [Request(self.prompt, seed) for seed in range(_DECODE_REQUESTS)]
         decoding = Decoding(1.0, 1.0, self.decoded, stop_ids=())
-        completions = self.engines.samplers.replicas[0].generate_all(requests, decoding)
-        (prefill,) = self.sampler_logprobs([self.prompt])
-        return [self.prompt + c.ids for c in completions], np.array([[*prefill, *c.logprobs] for c in completions])
+        ranks = range(self.rollout.dp)
+        completions: dict[int, list[Completion]] = {rank: [] for rank in ranks}
+        # Half of the ranks at a time: the others are idle, and their experts must serve the adapter all the same.
+        for busy in filter(None, (ranks[::2], ranks[1::2])):
+            requests = [Request(self.prompt, seed, rank) for rank in busy for seed in range(_DECODE_REQUESTS)]
+            ended = self.engines.samplers.replicas[0].generate_all(requests, decoding)
+            for request, completion in zip(requests, ended, strict=True):
+                completions[request.group].append(completion)
+        return [
+            ([self.prompt + c.ids for c in own], np.array([[*prefill, *c.logprobs] for c in own]))
+            for own, (prefill,) in zip(completions.values(), self.sampler_logprobs([self.prompt]), strict=True)
+        ]
 
     def run(self) -> list[Served]:
         targets = self.job.model.spec.targets
@@ -84,30 +99,43 @@ class _ServingCheck:
         probes = [self.size_probe(target, base) for target in targets]
         sampled = [self.sample(probe) for probe in probes]
         self.engines.weight_sync.push(-1, nothing)
+        pairs = zip(probes, sampled, strict=True)
+        return [served for probe, by_rank in pairs for served in self.compare(probe, nothing, by_rank)]
+
+    def compare(self, probe: Probe, nothing: Probe, sampled: list[tuple[list[list[int]], np.ndarray]]) -> list[Served]:
+        """Returns how much of the probe's effect the worst rank showed in each phase. The sampler holds `nothing`."""
+        # The ranks have the same seeds, and so mostly the same texts.
+        texts = [list(text) for text in dict.fromkeys(tuple(text) for own, _ in sampled for text in own)]
+        trainer_base = self.trainer_logprobs(texts, nothing)
+        sampler_base = self.sampler_logprobs(texts)
+        if not (gap := np.median(abs(trainer_base - sampler_base), axis=(1, 2)).max()) <= _ALLOWED_MISMATCH[self.dtype]:
+            raise PostrainError(f"Without an adapter, the sampler's and trainer's logprobs differ by {gap:.3g}.")
+        change = self.trainer_logprobs(texts, probe) - trainer_base
         results = []
-        for probe, (texts, logprobs) in zip(probes, sampled, strict=True):
-            trainer_base = self.trainer_logprobs(texts, nothing)
-            sampler_base = self.sampler_logprobs(texts)
-            if not (gap := np.median(abs(trainer_base - sampler_base))) <= _ALLOWED_MISMATCH[self.dtype]:
-                raise PostrainError(f"Without an adapter, the sampler's and trainer's logprobs differ by {gap:.3g}.")
-            wanted = self.trainer_logprobs(texts, probe) - trainer_base
-            got = logprobs - sampler_base
-            for phase, part in (("prefill", np.s_[0, : -self.decoded]), ("decode", np.s_[:, -self.decoded :])):
-                if wanted[part].size:
-                    effect = float(abs(wanted[part]).mean())
-                    results.append(Served(probe[0], phase, effect, served_share(wanted[part], got[part])))
+        for phase, part in (("prefill", np.s_[0, : -self.decoded]), ("decode", np.s_[:, -self.decoded :])):
+            by_rank = []
+            for rank, (own, logprobs) in enumerate(sampled):
+                rows = [texts.index(text) for text in own]
+                wanted = change[rows][part]
+                got = (logprobs - sampler_base[rank, rows])[part]
+                if wanted.size:
+                    by_rank.append(Served(probe[0], phase, float(abs(wanted).mean()), served_share(wanted, got), rank))
+            if by_rank:
+                results.append(max(by_rank, key=lambda served: abs(served.share - 1)))
         return results
 
 
 def check_serving(job: Job, engines: Engines) -> list[Served]:
-    """Raises unless the sampler serves the adapter on every target, in prefill and in decoding."""
+    """Raises unless the sampler serves the adapter on every target and data-parallel rank, in prefill and decoding."""
     results = _ServingCheck(job, engines).run()
     for result in results:
         if not abs(result.share - 1) <= _ALLOWED_DEVIATION[job.config.model.dtype]:
+            advice = "Remove it from lora.targets."
+            if job.config.rollout.dp > 1:
+                advice = f"That is on data-parallel rank {result.dp_rank}. Try rollout.dp=1, or remove the target."
             raise PostrainError(
                 f"The sampler does not serve the adapter on {result.target}: in {result.phase}, a probe moves the "
-                f"trainer's logprobs by {result.effect:.3g}, and the sampler's by {result.share:.0%} of that. "
-                "Remove it from lora.targets."
+                f"trainer's logprobs by {result.effect:.3g}, and the sampler's by {result.share:.0%} of that. {advice}"
             )
     return results
 
