@@ -42,11 +42,13 @@ class HostHandle:
     """A tensor in another process's memory file."""
 
     path: str
-    shape: tuple[int, ...]
     dtype: torch.dtype
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
 
     def open(self) -> Tensor:
-        return _mapped(self.path).view(self.dtype).view(self.shape)
+        return _mapped(self.path).view(self.dtype).as_strided(self.shape, self.stride, self.offset)
 
 
 TensorHandle = CudaHandle | HostHandle
@@ -62,15 +64,14 @@ def export_tensor(tensor: Tensor, twin: TensorHandle | None = None) -> TensorHan
     storage: Any = tensor.untyped_storage()
     if tensor.is_cuda:
         return CudaHandle(_gpu_memory_ids.setdefault(storage, uuid.uuid4().hex), reduce_tensor(tensor))
-    if not tensor.is_contiguous() or storage.nbytes() != tensor.nbytes:
-        raise ValueError(f"A view of shape {list(tensor.shape)} cannot be exported without the rest of its storage.")
     if shared_memory_id(tensor) is None:
-        descriptor = _file_with(tensor.view(-1).view(torch.uint8), twin)
+        descriptor = _file_with(torch.empty(0, dtype=torch.uint8).set_(storage), twin)
         storage._swap_data_ptr_(_mapped(f"/proc/self/fd/{descriptor}").untyped_storage())
         _descriptors[str(os.fstat(descriptor).st_ino)] = descriptor
         return_free_memory()  # at once, or all tensors would be held twice until the last has moved
     descriptor = _descriptors[str(shared_memory_id(tensor))]
-    return HostHandle(f"/proc/{os.getpid()}/fd/{descriptor}", tuple(tensor.shape), tensor.dtype)
+    path = f"/proc/{os.getpid()}/fd/{descriptor}"
+    return HostHandle(path, tensor.dtype, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
 
 
 def shared_memory_id(tensor: Tensor) -> str | None:
