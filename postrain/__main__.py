@@ -26,20 +26,18 @@ def quantize(arguments: argparse.Namespace) -> None:
 
 
 def plan(arguments: argparse.Namespace) -> None:
-    """Say how much memory a run needs and whether it fits, from the model's config alone."""
+    """Say whether a run fits, estimate a step's time and propose a layout, from the model's config alone."""
     from postrain.hydra_config import load_config
 
     config = load_config(arguments.overrides, arguments.config_dir)
     from postrain.memory.hardware import described
-    from postrain.memory.table import table
+    from postrain.memory.summary import Summary
     from postrain.orchestrator.model_info import ModelInfo
 
-    result, verdict = ModelInfo(config).plan(described(config))
-    say(
-        json.dumps(result.as_json() | {"verdict": verdict}, indent=2)
-        if arguments.json
-        else f"{table(result)}\n{verdict}"
-    )
+    model = ModelInfo(config)
+    hardware = described(config)
+    summary = Summary(model.footprint(hardware), *model.plan(hardware))
+    say(json.dumps(summary.as_json(), indent=2) if arguments.json else summary.as_text())
 
 
 def doctor(arguments: argparse.Namespace) -> None:

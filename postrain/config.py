@@ -320,9 +320,14 @@ class ClusterConfig:
 
 @dataclass
 class MemoryConfig:
-    """`memory.*`: the hardware that the `plan` command plans for, and whether a run loads against its plan."""
+    """`memory.*`: the hardware that the `plan` command plans for, and whether a run loads against its plan.
+
+    `gpu` names the device, and `gpu_gb` gives it another size. `gpus` is how many of them `plan` may propose to use.
+    """
 
     gpu: str | None = None
+    gpu_gb: float | None = limited(None, Positive())
+    gpus: int | None = limited(None, AtLeast(1))
     gpus_per_node: int = limited(8, AtLeast(1))
     host_gb: float | None = limited(None, Positive())
     try_anyway: bool = False

@@ -124,6 +124,8 @@ cluster.timeout_s: 7200.0
 cluster.silence_s: 120.0
 cluster.restarts: 3
 memory.gpu: null
+memory.gpu_gb: null
+memory.gpus: null
 memory.gpus_per_node: 8
 memory.host_gb: null
 memory.try_anyway: false

@@ -28,10 +28,9 @@ def _micro_batch(model: ModelFootprint) -> MicroBatch:
     )
 
 
-def _mlp(model: ModelFootprint, batch: MicroBatch, layer: int) -> ActivationBytes:
+def _mlp(model: ModelFootprint, batch: MicroBatch, routed: bool) -> ActivationBytes:
     experts = model.architecture.experts
     size = batch.value_bytes
-    routed = layer in experts.layers
     width = (experts.shared_width if routed else model.architecture.dense_width) // batch.tp
     kept = batch.tokens * (batch.hidden + 4 * width) * size if width else 0
     if not routed:
@@ -40,9 +39,9 @@ def _mlp(model: ModelFootprint, batch: MicroBatch, layer: int) -> ActivationByte
     return ActivationBytes(kept + rows * (batch.hidden + 6 * experts.width) * size, 4 * rows * batch.hidden * size)
 
 
-def _layer(model: ModelFootprint, batch: MicroBatch, layer: int) -> ActivationBytes:
+def _layer(model: ModelFootprint, batch: MicroBatch, routed: bool) -> ActivationBytes:
     attention = model.architecture.attention.activation_bytes(batch)
-    mlp = _mlp(model, batch, layer)
+    mlp = _mlp(model, batch, routed)
     norms = 2 * 4 * batch.tokens // batch.tp * batch.hidden
     return ActivationBytes(norms + attention.kept + mlp.kept, max(attention.working - mlp.kept, mlp.working))
 
@@ -55,7 +54,8 @@ def training(model: ModelFootprint, layers: range, stage: int) -> int:
 def _training_tensors(model: ModelFootprint, layers: range, stage: int) -> int:
     trainer = model.config.trainer
     batch = _micro_batch(model)
-    costs = [_layer(model, batch, layer) for layer in layers]
+    kinds = {routed: _layer(model, batch, routed) for routed in (False, True)}
+    costs = [kinds[layer in model.architecture.experts.layers] for layer in layers]
     in_flight = trainer.pp - stage  # micro-batches that a pipeline stage has started and not finished
     if not trainer.recompute:
         return in_flight * sum(cost.kept for cost in costs) + max(cost.working for cost in costs)
@@ -72,7 +72,8 @@ def training_logits(model: ModelFootprint) -> int:
 def _widest_sampling_tensor(model: ModelFootprint) -> int:
     architecture = model.architecture
     rollout = model.config.rollout
-    widest = max(architecture.dense_width // rollout.tp, architecture.experts.top_k * architecture.hidden)
+    routed = rollout.dp * architecture.experts.top_k * architecture.hidden  # the experts get all DP ranks' tokens
+    widest = max(architecture.dense_width // rollout.tp, routed)
     return rollout.batch_tokens * widest * model.value_bytes
 
 

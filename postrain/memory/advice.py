@@ -5,18 +5,28 @@ from dataclasses import replace
 from typing import Any
 
 from postrain.config import Config, as_overrides, changed, value_of
+from postrain.memory.footprint import ModelFootprint
 from postrain.memory.hardware import GPUS, Hardware
 from postrain.memory.plan import make_plan
-from postrain.models.architecture import Architecture
-from postrain.models.layout import Layout, layout_fault, rollout_fault
-from postrain.nvfp4.formats import FormatLookup
+from postrain.memory.search import fastest_layout, smallest_cluster
 
 Change = dict[str, Any]
-_MOST_WORKERS = 64
 
 
-def _candidates(config: Config, hardware: Hardware) -> Iterator[Change]:
-    """Yields changes to the config that may make it fit, from the cheapest to the dearest."""
+def _layouts(model: ModelFootprint, hardware: Hardware) -> Iterator[Change]:
+    """Yields the fastest layout on the GPUs that the run may use, or else on more of them."""
+    config = model.config
+    if proposal := fastest_layout(model, hardware, hardware.gpus or config.devices):
+        yield proposal.changes_from(config)
+    elif proposal := smallest_cluster(model, hardware):
+        yield proposal.changes_from(config) | ({"memory.gpus": proposal.plan.devices} if hardware.gpus else {})
+
+
+def _candidates(model: ModelFootprint, hardware: Hardware) -> Iterator[Change]:
+    """Yields changes to the config that may make it fit: another layout, and then settings from cheap to dear."""
+    config = model.config
+    if hardware.gpu:
+        yield from _layouts(model, hardware)
     rollout = config.rollout
     free: Change = {
         "trainer.recompute": True,
@@ -28,31 +38,34 @@ def _candidates(config: Config, hardware: Hardware) -> Iterator[Change]:
     yield free
     yield free | {"lora.expert_layout": "shared_outer"}
     yield free | {"model.dtype": "bfloat16"}
-    if hardware.gpu:
+    if hardware.gpu and not config.cluster.share_base:
         yield free | {"cluster.offload": config.cluster.colocate}
         yield free | {"cluster.colocate": False}
     yield free | {"rollout.max_tokens": max(1, rollout.max_tokens // 2)}
-    if hardware.gpu:
-        yield from ({"memory.gpu": name} for name, size in GPUS.items() if size > hardware.gpu_bytes)
-        for workers in (2**power for power in range(_MOST_WORKERS.bit_length())):
-            for tp in (8, 4, 2, 1) if workers > config.trainer.workers else ():
-                layout = {"trainer.workers": workers, "trainer.tp": tp, "trainer.ep": workers, "trainer.pp": 1}
-                yield free | layout | {"rollout.workers": 1, "rollout.tp": workers, "rollout.expert_parallel": True}
+    for name, gpu in GPUS.items():
+        if hardware.gpu and gpu.memory_bytes > hardware.gpu_bytes:
+            yield {"memory.gpu": name, "memory.gpu_gb": None}
 
 
-def remedies(config: Config, architecture: Architecture, formats: FormatLookup, hardware: Hardware) -> list[str]:
+def _hardware_after(change: Change, hardware: Hardware) -> Hardware:
+    if name := change.get("memory.gpu"):
+        return replace(hardware, gpu=name, gpu_bytes=GPUS[name].memory_bytes)
+    return replace(hardware, gpus=change.get("memory.gpus", hardware.gpus))
+
+
+def _effective(change: Change, config: Config) -> Change:
+    return {key: value for key, value in change.items() if value != value_of(config, key)}
+
+
+def remedies(model: ModelFootprint, hardware: Hardware) -> list[str]:
     """Returns up to three sets of overrides, each of which is enough to make the run fit."""
     found: list[Change] = []
-    for candidate in _candidates(config, hardware):
-        change = {key: value for key, value in candidate.items() if value != value_of(config, key)}
+    for candidate in _candidates(model, hardware):
+        change = _effective(candidate, model.config)
         if not change or any(earlier.keys() <= change.keys() for earlier in found):
             continue
-        other = changed(config, change)
-        gpu = change.get("memory.gpu")
-        if layout_fault(architecture, Layout.of(other.trainer)) or rollout_fault(architecture, other.rollout):
-            continue
-        machine = replace(hardware, gpu=gpu, gpu_bytes=GPUS[gpu]) if gpu else hardware
-        if not make_plan(other, architecture, formats, machine).faults():
+        other = changed(model.config, change)
+        if not make_plan(other, model.architecture, model.formats, _hardware_after(candidate, hardware)).faults():
             found.append(change)
         if len(found) == 3:
             break

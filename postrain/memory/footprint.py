@@ -2,11 +2,14 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
+from functools import cached_property, wraps
+from typing import Any, Concatenate
 
 from postrain.adapter.spec import AdapterSpec
 from postrain.config import Config
+from postrain.memory.share_base import shares_experts
 from postrain.models.architecture import Architecture
 from postrain.models.projection import Projection
 from postrain.nvfp4.codec import CPU_TILE_VALUES, GPU_BUFFER_VALUES
@@ -28,6 +31,19 @@ WORKSPACE = "workspace"
 _VLLM_VOCABULARY_MULTIPLE = 64
 
 
+def _remembered[**P, R](method: Callable[Concatenate["ModelFootprint", P], R]) -> Callable[..., R]:
+    """Caches a count over all layers that depends on the layout only through its arguments."""
+
+    @wraps(method)
+    def cached(self: "ModelFootprint", /, *args: P.args, **kwargs: P.kwargs) -> R:
+        key = method.__name__, args, tuple(kwargs.items())
+        if key not in self.counts:
+            self.counts[key] = method(self, *args, **kwargs)
+        return self.counts[key]
+
+    return cached
+
+
 @dataclass(frozen=True)
 class ModelFootprint:
     """The sizes of a model's lasting state in one trainer or sampler process, under a run's config.
@@ -42,8 +58,14 @@ class ModelFootprint:
     architecture: Architecture
     formats: FormatLookup
     gpu: bool
+    counts: dict[Hashable, Any] = field(default_factory=dict, compare=False, repr=False)
 
-    @cached_property
+    def with_layout(self, config: Config) -> "ModelFootprint":
+        """Returns the footprint under a config with the same `model` and `lora`, and reuses what has been counted."""
+        return replace(self, config=config)
+
+    @property
+    @_remembered
     def spec(self) -> AdapterSpec:
         return AdapterSpec(self.architecture, self.config.lora)
 
@@ -51,38 +73,72 @@ class ModelFootprint:
     def value_bytes(self) -> int:
         return 2 if self.config.model.dtype == "bfloat16" else 4
 
+    @cached_property
+    def shares_experts(self) -> bool:
+        return shares_experts(self.config, self.architecture, self.formats)
+
     def checkpoint_bytes(self) -> int:
         return 3 * 4 * self.adapter_values()  # master weights and Adam's two moments
 
-    def base(self, layers: range, tp: int, expert_ways: int, vocabulary_rows: int) -> Counter[str]:
-        """Returns the bytes of a rank's frozen weights, for these layers and `1 / expert_ways` of their experts."""
+    def _weights(self, projection: Projection, ways: int) -> Counter[str]:
+        values = (projection.experts or 1) * projection.out_features * projection.in_features // ways
+        weight_format = self.formats(projection.weight_name())
+        kind = PACKED if weight_format.quantized else UNQUANTIZED
+        return Counter({kind: weight_format.nbytes(values, self.value_bytes)})
+
+    @_remembered
+    def routed_experts(self, layers: range, ways: int) -> Counter[str]:
+        """Returns the bytes of `1 / ways` of the routed experts in these layers."""
+        projections = (each for layer in layers for each in self.architecture.layer_projections(layer))
+        return sum((self._weights(each, ways) for each in projections if each.experts), Counter())
+
+    @_remembered
+    def other_weights(self, layers: range, tp: int) -> Counter[str]:
+        """Returns the bytes of these layers' other frozen weights on one of `tp` ranks."""
         architecture = self.architecture
-        sizes = Counter({PACKED: 0, UNQUANTIZED: 0})
-        plain = vocabulary_rows * architecture.hidden
+        sizes = Counter[str]()
         for layer in layers:
-            plain += sum(map(math.prod, architecture.layer_plain_tensors(layer).values()))
+            sizes[UNQUANTIZED] += (
+                sum(map(math.prod, architecture.layer_plain_tensors(layer).values())) * self.value_bytes
+            )
             for projection in architecture.layer_projections(layer):
-                ways = expert_ways if projection.experts else projection.shards(tp)
-                values = (projection.experts or 1) * projection.out_features * projection.in_features // ways
-                weight_format = self.formats(projection.weight_name())
-                kind = PACKED if weight_format.quantized else UNQUANTIZED
-                sizes[kind] += weight_format.nbytes(values, self.value_bytes)
-        sizes[UNQUANTIZED] += plain * self.value_bytes
+                if not projection.experts:
+                    sizes.update(self._weights(projection, projection.shards(tp)))
         return sizes
 
+    def _base(self, experts: Counter[str], others: Counter[str], vocabulary_rows: int) -> Counter[str]:
+        sizes = Counter({PACKED: 0, UNQUANTIZED: vocabulary_rows * self.architecture.hidden * self.value_bytes})
+        sizes.update(experts + others)
+        return sizes
+
+    @_remembered
     def adapter_values(self, layers: range | None = None, expert_ways: int = 1) -> int:
         """Counts the adapter's parameters, in the whole model or on a rank with these layers and share of experts."""
         factors = self.spec.factors_of(layers or self.spec.layers).values()
         return sum(math.prod(factor.shape) // (expert_ways if factor.per_expert else 1) for factor in factors)
 
+    @_remembered
+    def largest_bucket_bytes(self) -> int:
+        """Returns the most of the adapter that a sync sends at a time."""
+        return max(map(self.spec.values, self.spec.buckets())) * self.value_bytes
+
+    def shared_bytes(self, layers: range) -> int:
+        """Returns the bytes of packed experts that a trainer rank with these layers maps from its sampler rank."""
+        return self.routed_experts(layers, self.config.trainer.ep)[PACKED] if self.shares_experts else 0
+
     def trainer_state(self, layers: range) -> Counter[str]:
-        """Returns what a trainer rank holds for its pipeline stage's `layers`: base, adapter, gradients and moments."""
+        """Returns what a trainer rank holds for its pipeline stage's `layers`: base, adapter, gradients and moments.
+
+        That is the state of a trainer by itself. Beside a sampler, it does not allocate its `shared_bytes`.
+        """
         architecture = self.architecture
         trainer = self.config.trainer
         tables = (layers.start == 0) + (layers.stop == architecture.layers)
         if architecture.tied_embeddings:
             tables = min(tables, 1)
-        sizes = self.base(layers, trainer.tp, trainer.ep, tables * -(-architecture.vocab // trainer.tp))
+        experts = self.routed_experts(layers, trainer.ep)
+        others = self.other_weights(layers, trainer.tp)
+        sizes = self._base(experts, others, tables * -(-architecture.vocab // trainer.tp))
         master = 4 * self.adapter_values(layers, trainer.ep)
         sizes.update({ADAPTER: master, GRADIENTS: master, OPTIMIZER: 2 * master})
         return sizes
@@ -90,33 +146,60 @@ class ModelFootprint:
     def rollout_state(self) -> Counter[str]:
         """Returns what a sampler rank holds beside its KV cache: the base, and vLLM's slot for the adapter."""
         architecture = self.architecture
-        tp = self.config.rollout.tp
+        rollout = self.config.rollout
+        tp = rollout.tp
+        layers = range(architecture.layers)
         rows = -(-architecture.vocab // _VLLM_VOCABULARY_MULTIPLE) * _VLLM_VOCABULARY_MULTIPLE // tp
-        sizes = self.base(range(architecture.layers), tp, tp, rows * (1 if architecture.tied_embeddings else 2))
-        for projection in architecture.projections():
-            # vLLM folds it into attention, for which a GPU lays it out anew and a CPU only decodes it.
-            if projection.absorbed and (self.gpu or self.formats(projection.weight_name()).quantized):
-                sizes[UNQUANTIZED] += projection.out_features * projection.in_features // tp * self.value_bytes
-        sizes[ADAPTER] = sum(map(self._adapter_slot, architecture.projections())) * self.value_bytes
+        experts = self.routed_experts(layers, rollout.ranks)
+        others = self.other_weights(layers, tp)
+        sizes = self._base(experts, others, rows * (1 if architecture.tied_embeddings else 2))
+        sizes[UNQUANTIZED] += self._absorbed_values() // tp * self.value_bytes
+        sizes[ADAPTER] = self._slot_values(tp, rollout.ranks, rollout.ep) * self.value_bytes
         return sizes
 
-    def _adapter_slot(self, projection: Projection) -> int:
-        """Counts the values that vLLM keeps for a projection's adapter, whether it is a target or not."""
-        rollout = self.config.rollout
-        outer = projection.in_features
-        inner = projection.out_features
-        if projection.split == "columns":
-            outer, inner = inner, outer
-        if not projection.experts:
-            return self.spec.served_rank * (outer + inner // projection.shards(rollout.tp))
-        local = projection.experts // (rollout.tp if rollout.expert_parallel else 1)
-        outers = 1 if self.spec.shared_outer else local
-        return self.spec.served_rank * (outers * outer + projection.experts * inner // rollout.tp)
+    @_remembered
+    def _absorbed_values(self) -> int:
+        """Counts what vLLM folds into attention, for which a GPU lays it out anew and a CPU only decodes it."""
+        return sum(
+            projection.out_features * projection.in_features
+            for projection in self.architecture.projections()
+            if projection.absorbed and (self.gpu or self.formats(projection.weight_name()).quantized)
+        )
+
+    @_remembered
+    def _slot_values(self, tp: int, ranks: int, ep: int) -> int:
+        """Counts the values that vLLM keeps for the adapter of every projection, whether it is a target or not."""
+        width = 0
+        for projection in self.architecture.projections():
+            outer = projection.in_features
+            inner = projection.out_features
+            if projection.split == "columns":
+                outer, inner = inner, outer
+            if projection.experts:
+                outers = 1 if self.spec.shared_outer else projection.experts // ep
+                width += outers * outer + projection.experts * inner // ranks
+            else:
+                width += outer + inner // projection.shards(tp)
+        return self.spec.served_rank * width
+
+    @_remembered
+    def active_parameters(self) -> int:
+        """Counts the weights that one token is multiplied with, the output head's included."""
+        architecture = self.architecture
+        top_k = architecture.experts.top_k
+        sizes = (p.out_features * p.in_features * (top_k if p.experts else 1) for p in architecture.projections())
+        return sum(sizes) + architecture.vocab * architecture.hidden
 
     def cache_bytes_per_token(self) -> int:
         architecture = self.architecture
         tp = self.config.rollout.tp
         return architecture.attention.cache_bytes_per_token(architecture.layers, tp, self.value_bytes, self.gpu)
+
+    def route_bytes_per_token(self) -> int:
+        """Returns what routing replay keeps of a token: the number of each chosen expert, in every layer."""
+        experts = self.architecture.experts
+        size = self.architecture.layers * experts.top_k * (1 if experts.count <= 256 else 2)
+        return size if self.config.algo.routing_replay else 0
 
     def decode_buffer(self) -> int:
         if self.gpu:

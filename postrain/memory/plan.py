@@ -24,6 +24,8 @@ _HOST_RUNTIME = {False: 6 * GB // 10, True: 4 * GB}  # Python and its libraries,
 _DRIVER_AND_RAY = GB
 _HEADROOM = 0.03  # of a GPU, left free by the KV cache
 _CPU_CACHE = GB
+_OBJECT_STORE_SHARE = 0.3  # of a node's memory, by Ray's default
+_SAMPLE_BYTES_PER_TOKEN = 40  # a token's id, logprob and text in a step's file of samples
 
 
 def _peak(phases: Phases) -> int:
@@ -31,10 +33,18 @@ def _peak(phases: Phases) -> int:
 
 
 class CacheLimits(NamedTuple):
-    """On a GPU, the KV cache shrinks to leave `spare_bytes` free, but never below `least_bytes`."""
+    """On a GPU, the KV cache takes all that is free but `spare_bytes`.
+
+    It never shrinks below `least_bytes`, and outgrows its planned size only up to `most_bytes`.
+    """
 
     least_bytes: int
     spare_bytes: int
+    most_bytes: int = 0
+
+    def size(self, planned_bytes: int, free_bytes: int) -> int:
+        """Returns the bytes of the cache on a GPU that has `free_bytes` once the sampler's weights are loaded."""
+        return min(max(planned_bytes, self.most_bytes), max(free_bytes - self.spare_bytes, self.least_bytes))
 
 
 @dataclass(frozen=True)
@@ -43,6 +53,7 @@ class Plan:
 
     `rollout` and each of the trainer's pipeline `stages` give one process's bytes by phase and kind of state, as in
     `plan.rollout["rollout"]["KV cache"]`. `trainer` is the fullest stage, and `host` one node's bytes by phase.
+    Experts that both engines share are counted once, as the sampler's.
     """
 
     hardware: Hardware
@@ -50,11 +61,16 @@ class Plan:
     stages: list[Phases]
     rollout: Phases
     host: dict[str, int]
-    kv_cache_bytes: int
-    kv_cache_sequences: int
+    devices: int
+    shared_bytes: list[int]  # for each stage: the packed experts that its ranks map from the sampler's
+    kv_cache_bytes: int  # on one rank, as are the next two
+    least_cache_bytes: int
+    most_cache_bytes: int
+    kv_cache_sequences: int  # of the longest length, over all ranks of one replica
+    route_bytes: int  # in Ray's object store
     checkpoint_bytes: int
-    disk_bytes: int
-    least_cache_bytes: int = 0
+    sample_bytes: int  # of all steps' files
+    disk_bytes: int  # of all that the run stores
 
     @property
     def trainer(self) -> Phases:
@@ -70,12 +86,14 @@ class Plan:
         sampling = self.rollout["rollout"]
         spare = int(self.hardware.gpu_bytes * _HEADROOM) + _CUDA_GRAPHS + sampling[kind.ACTIVATIONS]
         trainer = self.trainer["rollout"].total() if self.colocated and before_trainer else 0
-        return CacheLimits(self.least_cache_bytes, spare + sampling[kind.LOGITS] + trainer)
+        return CacheLimits(self.least_cache_bytes, spare + sampling[kind.LOGITS] + trainer, self.most_cache_bytes)
 
     def faults(self) -> list[str]:
         """Returns a sentence for each way in which the run does not fit."""
         hardware = self.hardware
         faults = []
+        if hardware.gpus and self.devices > hardware.gpus:
+            faults.append(f"The layout takes {self.devices} GPUs, and memory.gpus is {hardware.gpus}.")
         phase = max(PHASES, key=self.device)
         if hardware.gpu and self.device(phase) > hardware.gpu_bytes:
             need = self.device(phase) / GB
@@ -85,30 +103,39 @@ class Plan:
             need = max(self.host.values()) / GB
             has = hardware.host_bytes / GB
             faults.append(f"A node needs {need:.1f} GB of host memory, and has {has:.1f} GB.")
+        if hardware.host_bytes and self.route_bytes > (store := _OBJECT_STORE_SHARE * hardware.host_bytes):
+            need = self.route_bytes / GB
+            faults.append(f"The routes need {need:.1f} GB of host memory, and Ray's store gets {store / GB:.1f} GB.")
         if self.kv_cache_sequences < 1:
             faults.append("The KV cache does not hold one sequence of the longest length.")
         return faults
 
     def as_json(self) -> dict[str, Any]:
-        def side(phases: Phases, stages: list[Phases]) -> dict[str, Any]:
-            base = max(base_bytes(stage) for stage in stages)
+        """Returns what `plan --json` prints. A side's `base_bytes` are all that it computes with, shared or not."""
+
+        def side(phases: Phases, base: int) -> dict[str, Any]:
             return {"base_bytes": base, "peak_bytes": _peak(phases), "phases": {k: dict(v) for k, v in phases.items()}}
 
+        bases = (base_bytes(stage) + shared for stage, shared in zip(self.stages, self.shared_bytes, strict=True))
         cache = {"kv_cache_bytes": self.kv_cache_bytes, "kv_cache_sequences": self.kv_cache_sequences}
         return {
             "fits": not self.faults(),
             "faults": self.faults(),
             "hardware": vars(self.hardware),
-            "trainer": side(self.trainer, self.stages),
-            "rollout": side(self.rollout, [self.rollout]) | cache,
+            "devices": self.devices,
+            "trainer": side(self.trainer, max(bases)) | {"shared_bytes": max(self.shared_bytes)},
+            "rollout": side(self.rollout, base_bytes(self.rollout)) | cache,
             "device_bytes": {phase: self.device(phase) for phase in PHASES},
             "host_bytes": self.host,
+            "route_bytes": self.route_bytes,
             "checkpoint_bytes": self.checkpoint_bytes,
+            "sample_bytes": self.sample_bytes,
             "disk_bytes": self.disk_bytes,
         }
 
 
 def base_bytes(phases: Phases) -> int:
+    """Returns the bytes of frozen weights that a process allocates itself."""
     return phases["load"][kind.PACKED] + phases["load"][kind.UNQUANTIZED]
 
 
@@ -123,6 +150,7 @@ def _without_base(sizes: Counter[str]) -> Counter[str]:
 def _trainer(model: ModelFootprint, layers: range, stage: int) -> Phases:
     config = model.config
     state = model.trainer_state(layers) + Counter({kind.RUNTIME: _runtime(model, config.trainer.workers, False)})
+    state -= Counter({kind.PACKED: model.shared_bytes(layers)})
     work = Counter({kind.ACTIVATIONS: activations.training(model, layers, stage)})
     work[kind.DECODE_BUFFER] = model.decode_buffer()
     if layers.stop == model.architecture.layers:
@@ -135,12 +163,12 @@ def _trainer(model: ModelFootprint, layers: range, stage: int) -> Phases:
 
 def _bucket(model: ModelFootprint) -> Counter[str]:
     """Returns the bytes of a sync's largest bucket: as it travels, and once more as it is put together."""
-    return Counter({kind.TRANSFER: 2 * max(map(model.spec.values, model.spec.buckets())) * model.value_bytes})
+    return Counter({kind.TRANSFER: 2 * model.largest_bucket_bytes()})
 
 
 def _rollout(model: ModelFootprint, sequences: int, cache_bytes: int) -> Phases:
     config = model.config
-    runtime = Counter({kind.RUNTIME: _runtime(model, config.rollout.tp, True)})
+    runtime = Counter({kind.RUNTIME: _runtime(model, config.rollout.ranks, True)})
     runtime += Counter({kind.WORKSPACE: activations.sampling_workspace(model)})
     state = model.rollout_state() + runtime
     work = Counter({kind.ACTIVATIONS: activations.sampling(model)})
@@ -175,14 +203,24 @@ def _sequence_bytes(model: ModelFootprint) -> int:
     return (model.config.rollout.max_length + (256 if model.gpu else 8)) * model.cache_bytes_per_token()
 
 
+def _step_tokens(config: Config) -> int:
+    """Returns the most tokens that a step's samples can have."""
+    return config.rollout.prompts_per_step * config.rollout.group_size * config.rollout.max_length
+
+
+def _route_bytes(model: ModelFootprint) -> int:
+    """Returns the routes of the batches that exist at one time. A trainer rank copies only one layer of one pack."""
+    return (1 + model.config.rollout.max_staleness) * _step_tokens(model.config) * model.route_bytes_per_token()
+
+
 def _host(model: ModelFootprint, hardware: Hardware, trainer: Phases, rollout: Phases) -> dict[str, int]:
     config = model.config
     per_node = hardware.devices_per_node
     trainers = min(per_node, config.trainer.workers)
-    samplers = min(per_node, config.rollout.workers * config.rollout.tp)
+    samplers = min(per_node, config.rollout.workers * config.rollout.ranks)
     adapter = model.adapter_values() * model.value_bytes
     # Ray's object store keeps the pages of the adapter that is saved, and a checkpoint is written during any phase.
-    resident = _DRIVER_AND_RAY + 2 * adapter + model.checkpoint_bytes()
+    resident = _DRIVER_AND_RAY + 2 * adapter + model.checkpoint_bytes() + _route_bytes(model)
     if not model.gpu:
         own = {phase: trainers * trainer[phase].total() + samplers * rollout[phase].total() for phase in PHASES}
         return {phase: resident + own[phase] for phase in PHASES}
@@ -194,26 +232,39 @@ def _host(model: ModelFootprint, hardware: Hardware, trainer: Phases, rollout: P
 
 def make_plan(config: Config, architecture: Architecture, formats: FormatLookup, hardware: Hardware) -> Plan:
     """Plans a run's memory from shapes alone. It also sizes the KV cache, unless `rollout.kv_cache_gb` does."""
-    model = ModelFootprint(config, architecture, formats, hardware.gpu is not None)
+    return plan_of(ModelFootprint(config, architecture, formats, hardware.gpu is not None), hardware)
+
+
+def plan_of(model: ModelFootprint, hardware: Hardware) -> Plan:
+    """Does what `make_plan` does, for a footprint that has been made already."""
+    config = model.config
     rollout = config.rollout
-    stages = [_trainer(model, layers, i) for i, layers in enumerate(pipeline_stages(architecture, config.trainer.pp))]
-    wanted = max(-(-rollout.prompts_per_step // rollout.workers) * rollout.group_size, config.eval.size)
-    sequences = min(rollout.max_sequences, wanted)
+    stage_layers = pipeline_stages(model.architecture, config.trainer.pp)
+    stages = [_trainer(model, layers, i) for i, layers in enumerate(stage_layers)]
+    groups = -(-rollout.prompts_per_step // (rollout.workers * rollout.dp))  # a group stays on one DP rank
+    sequences = min(rollout.max_sequences, max(groups * rollout.group_size, -(-config.eval.size // rollout.dp)))
+    one = _sequence_bytes(model)
     cache_bytes = _cache_bytes(model, hardware, stages, sequences)
     sampler = _rollout(model, sequences, cache_bytes)
     checkpoint = model.checkpoint_bytes()
     saves = -(-config.run.steps // (config.checkpoint.every or max(1, config.run.steps)))
     # Beside those that are kept: one that is being written, and two that the guard may need.
     on_disk = min(saves, config.checkpoint.keep + 3) if config.checkpoint.keep else saves
+    samples = config.run.steps * _step_tokens(config) * _SAMPLE_BYTES_PER_TOKEN
     return Plan(
         hardware=hardware,
         colocated=config.cluster.colocate,
         stages=stages,
         rollout=sampler,
         host=_host(model, hardware, max(stages, key=_peak), sampler),
+        devices=config.devices,
+        shared_bytes=[model.shared_bytes(layers) for layers in stage_layers],
         kv_cache_bytes=cache_bytes,
-        kv_cache_sequences=cache_bytes // _sequence_bytes(model),
+        least_cache_bytes=cache_bytes if rollout.kv_cache_gb else one,
+        most_cache_bytes=cache_bytes if rollout.kv_cache_gb else sequences * one,
+        kv_cache_sequences=cache_bytes // one * rollout.dp,
+        route_bytes=_route_bytes(model),
         checkpoint_bytes=checkpoint,
-        disk_bytes=on_disk * checkpoint + 2 * model.adapter_values() * model.value_bytes,
-        least_cache_bytes=cache_bytes if rollout.kv_cache_gb else _sequence_bytes(model),
+        sample_bytes=samples,
+        disk_bytes=on_disk * checkpoint + 2 * model.adapter_values() * model.value_bytes + samples,
     )

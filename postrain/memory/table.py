@@ -20,10 +20,15 @@ def _lines(plan: Plan) -> Iterator[str]:
         yield _row("Fullest GPU", map(plan.device, PHASES))
     yield _row("Host memory per node", plan.host.values())
     yield ""
+    if shared := max(plan.shared_bytes):
+        yield f"The trainer computes with {shared / GB:.2f} GB of the sampler's packed experts, and holds no copy."
     yield f"The KV cache holds {plan.kv_cache_sequences} sequences of the longest length per replica."
+    if plan.route_bytes:
+        yield f"Of the host's memory, the routes take up to {plan.route_bytes / GB:.2f} GB, in Ray's object store."
     one = plan.checkpoint_bytes / GB
-    all_saved = plan.disk_bytes / GB
-    yield f"A checkpoint takes {one:.2f} GB, all saved state but the samples {all_saved:.2f} GB of disk."
+    samples = plan.sample_bytes / GB
+    total = plan.disk_bytes / GB
+    yield f"The run takes up to {total:.2f} GB of disk: a checkpoint {one:.2f} GB, and all samples {samples:.2f} GB."
 
 
 def table(plan: Plan) -> str:

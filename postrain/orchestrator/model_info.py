@@ -7,8 +7,10 @@ from postrain.adapter.spec import AdapterSpec
 from postrain.config import Config
 from postrain.errors import PostrainError
 from postrain.memory.advice import remedies
+from postrain.memory.footprint import ModelFootprint
 from postrain.memory.hardware import Hardware
-from postrain.memory.plan import Plan, make_plan
+from postrain.memory.plan import Plan, plan_of
+from postrain.memory.share_base import require_sharing
 from postrain.memory.table import verdict
 from postrain.models import folders, read_architecture
 from postrain.models.architecture import constants
@@ -47,12 +49,17 @@ class ModelInfo:
 
     def plan(self, hardware: Hardware) -> tuple[Plan, str]:
         """Returns the run's memory plan on this hardware, and a verdict for the user on whether it fits."""
+        model = self.footprint(hardware)
+        plan = plan_of(model, hardware)
+        return plan, verdict(plan, remedies(model, hardware) if plan.faults() else [])
+
+    def footprint(self, hardware: Hardware) -> ModelFootprint:
+        """Returns the sizes of the run's state, and refuses a run that this hardware or layout cannot do."""
         if hardware.gpu:
             require_gpu_kernels(self.config, self.architecture)
         formats = expected_formats(self.folder, self.base, self.config.model.quantize)
-        arguments = (self.config, self.architecture, formats, hardware)
-        plan = make_plan(*arguments)
-        return plan, verdict(plan, remedies(*arguments) if plan.faults() else [])
+        require_sharing(self.config, self.architecture, formats)
+        return ModelFootprint(self.config, self.architecture, formats, hardware.gpu is not None)
 
     def fetch(self) -> BaseWeights:
         """Downloads, verifies and quantizes what is missing, and returns the weights that the engines will load."""

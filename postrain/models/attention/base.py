@@ -109,6 +109,16 @@ class Attention(ABC):
         """Returns what vLLM's GPU kernels allocate once and keep, as seen on the simulated GPU."""
         return 170_000_000
 
+    # Work, for the plan's estimates of time. `context` is how many tokens come before the one that is computed.
+
+    def flops_per_token(self, layers: int, context: int) -> int:
+        """Counts the operations of one token's scores and weighted values, over all heads and `layers`."""
+        return layers * 4 * self.output_width * context
+
+    def cache_bytes_read(self, layers: int, tp: int, value_bytes: int, context: int) -> int:
+        """Returns what a sampler rank on a GPU reads from its KV cache to decode one token."""
+        return context * self.cache_bytes_per_token(layers, tp, value_bytes, gpu=True)
+
     # The trainer
 
     @property

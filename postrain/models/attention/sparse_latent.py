@@ -78,6 +78,16 @@ class SparseLatentAttention(LatentAttention):
     def sampler_buffer_bytes(self) -> int:
         return 1_400_000_000
 
+    def flops_per_token(self, layers: int, context: int) -> int:
+        """The kernels work on latents, and go through all `index_topk` places even where fewer keys exist."""
+        core = 2 * self.heads * self.index_topk * (self.cached_width + self.kv_rank)
+        return layers * core + sum(self.has_indexer) * 2 * self.index_heads * self.index_dim * context
+
+    def cache_bytes_read(self, layers: int, tp: int, value_bytes: int, context: int) -> int:
+        """The indexers read all their keys, and attention only the latents that they have picked."""
+        unpicked = max(0, context - self.index_topk) * layers * self.cached_width * value_bytes
+        return super().cache_bytes_read(layers, tp, value_bytes, context) - unpicked
+
     @property
     def has_sparse_kernels(self) -> bool:
         return (self.kv_rank, self.rope_dim) == _TILELANG_SIZES

@@ -1,0 +1,118 @@
+"""The estimates of a step's time, and the search for a layout, with GLM-5.2's config."""
+
+import json
+import time
+from itertools import product
+
+import pytest
+
+from postrain.config import changed
+from postrain.hydra_config import load_config
+from postrain.memory.hardware import described
+from postrain.memory.plan import plan_of
+from postrain.memory.search import TIE, fastest_layout, smallest_cluster
+from postrain.memory.step_time import forward_seconds, pack_seconds, step_time
+from postrain.memory.summary import Summary
+from postrain.models.layout import Layout, layout_fault, rollout_fault
+from postrain.orchestrator.model_info import ModelInfo
+from tests.support import glm_5_2
+
+TENSOR_PARALLEL = ("rollout.tp=8", "rollout.dp=1", "rollout.batch_tokens=8192")
+
+
+@pytest.fixture(scope="module")
+def summary(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("config")
+    (folder / "config.json").write_text(json.dumps(glm_5_2.CONFIG))
+
+    def summarize(*overrides, recipe="glm_nvfp4"):
+        config = load_config([f"+experiment={recipe}", f"model.path={folder}", *overrides])
+        model = ModelInfo(config)
+        hardware = described(config)
+        return Summary(model.footprint(hardware), *model.plan(hardware))
+
+    return summarize
+
+
+@pytest.mark.parametrize(("requests", "tokens_per_s"), [(16, 2085), (64, 3460), (256, 5300)])
+def test_decoding_is_as_fast_as_sglang_reports_for_8_b200s(summary, requests, tokens_per_s):
+    planned = summary(*TENSOR_PARALLEL)
+    seconds = forward_seconds(planned.model, planned.plan.hardware, requests, context=4000, decoding=True)
+    assert requests / seconds == pytest.approx(tokens_per_s, rel=0.2)
+
+
+def test_a_packs_time_agrees_with_the_trace_of_an_update(summary):
+    """benchmarks/traced_update.py has counted these on a simulated B200, and gives the rates."""
+    planned = summary()
+    seconds = pack_seconds(planned.model, planned.plan.hardware, 16384)
+    assert seconds["products"] == pytest.approx(477e12 / 1e15, rel=0.05)
+    assert seconds["collectives"] == pytest.approx(340e9 / 700e9, rel=0.1)
+    assert 1.5 < seconds["attention"] < 2.3
+    assert 5.6 * 60 < step_time(planned.model, planned.plan).update_s < 6.8 * 60
+
+
+@pytest.mark.parametrize("machine", ["memory.gpu=H200", "memory.gpu_gb=120", "memory.gpu=H100 memory.gpus=16"])
+def test_the_search_finds_what_planning_every_layout_finds(summary, machine):
+    planned = summary(*machine.split())
+    model = planned.model
+    hardware = planned.plan.hardware
+    ranks = hardware.gpus or 8
+    times = {}
+    for trainer_tp, trainer_ep, tp, dp in product((1, 2, 4, 8), (4, 8, 16), (1, 2, 4, 8), (1, 2, 4, 8, 16)):
+        if ranks % (tp * dp):
+            continue
+        trainer = {"trainer.workers": ranks, "trainer.tp": trainer_tp, "trainer.ep": trainer_ep}
+        rollout = {"rollout.workers": ranks // (tp * dp), "rollout.tp": tp, "rollout.dp": dp}
+        config = changed(model.config, trainer | rollout | {"rollout.batch_tokens": max(1024, 8192 // dp)})
+        if layout_fault(model.architecture, Layout.of(config.trainer)) or rollout_fault(
+            model.architecture, config.rollout
+        ):
+            continue
+        other = model.with_layout(config)
+        if not (plan := plan_of(other, hardware)).faults():
+            times[trainer_tp, trainer_ep, tp, dp] = step_time(other, plan).step_s
+    found = planned.proposal
+    assert (found.lowest_estimate or found).time.step_s == min(times.values())
+    assert found.time.step_s <= (1 + TIE) * min(times.values())
+    assert found.time.step_s == min(seconds for key, seconds in times.items() if key[0] == found.config.trainer.tp)
+
+
+@pytest.mark.parametrize("machine", ["memory.gpu_gb=180", "memory.gpu=H100 memory.gpus=24", "memory.gpus=16"])
+def test_pasting_the_proposal_gives_its_plan_and_leaves_nothing_to_propose(summary, machine):
+    start = (*TENSOR_PARALLEL, *machine.split())
+    before = summary(*start)
+    proposal = before.as_json()["proposal"]
+    assert f"\n  {proposal['overrides']}\n" in before.as_text()
+    after = summary(*start, *proposal["overrides"].split()).as_json()
+    assert after["fits"]
+    assert after["devices"] == proposal["devices"] <= (before.plan.hardware.gpus or 8)
+    assert after["rollout"]["kv_cache_sequences"] == proposal["kv_cache_sequences"]
+    assert after["estimates"]["step_s"] == proposal["estimates"]["step_s"]
+    assert after["proposal"]["overrides"] == ""
+
+
+def test_the_search_keeps_the_engines_apart_or_sharing_as_the_config_demands(summary):
+    assert not summary("cluster.colocate=false", "memory.gpus=16").proposal.config.cluster.colocate
+    assert not summary("memory.gpu=H100", "memory.gpus=16", "cluster.share_base=false").proposal.plan.colocated
+    assert min(summary("memory.gpus=32", "cluster.share_base=true").proposal.plan.shared_bytes) > 0
+
+
+def test_packs_shrink_and_are_recomputed_only_where_nothing_else_fits(summary):
+    assert summary("trainer.micro_batch_tokens=32768").proposal.config.trainer.micro_batch_tokens == 32768
+    trainer = summary("trainer.recompute=false").proposal.config.trainer
+    assert (trainer.recompute, trainer.micro_batch_tokens) == (True, 10240)
+
+
+def test_the_text_labels_its_estimates_and_says_why_a_layout_does_not_share(summary):
+    text = summary("cluster.colocate=false").as_text()
+    assert "Estimated, not measured" in text
+    assert "Every sample has 1229 + 4916 tokens" in text
+    assert "Each engine holds its own experts, because with cluster.colocate=false" in text
+
+
+def test_a_search_of_64_gpus_takes_seconds_whether_or_not_anything_fits(summary):
+    roomy, tiny = (summary(f"memory.gpu_gb={size}") for size in (180, 20))
+    start = time.process_time()
+    assert fastest_layout(roomy.model, roomy.plan.hardware, 64)
+    assert smallest_cluster(tiny.model, tiny.plan.hardware) is None
+    assert time.process_time() - start < 5
