@@ -9,6 +9,7 @@ from typing import Any
 
 from postrain.cluster.calls import Actor, Call, call_hosts
 from postrain.cluster.engines import Engines, threads_of
+from postrain.cluster.expert_sharing import map_experts, unmap_lost_experts
 from postrain.cluster.host import RankSetup
 from postrain.errors import PostrainError
 from postrain.memory.plan import CacheLimits, Plan
@@ -22,6 +23,7 @@ class Builder:
     model_folder: Path
     plan: Plan
     scratch: Path
+    shares_experts: bool = False  # whether the trainer maps the samplers' packed experts
 
     def build(self, empty: Sequence[Actor[Any]]) -> None:
         """Builds whole process groups. The samplers end up with the memory of any shared GPUs."""
@@ -31,6 +33,8 @@ class Builder:
         loading = engines.wait.for_loading()
         self._require_shared_files(empty)
         new_trainers = trainers[0] in empty
+        if self.shares_experts and not new_trainers:
+            unmap_lost_experts(engines, empty)
         if cluster.colocate and not new_trainers:
             engines.trainers.release()
         limits = self.plan.cache_limits(before_trainer=new_trainers)
@@ -45,6 +49,8 @@ class Builder:
                 engines.samplers.release()
             calls += map(self._build_trainer, trainers, self._setups(trainers, peers=trainers))
         loading.finish(calls)
+        if self.shares_experts:
+            map_experts(engines, empty)
         engines.hand_to_samplers()
         if trainers[0].place.gpu is None and not cluster.address:
             with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
@@ -80,7 +86,7 @@ class Builder:
         ]
 
     def _build_trainer(self, actor: Actor[Any], setup: RankSetup) -> Call[None]:
-        return call_hosts([actor], lambda host: host.build_trainer(setup))[0]
+        return call_hosts([actor], lambda host: host.build_trainer(setup, self.shares_experts))[0]
 
     def _build_sampler(self, actor: Actor[Any], setup: RankSetup, limits: CacheLimits | None) -> Call[None]:
         return call_hosts([actor], lambda host: host.build_sampler(setup, self.plan.kv_cache_bytes, limits))[0]

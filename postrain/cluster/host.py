@@ -120,11 +120,13 @@ class Host:
     def imported(self, *modules: str) -> list[str]:
         return [module for module in modules if module in sys.modules]
 
-    def build_trainer(self, setup: RankSetup) -> None:
+    def build_trainer(self, setup: RankSetup, shares_experts: bool) -> None:
         with self._building(setup):
             from postrain.trainer.trainer import Trainer
 
-            self._engine: object = Trainer(setup.config, setup.model_folder, setup.device, setup.rank, setup.rendezvous)
+            self._engine: object = Trainer(
+                setup.config, setup.model_folder, setup.device, setup.rank, setup.rendezvous, shares_experts
+            )
 
     def build_sampler(self, setup: RankSetup, kv_cache_bytes: int, limits: CacheLimits | None) -> None:
         with self._building(setup):

@@ -6,6 +6,7 @@ from typing import Any
 
 from postrain.cluster.calls import Actor
 from postrain.cluster.faults import is_trainer
+from postrain.memory.audit import SHARED
 from postrain.memory.hardware import GB
 from postrain.orchestrator.checks.serving import Served
 from postrain.orchestrator.checks.stages import Stage
@@ -33,6 +34,8 @@ def _fullest(audits: dict[str, dict[str, Any]]) -> str:
         held = audits[name]["base_bytes"]
         planned = audits[name]["planned_base_bytes"]
         lines.append(f"{name} holds {held / GB:.3g} GB of base weights, {held / planned:.1%} of the plan")
+        if shared := audits[name]["bytes"].get(SHARED):
+            lines[-1] += f", and uses {shared / GB:.3g} GB of the sampler's experts"
     return "\n".join(lines)
 
 

@@ -2,22 +2,24 @@
 
 import gc
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from postrain.errors import PostrainError
+from postrain.errors import PostrainError, some_of
 from postrain.memory.copies import CopyFinder, is_wide_float
 from postrain.memory.footprint import DECODE_BUFFER, PACKED, UNQUANTIZED
 from postrain.memory.hardware import GB
+from postrain.memory.ipc import shared_memory_id
 from postrain.nvfp4.buffers import decode_buffers
-from postrain.nvfp4.codec import Weight
 from postrain.nvfp4.formats import format_of
+from postrain.nvfp4.marlin import EngineWeight
 
 COPIES = "copies of weights"
 OTHER = "other"
+SHARED = "shared with the sampler"
 TOLERANCE = 0.05
 
 Place = tuple[str, int]
@@ -25,10 +27,16 @@ Place = tuple[str, int]
 
 @dataclass(frozen=True)
 class Audit:
-    """What one process holds: the bytes of each kind of state, and a line about each second copy of a weight."""
+    """What one process holds: the bytes of each kind of state, and a line about each second copy of a weight.
+
+    Experts that both engines use count toward the sampler's base. The trainer lists them under `SHARED`, apart from
+    its own. The last two fields say where they lie, by `ipc.shared_memory_id`.
+    """
 
     bytes: dict[str, int]
     copies: list[str]
+    mapped: dict[str, set[str | None]] = field(default_factory=dict)  # by weight; None is this process's own memory
+    exported: set[str] = field(default_factory=set)
 
     @property
     def base_bytes(self) -> int:
@@ -41,6 +49,14 @@ class Audit:
             raise PostrainError(
                 f"{process} holds {self.base_bytes / GB:.4g} GB of base weights, {self.base_bytes / planned - 1:.0%} "
                 f"above the planned {planned / GB:.4g} GB. {len(self.copies)} weights are held twice.{copies}\n"
+                "memory.json has the details. To run all the same, set checks.audit=false."
+            )
+
+    def require_mapped_from(self, owner: "Audit", process: str, owner_process: str) -> None:
+        """Raises unless all that this process should map lies in memory that `owner` computes with now."""
+        if apart := [name for name, memory in self.mapped.items() if not memory <= owner.exported]:
+            raise PostrainError(
+                f"{process} and {owner_process} should hold one copy of {some_of(apart)}, but each has its own. "
                 "memory.json has the details. To run all the same, set checks.audit=false."
             )
 
@@ -62,8 +78,18 @@ def _live_tensors() -> dict[Place, Tensor]:
     return {_place(t): t for t in sorted(stored, key=Tensor.numel)}
 
 
-def audit(weights: Mapping[str, Weight], state: Mapping[str, Iterable[Tensor]]) -> Audit:
-    """Sorts the live tensors by kind. `weights` are the base as the engine uses it, and `state` all else it knows."""
+def audit(
+    weights: Mapping[str, EngineWeight],
+    state: Mapping[str, Iterable[Tensor]],
+    mapped: Mapping[str, Sequence[Tensor]] | None = None,
+) -> Audit:
+    """Sorts the live tensors by kind.
+
+    `weights` are the base as the engine uses it, and `state` all else it knows. `mapped` has those tensors of each
+    weight that should be another process's.
+    """
+    mapped = mapped or {}
+    exported: set[str] = set()
     unclaimed = _live_tensors()
     sizes = Counter[str]()
 
@@ -71,12 +97,15 @@ def audit(weights: Mapping[str, Weight], state: Mapping[str, Iterable[Tensor]]) 
         found = (unclaimed.pop(_place(tensor), None) for tensor in tensors)
         sizes[kind] += sum(tensor.untyped_storage().nbytes() for tensor in found if tensor is not None)
 
+    for tensors in mapped.values():
+        claim(SHARED, filter(shared_memory_id, tensors))
     for weight in weights.values():
         # A GPU kernel's rearranged codes and scales arrive as tensors of their own, so the type decides.
         parts = format_of(weight).tensors(weight)
         claim(UNQUANTIZED if is_wide_float(parts[0]) else PACKED, parts)
-    for kind, tensors in {**state, DECODE_BUFFER: decode_buffers()}.items():
-        claim(kind, tensors)
+        exported.update(filter(None, map(shared_memory_id, parts)))
+    for kind, known in {**state, DECODE_BUFFER: decode_buffers()}.items():
+        claim(kind, known)
     finder = CopyFinder(weights)
     copies = []
     for tensor in sorted(unclaimed.values(), key=lambda tensor: -tensor.untyped_storage().nbytes()):
@@ -84,4 +113,5 @@ def audit(weights: Mapping[str, Weight], state: Mapping[str, Iterable[Tensor]]) 
         claim(COPIES if original else OTHER, [tensor])
         if original:
             copies.append(f"{original}, as {tensor.dtype} {list(tensor.shape)} on {tensor.device}")
-    return Audit(dict(sizes), copies)
+    memory = {name: set(map(shared_memory_id, tensors)) for name, tensors in mapped.items()}
+    return Audit(dict(sizes), copies, memory, exported)

@@ -31,7 +31,8 @@ from postrain.memory.encodings import (
     Tally,
     pieces,
 )
-from postrain.nvfp4.codec import Packed, Weight
+from postrain.nvfp4.codec import Packed
+from postrain.nvfp4.marlin import EngineWeight, MarlinPacked
 
 _SMALLEST = 1024  # values; below that, a copy costs nothing
 _FEWEST_OF_EACH_SIGN = 64  # that must agree: chance never gives that, and nor does a tensor of one sign
@@ -170,11 +171,14 @@ def _as_stack(data: Tensor) -> Floats | Codes | None:
     return None
 
 
-def _matrix_tensors(weights: Mapping[str, Weight]) -> Iterator[tuple[str, Tensor]]:
+def _matrix_tensors(weights: Mapping[str, EngineWeight]) -> Iterator[tuple[str, Tensor]]:
     for name, weight in weights.items():
         if isinstance(weight, Packed):
             yield name, weight.codes
             yield f"the block scales of {name}", weight.block_scales
+        elif isinstance(weight, MarlinPacked):
+            yield name, weight.words
+            yield f"the block scales of {name}", weight.scales
         elif weight.ndim > 1:
             yield name, weight
 
@@ -182,7 +186,7 @@ def _matrix_tensors(weights: Mapping[str, Weight]) -> Iterator[tuple[str, Tensor
 class CopyFinder:
     """Finds the weight that a tensor is a copy of. No value is read unless sizes agree."""
 
-    def __init__(self, weights: Mapping[str, Weight]) -> None:
+    def __init__(self, weights: Mapping[str, EngineWeight]) -> None:
         self._originals: dict[int, list[_Original]] = defaultdict(list)
         self._scales: dict[int, list[tuple[str, Tensor]]] = defaultdict(list)
         for name, tensor in _matrix_tensors(weights):

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from postrain.memory.ipc import shared_memory_id
 from postrain.support.files import draft_of
 from postrain.support.heap import return_free_memory
 
@@ -20,9 +21,12 @@ _NAMING_BYTES = 1 << 20
 def share(tensors: Iterable[Tensor], folder: Path) -> None:
     """Maps each tensor from a file that starts with its bytes. The files can be removed once all have done so.
 
-    vLLM pads the vocabulary, so its table can serve a trainer that comes after it.
+    vLLM pads the vocabulary, so its table can serve a trainer that comes after it. A tensor that `ipc.py` has
+    exported stays where the trainer maps it.
     """
     for tensor in tensors:
+        if shared_memory_id(tensor) is not None:
+            continue
         if tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes >= _SMALLEST:
             content = tensor.detach().view(-1).view(torch.uint8)
             path = folder / hashlib.sha256(content[:_NAMING_BYTES].numpy().data).hexdigest()

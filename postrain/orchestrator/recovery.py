@@ -49,6 +49,7 @@ class Recovery:
         if not self._lost:
             return False
         self._running.replace(self._lost)
+        self._running.audit(self._job, "after_restart")
         self._lost = set()
         self._has_unverified_actors = True
         return True

@@ -16,6 +16,7 @@ from postrain.cluster.start import connected
 from postrain.errors import PostrainError
 from postrain.memory.hardware import Hardware
 from postrain.memory.plan import Plan
+from postrain.memory.share_base import shares_experts
 from postrain.monitor.console import say
 from postrain.orchestrator.checks.environment import check_kernel_files, check_sampler_imports, check_versions
 from postrain.orchestrator.checks.memory import audit_memory, check_longest_step
@@ -86,7 +87,8 @@ def launched(job: Job, passed: Callable[[Stage, Any], None] = lambda *_: None) -
         passed(Stage.PLAN, verdict)
         base = job.model.fetch()
         plan, _ = _fitting_plan(job, hardware)
-        builder = Builder(engines, base.folder, plan, Path(scratch))
+        shares = shares_experts(config, base.architecture, base.weight_format)
+        builder = Builder(engines, base.folder, plan, Path(scratch), shares)
         running = RunningEngines(engines, builder, plan, base.fingerprint())
         job.require_base(running.fingerprint)
         passed(Stage.WEIGHTS, base.folder)

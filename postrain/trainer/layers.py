@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from postrain.models.projection import Projection, Split
 from postrain.models.weights import BaseWeights
 from postrain.nvfp4.checkpoint import ALL
-from postrain.nvfp4.codec import Weight
+from postrain.nvfp4.codec import Packed, Weight
 from postrain.nvfp4.formats import FormatLookup
 from postrain.nvfp4.groups import Groups, one_group
+from postrain.nvfp4.marlin import EngineWeight, MarlinPacked
 from postrain.nvfp4.ops import grouped_linear
 from postrain.trainer.lora import Lora
 from postrain.trainer.ranks import Ranks
@@ -28,13 +29,15 @@ class Context:
     lora: Lora
     dtype: torch.dtype
     formats: FormatLookup
+    shares_experts: bool = False  # whether the packed experts are the sampler's
 
 
 class FrozenProjections(nn.Module):
     """This rank's shard of sibling projections, such as gate and up, with the adapter on top.
 
     The siblings lie one above the other in one `[experts, out, in]` weight, which stays in the checkpoint's format.
-    For a dense layer, `experts` is 1.
+    For a dense layer, `experts` is 1. With `uses_sampler_weight` nothing is allocated or loaded, and
+    `mapped_experts.py` sets `mapped` to the sampler's tensors.
     """
 
     def __init__(self, context: Context, projections: Sequence[Projection], split: Split = "none") -> None:
@@ -48,6 +51,10 @@ class FrozenProjections(nn.Module):
         self.columns = ranks.split(first.in_features) if split == "columns" else ALL
         self.heights = [len(range(p.out_features)[rows]) for p, rows in zip(projections, self.rows, strict=True)]
         self.format = context.formats(first.weight_name())
+        self.uses_sampler_weight = context.shares_experts and bool(first.experts) and self.format.quantized
+        self.mapped: Packed | MarlinPacked | None = None
+        if self.uses_sampler_weight:
+            return
         width = len(range(first.in_features)[self.columns])
         stack = self.format.empty(len(self.experts), sum(self.heights), width, context.dtype, ranks.device)
         self._buffer_names = [f"values{suffix}" for suffix in self.format.suffixes]
@@ -55,7 +62,14 @@ class FrozenProjections(nn.Module):
             self.register_buffer(name, tensor, persistent=False)
 
     @property
-    def weight(self) -> Weight:
+    def weight(self) -> EngineWeight:
+        if not self.uses_sampler_weight:
+            return self._own_weight()
+        if self.mapped is None:
+            raise RuntimeError(f"The sampler's {self.projections[0].name} is not mapped.")
+        return self.mapped
+
+    def _own_weight(self) -> Weight:
         return self.format.from_tensors(*(getattr(self, name) for name in self._buffer_names))
 
     def sources(self) -> list[str]:
@@ -64,7 +78,7 @@ class FrozenProjections(nn.Module):
 
     def load(self, base: BaseWeights) -> None:
         names = iter(self.sources())
-        stack = self.weight
+        stack = self._own_weight()
         for index in range(len(self.experts)):
             start = 0
             for rows, height in zip(self.rows, self.heights, strict=True):

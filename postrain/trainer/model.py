@@ -14,7 +14,7 @@ from postrain.models.architecture import EMBEDDING, FINAL_NORM, HEAD, Architectu
 from postrain.models.kernels import shares_prompts, uses_fused_kernels, uses_sparse_kernels
 from postrain.models.weights import BaseWeights
 from postrain.nvfp4.checkpoint import ALL
-from postrain.nvfp4.codec import Weight
+from postrain.nvfp4.marlin import EngineWeight
 from postrain.trainer import kernels
 from postrain.trainer.attention import place_branches
 from postrain.trainer.attention_specs import attention_spec
@@ -94,7 +94,7 @@ def base_tensors(model: Any) -> list[Tensor]:
     return [*model.parameters(), *(buffer for frozen in frozen_weights(model) for buffer in frozen.buffers())]
 
 
-def base_weights(model: Any) -> dict[str, Weight]:
+def base_weights(model: Any) -> dict[str, EngineWeight]:
     """Returns the base weights by name as this rank holds them, for the memory audit."""
     projections = {frozen.projections[0].name: frozen.weight for frozen in frozen_weights(model)}
     return dict(model.named_parameters()) | projections
@@ -112,4 +112,5 @@ def load_weights(model: Any, base: BaseWeights, ranks: Ranks) -> None:
     if unfilled:
         raise RuntimeError(f"No checkpoint tensor fills {sorted(unfilled.values())}.")
     for frozen in frozen_weights(model):
-        frozen.load(base)
+        if not frozen.uses_sampler_weight:
+            frozen.load(base)

@@ -18,6 +18,7 @@ from postrain.config import Config, changed
 from postrain.errors import PostrainError
 from postrain.memory.audit import Audit, audit
 from postrain.memory.footprint import ADAPTER, GRADIENTS, OPTIMIZER
+from postrain.memory.ipc import ExpertHandles
 from postrain.memory.sharing import share
 from postrain.models.layout import Layout
 from postrain.models.weights import BaseWeights
@@ -25,7 +26,7 @@ from postrain.nvfp4.buffers import free_decode_buffers
 from postrain.samples import Divergence, Sample
 from postrain.store.checkpoints import SaveRequest, is_checkpoint
 from postrain.support.heap import return_free_memory
-from postrain.trainer import checkpoint, ranks
+from postrain.trainer import checkpoint, mapped_experts, ranks
 from postrain.trainer.layers import Context
 from postrain.trainer.lora import Lora
 from postrain.trainer.model import base_tensors, base_weights, build_model, load_weights
@@ -45,9 +46,14 @@ class Trainer:
 
         metrics = trainer.train_step(groups_of_samples, step)
         shard = trainer.adapter_shard(layers)  # for the samplers
+
+    With `shares_experts` it allocates no packed experts, and can compute only after `map_experts`.
     """
 
-    def __init__(self, config: Config, model_folder: Path, device: str, rank: int, rendezvous: str) -> None:
+    def __init__(
+        self, config: Config, model_folder: Path, device: str, rank: int, rendezvous: str, shares_experts: bool = False
+    ) -> None:
+        self.model_folder = model_folder
         self.dtype = getattr(torch, config.model.dtype)
         base = BaseWeights(model_folder, config.model.layers)
         architecture = base.architecture
@@ -59,7 +65,7 @@ class Trainer:
         self.optimizer = Optimizer(self.lora)
         self.reset(config)
         formats = {name: base.weight_format(name) for name in base.shapes}  # `base` would keep the files mapped
-        context = Context(self.ranks, self.lora, self.dtype, formats.__getitem__)
+        context = Context(self.ranks, self.lora, self.dtype, formats.__getitem__, shares_experts)
         self.model = build_model(architecture, config, context)
         load_weights(self.model, base, self.ranks)
         self.offload = Offload(self.model, self.ranks.device)
@@ -69,6 +75,15 @@ class Trainer:
     def share_weights(self, folder: Path) -> None:
         """Maps the base from files in `folder`, so that the engines on a CPU hold one copy of it."""
         share(base_tensors(self.model), folder)
+
+    def map_experts(self, handles: ExpertHandles) -> None:
+        """Maps the packed experts of the sampler rank on this device, and raises unless they are the checkpoint's."""
+        mapped_experts.map_experts(self.model, BaseWeights(self.model_folder, self.config.model.layers), handles)
+        torch.cuda.empty_cache()  # of what the comparison took
+
+    def unmap_experts(self) -> None:
+        """Lets go of those, so that a new sampler has room for its own."""
+        mapped_experts.unmap_experts(self.model)
 
     def reset(self, config: Config) -> None:
         """Starts afresh, on the base that is loaded."""
@@ -191,4 +206,4 @@ class Trainer:
             GRADIENTS: self.optimizer.gradients.values(),
             OPTIMIZER: [tensor for moment in self.optimizer.moments.values() for tensor in moment.values()],
         }
-        return audit(base_weights(self.model), state)
+        return audit(base_weights(self.model), state, mapped_experts.mapped_tensors(self.model))

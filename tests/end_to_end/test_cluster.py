@@ -52,6 +52,7 @@ def test_the_glm_recipe_trains_on_two_nodes_with_two_replicas(cluster, tmp_path)
     assert any(line["grad_norm"] > 0 for line in steps)
     audits = json.loads((tmp_path / "run/memory.json").read_text())["after_first_step"]
     assert audits.keys() == {"trainer-0", "trainer-1", "rollout-0-0", "rollout-1-0"}
+    assert all(audits[f"trainer-{rank}"]["bytes"]["shared with the sampler"] for rank in range(2))
     assert not ran.exists()
     token = os.environ["RAY_AUTH_TOKEN"].encode()
     assert not [path for path in (tmp_path / "run").rglob("*") if path.is_file() and token in path.read_bytes()]

@@ -1,6 +1,5 @@
 """Holds the processes' real memory against the plan."""
 
-from dataclasses import asdict
 from typing import Any
 
 from postrain.cluster.engines import Engines
@@ -11,17 +10,28 @@ from postrain.support.files import write_json
 
 
 def audit_memory(job: Job, engines: Engines, plan: Plan, report: dict[str, Any], moment: str) -> None:
-    """Adds every actor's memory to `report` and writes that. Raises if one holds more of the base than planned."""
-    audits = engines.trainers.audit() + engines.samplers.audit()
+    """Adds every actor's memory to `report` and writes that.
+
+    Raises if one holds more of the base than planned, or if ranks that should share their experts do not.
+    """
+    trainers = engines.trainers.audit()
+    samplers = engines.samplers.audit()
     per_stage = len(engines.trainers.actors) // len(plan.stages)
     planned = [base_bytes(stage) for stage in plan.stages for _ in range(per_stage)]
     planned += [base_bytes(plan.rollout)] * len(engines.samplers.actors)
-    rows = list(zip(engines.actors, audits, planned, strict=True))
+    rows = list(zip(engines.actors, trainers + samplers, planned, strict=True))
     report[moment] = {
-        actor.name: {"base_bytes": audit.base_bytes, "planned_base_bytes": size, **asdict(audit)}
+        actor.name: {
+            "base_bytes": audit.base_bytes,
+            "planned_base_bytes": size,
+            "bytes": audit.bytes,
+            "copies": audit.copies,
+        }
         for actor, audit, size in rows
     }
     write_json(job.folder.memory, report)
+    for rank, (trainer, sampler) in enumerate(zip(trainers, samplers, strict=False)):
+        trainer.require_mapped_from(sampler, engines.trainers.actors[rank].name, engines.samplers.actors[rank].name)
     for actor, audit, size in rows:
         audit.require_within(size, actor.name)
 

@@ -17,13 +17,15 @@
 #define CHUNK (64 * PAGE)
 #define HOST -1
 #define FOREIGN -1
+#define VIRTUAL -2
 #define UNTOUCHED (MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE)
 
 typedef struct {
     char *start;
     size_t size;
     int device;
-    int file; /* once it is shared with another process; FOREIGN if its pages belong to someone else */
+    int file; /* once it is shared with another process; FOREIGN if its pages are someone else's; or VIRTUAL */
+    int owner; /* the process whose block this one has opened */
 } Block;
 
 static Block blocks[1 << 16];
@@ -55,10 +57,14 @@ size_t bytes_in_use(int card) {
     size_t total = 0;
     DIR *folder = opendir(NODE_FOLDER);
     for (struct dirent *entry; (entry = readdir(folder));) {
-        int its_card, pid;
+        int its_card, pid, owner;
         char path[4096];
         snprintf(path, sizeof path, "%s/%s", NODE_FOLDER, entry->d_name);
         if (sscanf(entry->d_name, "held-%d-%d", &its_card, &pid) == 2 && its_card == card && is_running(pid))
+            total += file_size(path);
+        /* A block outlives its owner for as long as another process has it open. */
+        if (sscanf(entry->d_name, "opened-%d-%d-%d", &its_card, &pid, &owner) == 3 && its_card == card &&
+            is_running(pid) && !is_running(owner))
             total += file_size(path);
     }
     closedir(folder);
@@ -86,11 +92,11 @@ cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total) {
 
 /* The blocks that are mapped */
 
-static void *remember(void *start, size_t size, int device, int file) {
+static void *remember(Block block) {
     pthread_mutex_lock(&lock);
-    blocks[block_count++] = (Block){start, size, device, file};
+    blocks[block_count++] = block;
     pthread_mutex_unlock(&lock);
-    return start;
+    return block.start;
 }
 
 static Block *locate(const char *pointer) {
@@ -112,7 +118,7 @@ static Block find(const void *pointer, int forget) {
 int simulated_is_mapped(const void *pointer) { return find(pointer, 0).size > 0; }
 
 static void *allocate(size_t size, int device) {
-    return size ? remember(mmap(NULL, size, PROT_READ | PROT_WRITE, UNTOUCHED, -1, 0), size, device, 0) : NULL;
+    return size ? remember((Block){mmap(NULL, size, PROT_READ | PROT_WRITE, UNTOUCHED, -1, 0), size, device}) : NULL;
 }
 
 static Block release(void *pointer) {
@@ -145,7 +151,7 @@ cudaError_t cudaFreeHost(void *pointer) {
 }
 
 cudaError_t cudaHostRegister(void *pointer, size_t size, unsigned flags) {
-    remember(pointer, size, HOST, FOREIGN);
+    remember((Block){pointer, size, HOST, FOREIGN});
     return cudaSuccess;
 }
 
@@ -203,7 +209,7 @@ CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
 CUresult cuMemMap(CUdeviceptr pointer, size_t size, size_t offset, CUmemGenericAllocationHandle handle,
                   unsigned long long flags) {
     void *start = mmap((void *)pointer, size, PROT_READ | PROT_WRITE, UNTOUCHED | MAP_FIXED, -1, 0);
-    remember(start, size, ((Block *)handle)->device, 0);
+    remember((Block){start, size, ((Block *)handle)->device, VIRTUAL});
     return CUDA_SUCCESS;
 }
 
@@ -222,14 +228,36 @@ typedef struct {
     size_t size;
 } Handle;
 
+static int is_untouched(int page_map, const void *start, size_t size);
+static size_t at_most(size_t size, size_t limit) { return size < limit ? size : limit; }
+
+/* Leaves a hole in the file for each chunk of zeros. */
+static void write_to_file(const Block *block, char *shared) {
+    int page_map = open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC);
+    for (size_t done = 0; done < block->size; done += CHUNK) {
+        const char *chunk = block->start + done;
+        size_t step = at_most(block->size - done, CHUNK);
+        if (!is_untouched(page_map, chunk, step) && (*chunk || memcmp(chunk, chunk + 1, step - 1)))
+            memcpy(shared + done, chunk, step);
+    }
+    close(page_map);
+}
+
+static void note_opened(Block block, long bytes) {
+    char path[4096];
+    snprintf(path, sizeof path, "%s/opened-%d-%d-%d", NODE_FOLDER, physical_device(block.device), getpid(), block.owner);
+    set_file_size(path, file_size(path) + bytes);
+}
+
 cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t *result, void *pointer) {
+    if (find(pointer, 0).file < 0) return fail(cudaErrorInvalidValue); /* it takes only what cudaMalloc gave */
     pthread_mutex_lock(&lock);
     Block *block = locate(pointer);
     if (!block->file) {
         block->file = memfd_create("device", MFD_CLOEXEC);
         if (ftruncate(block->file, block->size)) perror("ftruncate");
         void *shared = mmap(NULL, block->size, PROT_READ | PROT_WRITE, MAP_SHARED, block->file, 0);
-        memcpy(shared, block->start, block->size);
+        write_to_file(block, shared);
         mremap(shared, block->size, block->size, MREMAP_MAYMOVE | MREMAP_FIXED, block->start);
     }
     memset(result, 0, sizeof *result);
@@ -246,19 +274,20 @@ cudaError_t cudaIpcOpenMemHandle(void **pointer, cudaIpcMemHandle_t given, unsig
     int file = handle.pid == getpid() ? -1 : open(path, O_RDWR);
     if (file < 0) return fail(cudaErrorInvalidResourceHandle);
     void *start = mmap(NULL, handle.size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-    *pointer = remember(start, handle.size, current_device, FOREIGN);
+    Block block = {start, handle.size, current_device, FOREIGN, handle.pid};
+    *pointer = remember(block);
+    note_opened(block, block.size);
     close(file);
     return cudaSuccess;
 }
 
 cudaError_t cudaIpcCloseMemHandle(void *pointer) {
-    release(pointer);
+    Block block = release(pointer);
+    note_opened(block, -block.size);
     return cudaSuccess;
 }
 
 /* Copying and filling, which leave zeros untouched. Inside a graph they are launches, for Python to replay. */
-
-static size_t at_most(size_t size, size_t limit) { return size < limit ? size : limit; }
 
 /* Whether up to a CHUNK of private memory has no page, in RAM or in swap. To read it would cost a fault for each. */
 static int is_untouched(int page_map, const void *start, size_t size) {
@@ -272,7 +301,7 @@ static int is_untouched(int page_map, const void *start, size_t size) {
 
 static int open_page_map(const void *start, size_t size) {
     Block block = size >= CHUNK ? find(start, 0) : (Block){0};
-    return block.size && !block.file ? open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC) : -1;
+    return block.size && (!block.file || block.file == VIRTUAL) ? open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC) : -1;
 }
 
 void simulated_copy(void *to, const void *from, size_t size) {
