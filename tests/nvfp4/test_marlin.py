@@ -101,6 +101,16 @@ def test_a_cpu_refuses_to_multiply():
         grouped_linear(torch.ones(sum(COUNTS), 128), weight, Groups(COUNTS))
 
 
+def check_that_a_trainer_finds_one_wrong_code(packed, weight):
+    from postrain.trainer import expert_check
+
+    expert_check.COMPARED_VALUES = 2 * weight.shape[1] * weight.shape[2]
+    assert expert_check.first_wrong_expert(weight, originals(packed, weight.parts)) is None
+    other = replace(packed, codes=packed.codes.clone())
+    other.codes[2, -1, -1] ^= 1
+    assert expert_check.first_wrong_expert(weight, originals(other, weight.parts)) == 2
+
+
 def interpret(path):
     """Runs the GPU backend on CPU tensors: fused, and decoding one expert at a time."""
     from postrain.nvfp4 import gpu, ops
@@ -111,6 +121,8 @@ def interpret(path):
         gpu.FUSED_MAX_ROWS = 0
         for dtype in (torch.float32, torch.bfloat16):
             check_triton_decoder(packed, weight, dtype)
+        if layer == "small_scales":
+            check_that_a_trainer_finds_one_wrong_code(packed, weight)
         check_marlin_products(packed, weight, torch.bfloat16, exactly=True)
         gpu.FUSED_MAX_ROWS = 1000
         # Padding changes the order of the sums. The interpreter cannot multiply in bfloat16.

@@ -56,6 +56,10 @@ def test_a_group_stays_on_one_rank_and_the_ranks_return_together(run):
     assert len({rank["steps"] for rank in run["ranks"]}) == 1
 
 
+def test_a_dummy_batch_writes_nothing_into_the_cache(run):
+    assert all(rank["cache_kept"] and all(rank["cache_kept"]) for rank in run["ranks"])
+
+
 def test_the_ranks_go_on_after_only_one_has_diverged_and_after_a_release_with_requests_under_way(run):
     assert [rank["diverged"] for rank in run["ranks"]] == [False] * run["tp"] + [True] * run["tp"]
     for rank in run["ranks"]:

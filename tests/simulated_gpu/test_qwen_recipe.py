@@ -10,13 +10,43 @@ from tests.simulated_gpu.runs import require_learning, train
 pytestmark = pytest.mark.simulated_gpu
 RECIPE = "qwen3_30b_nvfp4"
 RESUMING = ("model.layers=2", "run.steps=3")
+# In the second step, this reward kills the process whose memory the trainer has open, by the simulated card's ledger.
+KILL_THE_OWNER = """
+import os
+from pathlib import Path
+
+def score(completion_ids):
+    job = Path(__file__).parent
+    metrics = job / "run/metrics.jsonl"
+    if metrics.exists() and len(metrics.read_text().splitlines()) == 2 and not (job / "killed").exists():
+        (job / "killed").touch()
+        (entry,) = (entry for entry in job.parent.glob("node/opened-*") if entry.stat().st_size > 1e8)
+        os.kill(int(entry.name.split("-")[-1]), 9)
+    return [0.0] * len(completion_ids)
+"""
 
 
 @pytest.fixture(scope="module")
 def first(driver, qwen, tmp_path_factory):
     scratch = tmp_path_factory.mktemp("first")
     node = Node(driver, scratch / "node", H100, 1)
-    return train(scratch / "job", node.environment(), RECIPE, qwen, "model.layers=2", "run.steps=2"), node
+    (scratch / "job").mkdir()
+    (scratch / "job/kill.py").write_text(KILL_THE_OWNER)
+    settings = ("model.layers=2", "run.steps=2", "reward.fn=[math,kill.py:score]", "reward.workers=1")
+    return train(scratch / "job", node.environment(), RECIPE, qwen, *settings), node
+
+
+def test_the_trainer_maps_the_samplers_experts_and_then_those_of_its_successor(first):
+    run, node = first
+    experts = 2 * 128 * 3 * 768 * 2048 * 9 // 16
+    assert "Replacing the sampler" in run.output
+    assert "Restarting the trainer" not in run.output
+    for moment in ("after_load", "after_first_step", "after_restart"):
+        trainer = run.memory[moment]["trainer-0"]["bytes"]
+        assert trainer["shared with the sampler"] == pytest.approx(experts, rel=0.001)
+        assert trainer["packed base"] < experts / 10
+    (large,) = (entry for entry in node.folder.glob("opened-*") if entry.stat().st_size > 1e8)  # the first is closed
+    assert large.stat().st_size >= experts
 
 
 def test_it_passes_its_checks_and_trains_on_one_card(first):

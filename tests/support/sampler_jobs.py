@@ -78,7 +78,12 @@ def sample_unevenly(sampler, adapter, batches, decoding):
         found["diverged"] = True
     sampler.clear()
 
+    before = [cache.clone() for cache in sampler.runner.kv_caches]
     load(sampler, 0, adapter)
+    engine.step()
+    pairs = zip(before, sampler.runner.kv_caches, strict=True)
+    found["cache_kept"] = [torch.allclose(old, new, 0, 0, equal_nan=True) for old, new in pairs]
+
     sampler.generate({0: (requests[0], replace(decoding, stop_ids=()))}, steps=2)
     sampler.release()
     sampler.restore()
