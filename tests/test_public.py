@@ -44,6 +44,7 @@ export RUN DEST --merge nvfp4
 report RUN
 """
 EXPERIMENTS = "smoke quickstart second_largest calculator qwen3_30b_nvfp4 glm_nvfp4 glm_nvfp4_2node"
+EXPERIMENTS += " glm_nvfp4_h200 glm_nvfp4_h100"
 
 
 @pytest.mark.parametrize("name", PYTHON)

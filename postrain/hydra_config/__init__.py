@@ -1,7 +1,6 @@
 """Turns Hydra's command line, a saved config.yaml or a `Config` from Python into a checked `Config`."""
 
 import copy
-import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -17,13 +16,14 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from postrain.config import Config
 from postrain.errors import PostrainError, first_line
+from postrain.hydra_config import resolvers
 from postrain.hydra_config.experiment_files import reading_experiments
 from postrain.hydra_config.overrides import check_key, parse_overrides, quote, unreadable
 from postrain.hydra_config.validation import validate
 from postrain.support.files import read_yaml
 
 ConfigStore.instance().store("schema", Config)
-OmegaConf.register_new_resolver("postrain.expanduser", os.path.expanduser, replace=True)
+resolvers.register()
 
 
 @contextmanager

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from postrain.config import Config, as_overrides, changed, value_of
+from postrain.config import as_overrides, changed
 from postrain.memory.footprint import ModelFootprint
 from postrain.memory.hardware import GPUS, Hardware
 from postrain.memory.plan import make_plan
-from postrain.memory.search import fastest_layout, smallest_cluster
+from postrain.memory.search import fastest_layout, needed_changes, smallest_cluster
 
 Change = dict[str, Any]
 
@@ -53,15 +53,11 @@ def _hardware_after(change: Change, hardware: Hardware) -> Hardware:
     return replace(hardware, gpus=change.get("memory.gpus", hardware.gpus))
 
 
-def _effective(change: Change, config: Config) -> Change:
-    return {key: value for key, value in change.items() if value != value_of(config, key)}
-
-
 def remedies(model: ModelFootprint, hardware: Hardware) -> list[str]:
     """Returns up to three sets of overrides, each of which is enough to make the run fit."""
     found: list[Change] = []
     for candidate in _candidates(model, hardware):
-        change = _effective(candidate, model.config)
+        change = needed_changes(candidate, model.config)
         if not change or any(earlier.keys() <= change.keys() for earlier in found):
             continue
         other = changed(model.config, change)

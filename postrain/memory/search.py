@@ -35,6 +35,14 @@ _REPLICA_BATCH_TOKENS = 8192  # the experts' workspace grows with the tokens of 
 _LEAST_BATCH_TOKENS = 1024
 
 
+def needed_changes(wanted: dict[str, Any], config: Config) -> dict[str, Any]:
+    """Returns those of the `wanted` settings that a command for `config` must add."""
+    keys = {key for key, value in wanted.items() if value != value_of(config, key)}
+    if "rollout.tp" in keys and wanted["rollout.dp"] > 1:
+        keys.add("rollout.dp")  # in the GLM recipes, setting tp alone makes dp 1
+    return {key: value for key, value in wanted.items() if key in keys}
+
+
 @dataclass(frozen=True)
 class Proposal:
     """A layout that fits: the run's config with that layout, its plan and its estimated time.
@@ -49,8 +57,7 @@ class Proposal:
 
     def changes_from(self, config: Config) -> dict[str, Any]:
         """Returns the settings that give `config` this layout."""
-        values = {key: value_of(self.config, key) for key in LAYOUT_KEYS}
-        return {key: value for key, value in values.items() if value != value_of(config, key)}
+        return needed_changes({key: value_of(self.config, key) for key in LAYOUT_KEYS}, config)
 
 
 class _Side[Settings](NamedTuple):

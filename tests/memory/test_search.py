@@ -2,11 +2,12 @@
 
 import json
 import time
+from dataclasses import replace
 from itertools import product
 
 import pytest
 
-from postrain.config import changed
+from postrain.config import as_overrides, changed
 from postrain.hydra_config import load_config
 from postrain.memory.hardware import described
 from postrain.memory.plan import plan_of
@@ -116,3 +117,38 @@ def test_a_search_of_64_gpus_takes_seconds_whether_or_not_anything_fits(summary)
     assert fastest_layout(roomy.model, roomy.plan.hardware, 64)
     assert smallest_cluster(tiny.model, tiny.plan.hardware) is None
     assert time.process_time() - start < 5
+
+
+@pytest.mark.parametrize(
+    ("recipe", "gpus"), [("glm_nvfp4", 8), ("glm_nvfp4_2node", 16), ("glm_nvfp4_h200", 8), ("glm_nvfp4_h100", 16)]
+)
+def test_each_recipe_is_the_searchs_choice(summary, recipe, gpus):
+    planned = summary(recipe=recipe)
+    assert not planned.plan.faults()
+    assert planned.plan.devices == gpus
+    assert planned.proposal.config == planned.model.config
+
+
+@pytest.mark.parametrize("recipe", ["glm_nvfp4_h200", "glm_nvfp4_h100"])
+def test_nothing_fits_on_fewer_of_the_smaller_gpus(summary, recipe):
+    planned = summary(recipe=recipe)
+    assert fastest_layout(planned.model, planned.plan.hardware, planned.plan.devices - 1) is None
+
+
+def test_one_node_of_180_gb_gpus_holds_a_whole_step_and_one_copy_of_the_experts(summary):
+    printed = summary("memory.gpu_gb=180").as_json()
+    assert printed["fits"]
+    assert printed["devices"] == 8
+    assert printed["proposal"]["overrides"] == ""
+    assert printed["rollout"]["kv_cache_sequences"] >= 256
+    for phase in printed["device_bytes"]:
+        assert (
+            50e9 < sum(printed[side]["phases"][phase].get("packed base", 0) for side in ("trainer", "rollout")) <= 52e9
+        )
+
+
+def test_pasted_overrides_give_the_proposal_where_tp_changes_and_dp_stays(summary):
+    planned = summary()
+    wanted = changed(planned.model.config, {"rollout.tp": 2})
+    changes = replace(planned.proposal, config=wanted).changes_from(planned.model.config)
+    assert summary(*as_overrides(changes).split()).model.config.rollout == wanted.rollout

@@ -1,6 +1,7 @@
 """The GLM-5.2 recipes from the command line, with the layers of a rehearsal, on simulated nodes of 8 B200s."""
 
 import shutil
+from itertools import product
 
 import pytest
 
@@ -9,6 +10,7 @@ from tests.simulated_gpu.runs import require_learning, train
 from tests.support.cluster import ray_cluster
 
 pytestmark = pytest.mark.simulated_gpu
+PROCESSES = {"trainer": "trainer-0", "rollout": "rollout-0-0"}
 
 
 @pytest.fixture(scope="module")
@@ -22,6 +24,18 @@ def test_the_rehearsal_passes_its_checks_and_trains_on_one_node(rehearsal):
     run, node = rehearsal
     require_learning(run, steps=2)
     assert node.peak_bytes() <= max(run.memory["plan"]["device_bytes"].values())
+
+
+def test_both_engines_together_hold_what_is_planned_with_the_experts_once(rehearsal):
+    run, _ = rehearsal
+    plan = run.memory["plan"]
+    held = {side: run.memory["after_first_step"][name]["bytes"] for side, name in PROCESSES.items()}
+    experts = 2 * 32 * 3 * 6144 * 2048 * 9 // 16  # a rank's, in the rehearsal's two layers that have any
+    assert held["trainer"]["shared with the sampler"] == pytest.approx(experts, rel=0.001)
+    assert sum(held[side].get("packed base", 0) for side in PROCESSES) == pytest.approx(experts, rel=0.001)
+    for side, kind in product(PROCESSES, ("unquantized base", "adapter", "optimizer", "KV cache")):
+        assert held[side].get(kind, 0) == pytest.approx(plan[side]["phases"]["rollout"].get(kind, 0), rel=0.02), kind
+    assert plan["rollout"]["kv_cache_sequences"] == 8 * 8  # a group on each DP rank
 
 
 def test_it_resumes_on_two_nodes(rehearsal, driver, glm, tmp_path):

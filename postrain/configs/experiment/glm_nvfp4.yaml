@@ -1,5 +1,5 @@
 # @package _global_
-# GLM-5.2 on one node of 8 B200s, which both engines share.
+# GLM-5.2 on one node of 8 B200s, which both engines share, with one copy of the packed experts.
 run:
   name: glm_nvfp4
   steps: 500
@@ -17,13 +17,15 @@ trainer:
   micro_batch_tokens: 16384
   recompute: true
 rollout:
-  tp: 8
+  # tp is 1 and dp is 8. If you set rollout.tp, dp is 1 unless you set that too.
+  tp: ${postrain.preset:1}
+  dp: ${postrain.with_preset:tp,8,1}
   expert_parallel: true
   prompts_per_step: 32
   group_size: 8
   max_prompt_tokens: 2048
   max_tokens: 8192
-  batch_tokens: 8192
+  batch_tokens: ${postrain.max:1024,${rollout.max_sequences}} # on each DP rank
 data:
   train: trl-lib/DeepMath-103K
   eval: ${data.train}

@@ -22,6 +22,7 @@ rollout:
   prompts_per_step: 16
   max_prompt_tokens: 1024
   max_tokens: 4096
+  batch_tokens: 8192
 eval:
   size: 128
 memory:
