@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, overload
 
 import torch
 from torch import Tensor
@@ -221,6 +221,10 @@ FORMATS: tuple[WeightFormat[Any], ...] = (NVFP4, PLAIN)
 FormatLookup = Callable[[str], WeightFormat[Any]]
 
 
+@overload
+def format_of(weight: Weight) -> WeightFormat[Any]: ...
+@overload
+def format_of(weight: MarlinPacked) -> MemoryFormat[Any]: ...
 def format_of(weight: EngineWeight) -> MemoryFormat[Any]:
     formats: tuple[MemoryFormat[Any], ...] = (*FORMATS, MARLIN)
     return next(each for each in formats if isinstance(weight, each.holder))
