@@ -15,9 +15,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from postrain.nvfp4.adapted import Factors, adapted_linear
 from postrain.nvfp4.codec import BLOCK, Packed
 from postrain.nvfp4.groups import Groups
-from postrain.nvfp4.ops import dequantize, grouped_linear, grouped_lora
+from postrain.nvfp4.ops import dequantize
 
 SHAPES = {"granite": (1024, 512), "qwen3": (2048, 768), "glm": (6144, 2048)}  # hidden size, expert width
 GPU = torch.cuda.is_available()
@@ -57,19 +58,20 @@ class Case:
             self.factors = [(torch.randn(experts, *shape) * shape[1] ** -0.5).requires_grad_() for shape in shapes]
             self.x, self.grad = torch.randn(2, sum(counts), hidden).bfloat16()
 
-    def _run(self, x: Tensor, weights: Sequence[object], linear: Callable, lora: Callable) -> Sequence[Tensor]:
+    def _run(self, x: Tensor, weights: Sequence[object], project: Callable) -> Sequence[Tensor]:
         x = x.detach().requires_grad_()
-        factors = self.factors
-        gate, up = linear(x, weights[0]).chunk(2, 1)
-        inner = F.silu(gate + lora(x, *factors[:2])) * (up + lora(x, *factors[2:4]))
-        out = linear(inner, weights[1]) + lora(inner, *factors[4:])
-        return [out.detach(), *torch.autograd.grad(out, [x, *factors], self.grad.to(x.dtype))]
+        adapters = list(zip(self.factors[::2], self.factors[1::2], strict=True))
+        gate, up = project(x, weights[0], adapters[:2])
+        (out,) = project(F.silu(gate) * up, weights[1], adapters[2:])
+        return [out.detach(), *torch.autograd.grad(out, [x, *self.factors], self.grad.to(x.dtype))]
 
     def nvfp4(self) -> Sequence[Tensor]:
         groups = Groups(self.counts)
-        return self._run(
-            self.x, self.packed, lambda x, w: grouped_linear(x, w, groups), lambda *each: grouped_lora(*each, groups)
-        )
+
+        def project(x: Tensor, weight: Packed, adapters: Sequence[Factors]) -> Sequence[Tensor]:
+            return adapted_linear(x, weight, [b.shape[1] for _, b in adapters], adapters, groups)
+
+        return self._run(self.x, self.packed, project)
 
     def plain(self, dtype: torch.dtype) -> Layer:
         weights = [dequantize(weight, dtype) for weight in self.packed]
@@ -79,7 +81,11 @@ class Case:
         def linear(x: Tensor, weight: Tensor) -> Tensor:
             return F.grouped_mm(x, weight.to(dtype).mT, offs=ends)
 
-        return lambda: self._run(x, weights, linear, lambda x, a, b: linear(linear(x, a), b))
+        def project(x: Tensor, weight: Tensor, adapters: Sequence[Factors]) -> Sequence[Tensor]:
+            outs = linear(x, weight).chunk(len(adapters), 1)
+            return [out + linear(linear(x, a), b) for out, (a, b) in zip(outs, adapters, strict=True)]
+
+        return lambda: self._run(x, weights, project)
 
 
 def _measure(layer: Layer) -> tuple[float, Tensor]:

@@ -5,7 +5,7 @@ experts with many rows are instead decoded a tile at a time, for the library's G
 """
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
 import numba
@@ -128,6 +128,18 @@ def matmul(x: Tensor, weight: EngineWeight, groups: Groups, out_dtype: torch.dty
 def input_grad(grad: Tensor, weight: EngineWeight, groups: Groups, out_dtype: torch.dtype) -> Tensor:
     """`grad @ W` for each group."""
     return _product(cpu_kernels.INPUT_GRAD, grad, weight, groups, out_dtype)
+
+
+def add_matmul(outs: Sequence[Tensor], x: Tensor, weight: EngineWeight, groups: Groups) -> None:
+    """Adds `x @ W.T` for each group to `outs`, which lie side by side."""
+    parts = matmul(x, weight, groups, x.dtype).split([out.shape[1] for out in outs], 1)
+    for out, part in zip(outs, parts, strict=True):
+        out.add_(part)
+
+
+def add_input_grad(out: Tensor, grad: Tensor, weight: EngineWeight, groups: Groups) -> None:
+    """Adds `grad @ W` for each group to `out`."""
+    out.add_(input_grad(grad, weight, groups, out.dtype))
 
 
 def weight_grad(grad: Tensor, x: Tensor, groups: Groups) -> Tensor:

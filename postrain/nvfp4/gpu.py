@@ -4,7 +4,7 @@ With few rows per expert, reading the weights is the cost, and one kernel multip
 a second stream decodes some experts into one half of a reused buffer while the library's GEMM reads the other half.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -55,10 +55,17 @@ def _global_scales(weight: Packed | MarlinPacked) -> Tensor:
     return weight.global_scale if isinstance(weight, Packed) else weight.multipliers()
 
 
-def _fused(
-    x: Tensor, weight: Packed | MarlinPacked, groups: Groups, mean_rows: float, out: Tensor, forward: bool
-) -> None:
-    rows = next((size for size in FUSED_TILE_ROWS if size >= 1.5 * mean_rows), FUSED_TILE_ROWS[-1])
+def _mean_rows(groups: Groups) -> float:
+    return groups.bounds[-1] / sum(1 for _ in groups.occupied())
+
+
+def _decodes_first(weight: Packed | MarlinPacked, groups: Groups) -> bool:
+    # The blocks that Marlin zeroed can be put back only into decoded matrices.
+    return _mean_rows(groups) > FUSED_MAX_ROWS or (isinstance(weight, MarlinPacked) and weight.zeroed is not None)
+
+
+def _fused(x: Tensor, weight: Packed | MarlinPacked, groups: Groups, out: Tensor, forward: bool) -> None:
+    rows = next((size for size in FUSED_TILE_ROWS if size >= 1.5 * _mean_rows(groups)), FUSED_TILE_ROWS[-1])
     tiles = groups.tiles(rows, x.device)
     _, height, width = weight.shape
     if isinstance(weight, MarlinPacked):
@@ -105,24 +112,45 @@ def _library(x: Tensor, matrices: Tensor, ends: Tensor, out_dtype: torch.dtype, 
     return x @ matrices[0] if out_dtype == x.dtype else torch.mm(x, matrices[0], out_dtype=out_dtype)
 
 
+def _decoded_products(
+    x: Tensor, weight: Packed | MarlinPacked, groups: Groups, out_dtype: torch.dtype, forward: bool
+) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Yields each run of experts' rows, their product, and the global scales `[rows, 1]` that it still lacks."""
+    ends = groups.ends(x.device)
+    scales = _global_scales(weight).repeat_interleave(ends.diff(prepend=ends.new_zeros(1)), output_size=len(x))
+    for run, matrices in _decoded(weight, groups, x):
+        rows = slice(groups.bounds[run.start], groups.bounds[run.stop])
+        yield rows, _library(x[rows], matrices, ends[run] - rows.start, out_dtype, forward), scales[rows, None]
+
+
 def _multiply(x: Tensor, weight: EngineWeight, groups: Groups, out_dtype: torch.dtype, forward: bool) -> Tensor:
     if isinstance(weight, Tensor) and len(x):
         return _library(x, weight, groups.ends(x.device), out_dtype, forward).to(out_dtype)
     out = x.new_empty(len(x), weight.shape[1 if forward else 2], dtype=out_dtype)
     if isinstance(weight, Tensor) or not len(x):
         return out
-    mean_rows = len(x) / sum(1 for _ in groups.occupied())
-    # The blocks that Marlin zeroed can be put back only into decoded matrices.
-    if mean_rows <= FUSED_MAX_ROWS and not (isinstance(weight, MarlinPacked) and weight.zeroed):
-        _fused(x, weight, groups, mean_rows, out, forward)
-        return out
-    ends = groups.ends(x.device)
-    scales = _global_scales(weight).repeat_interleave(ends.diff(prepend=ends.new_zeros(1)), output_size=len(x))
-    for run, matrices in _decoded(weight, groups, x):
-        rows = slice(groups.bounds[run.start], groups.bounds[run.stop])
-        product = _library(x[rows], matrices, ends[run] - rows.start, out_dtype, forward)
-        torch.mul(product, scales[rows, None], out=out[rows])
+    if _decodes_first(weight, groups):
+        for rows, product, scales in _decoded_products(x, weight, groups, out_dtype, forward):
+            torch.mul(product, scales, out=out[rows])
+    else:
+        _fused(x, weight, groups, out, forward)
     return out
+
+
+def _add_product(outs: Sequence[Tensor], x: Tensor, weight: EngineWeight, groups: Groups, forward: bool) -> None:
+    """Adds within the pass that applies the global scales, or within a plain matrix's GEMM, where there is one."""
+    if not len(x):
+        return
+    widths = [out.shape[1] for out in outs]
+    if isinstance(weight, Tensor) and len(weight) == len(outs) == 1:
+        outs[0].addmm_(x, weight[0].T if forward else weight[0])
+    elif not isinstance(weight, Tensor) and _decodes_first(weight, groups):
+        for rows, product, scales in _decoded_products(x, weight, groups, x.dtype, forward):
+            for out, part in zip(outs, product.split(widths, 1), strict=True):
+                out[rows].addcmul_(part, scales)
+    else:
+        for out, part in zip(outs, _multiply(x, weight, groups, x.dtype, forward).split(widths, 1), strict=True):
+            out.add_(part)
 
 
 def matmul(x: Tensor, weight: EngineWeight, groups: Groups, out_dtype: torch.dtype) -> Tensor:
@@ -133,6 +161,16 @@ def matmul(x: Tensor, weight: EngineWeight, groups: Groups, out_dtype: torch.dty
 def input_grad(grad: Tensor, weight: EngineWeight, groups: Groups, out_dtype: torch.dtype) -> Tensor:
     """`grad @ W` for each group."""
     return _multiply(grad.to(out_dtype).contiguous(), weight, groups, out_dtype, forward=False)
+
+
+def add_matmul(outs: Sequence[Tensor], x: Tensor, weight: EngineWeight, groups: Groups) -> None:
+    """Adds `x @ W.T` for each group to `outs`, which lie side by side."""
+    _add_product(outs, x.contiguous(), weight, groups, forward=True)
+
+
+def add_input_grad(out: Tensor, grad: Tensor, weight: EngineWeight, groups: Groups) -> None:
+    """Adds `grad @ W` for each group to `out`."""
+    _add_product([out], grad.contiguous(), weight, groups, forward=False)
 
 
 def weight_grad(grad: Tensor, x: Tensor, groups: Groups) -> Tensor:

@@ -19,6 +19,10 @@ class Groups:
     def __len__(self) -> int:
         return len(self.bounds) - 1
 
+    def of(self, matrices: Tensor) -> "Groups":
+        """Returns these groups for a stack with a matrix for each, and one group for a matrix that all share."""
+        return one_group(self.bounds[-1]) if len(matrices) == 1 else self
+
     def occupied(self) -> Iterator[tuple[int, slice]]:
         """Yields each expert that has rows, with those rows."""
         return ((e, slice(start, end)) for e, (start, end) in enumerate(pairwise(self.bounds)) if end > start)

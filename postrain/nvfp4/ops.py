@@ -19,7 +19,8 @@ _RANK_MULTIPLE = 8  # a GPU's grouped GEMM needs rows of a multiple of 16 bytes
 
 
 @cache
-def _backend(device: torch.device) -> ModuleType:
+def backend(device: torch.device) -> ModuleType:
+    """Returns the module of products for this device: `cpu.py` or `gpu.py`."""
     # Imported on use: a GPU machine needs no numba, and a CPU no Triton.
     if device.type == "cpu":
         from postrain.nvfp4 import cpu
@@ -30,8 +31,22 @@ def _backend(device: torch.device) -> ModuleType:
     return gpu
 
 
-def _as_used(weight: EngineWeight, dtype: torch.dtype) -> EngineWeight:
+def as_used(weight: EngineWeight, dtype: torch.dtype) -> EngineWeight:
     return weight.to(dtype) if isinstance(weight, Tensor) else weight
+
+
+def checked_groups(x: Tensor, weight: EngineWeight, groups: Groups) -> Groups:
+    """Returns the groups in which `x` is multiplied by `weight`. The kernels rely on this check of the shapes."""
+    if weight.shape[0] == 1:  # one matrix, shared by all groups
+        groups = one_group(len(x))
+    if (len(groups), groups.bounds[-1], x.shape[1]) != (weight.shape[0], len(x), weight.shape[2]):
+        raise ValueError(f"Cannot multiply {tuple(x.shape)}, cut at {groups.bounds}, by {tuple(weight.shape)}.")
+    return groups
+
+
+def with_padded_rank(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    padding = -a.shape[1] % _RANK_MULTIPLE
+    return (F.pad(a, (0, 0, 0, padding)), F.pad(b, (0, padding))) if padding else (a, b)
 
 
 class _GroupedLinear(torch.autograd.Function):
@@ -41,19 +56,19 @@ class _GroupedLinear(torch.autograd.Function):
         ctx.groups = groups
         ctx.dtype = x.dtype
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None)
-        return _backend(x.device).matmul(x, _as_used(weight, x.dtype), groups, out_dtype)
+        return backend(x.device).matmul(x, as_used(weight, x.dtype), groups, out_dtype)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         (grad,) = grads
         (x,) = ctx.saved_tensors
-        backend = _backend(grad.device)
+        kernels = backend(grad.device)
         grad_x = None
         grad_weight = None
         if ctx.needs_input_grad[0]:
-            grad_x = backend.input_grad(grad, _as_used(ctx.weight, ctx.dtype), ctx.groups, ctx.dtype)
+            grad_x = kernels.input_grad(grad, as_used(ctx.weight, ctx.dtype), ctx.groups, ctx.dtype)
         if ctx.needs_input_grad[1]:
-            grad_weight = backend.weight_grad(grad, x, ctx.groups)
+            grad_weight = kernels.weight_grad(grad, x, ctx.groups)
         return grad_x, grad_weight, None, None
 
 
@@ -65,12 +80,9 @@ def grouped_linear(x: Tensor, weight: EngineWeight, groups: Groups, out_dtype: t
 
         grouped_linear(x, weight, Groups([3, 0, 5]))  # 3 rows for expert 0, none for expert 1 and 5 for expert 2
     """
-    if weight.shape[0] == 1:  # one matrix, shared by all groups
-        groups = one_group(len(x))
-    if (len(groups), groups.bounds[-1], x.shape[1]) != (weight.shape[0], len(x), weight.shape[2]):
-        raise ValueError(f"Cannot multiply {tuple(x.shape)}, cut at {groups.bounds}, by {tuple(weight.shape)}.")
+    groups = checked_groups(x, weight, groups)
     if not torch.is_grad_enabled():
-        return _backend(x.device).matmul(x, _as_used(weight, x.dtype), groups, out_dtype or x.dtype)
+        return backend(x.device).matmul(x, as_used(weight, x.dtype), groups, out_dtype or x.dtype)
     return _GroupedLinear.apply(x, weight, groups, out_dtype or x.dtype)
 
 
@@ -83,9 +95,7 @@ def linear(x: Tensor, weight: Weight, out_dtype: torch.dtype | None = None) -> T
 
 def grouped_lora(x: Tensor, a: Tensor, b: Tensor, groups: Groups, scale: float = 1.0) -> Tensor:
     """Returns `scale * x @ A[e].T @ B[e].T`. A factor whose first dimension is 1 is shared by all experts."""
-    if padding := -a.shape[1] % _RANK_MULTIPLE:
-        a = F.pad(a, (0, 0, 0, padding))
-        b = F.pad(b, (0, padding))
+    a, b = with_padded_rank(a, b)
     inner = grouped_linear(x, a, groups)
     return grouped_linear(inner if scale == 1 else inner * scale, b, groups)
 
@@ -93,5 +103,5 @@ def grouped_lora(x: Tensor, a: Tensor, b: Tensor, groups: Groups, scale: float =
 def dequantize(weight: Packed, dtype: torch.dtype) -> Tensor:
     """Returns the whole weight as a new tensor, for the rare consumer that cannot multiply through `linear`."""
     out = torch.empty(weight.shape, dtype=torch.float32, device=weight.codes.device)
-    _backend(out.device).decode(weight.codes, weight.block_scales, out)
+    backend(out.device).decode(weight.codes, weight.block_scales, out)
     return out.mul_(weight.global_scale[..., None, None]).to(dtype)

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from postrain.models.projection import Projection, Split
 from postrain.models.weights import BaseWeights
+from postrain.nvfp4.adapted import adapted_linear
 from postrain.nvfp4.checkpoint import ALL
 from postrain.nvfp4.codec import Packed, Weight
 from postrain.nvfp4.formats import FormatLookup
 from postrain.nvfp4.groups import Groups, one_group
 from postrain.nvfp4.marlin import EngineWeight, MarlinPacked
-from postrain.nvfp4.ops import grouped_linear
 from postrain.trainer.lora import Lora
 from postrain.trainer.ranks import Ranks
 
@@ -86,13 +86,13 @@ class FrozenProjections(nn.Module):
                 self.format.copy_into(stack, index, slice(start, start + height), shard)
                 start += height
 
-    def forward(self, x: Tensor, groups: Groups) -> list[Tensor]:
+    def forward(self, x: Tensor, groups: Groups) -> Sequence[Tensor]:
         """Returns each projection's `[tokens, out]` output for `x`, which is `[tokens, in]` and sorted by expert."""
-        outputs = grouped_linear(x, self.weight, groups).split(self.heights, dim=1)
-        return [
-            self.lora.add(out, x, projection, groups, rows, self.columns)
-            for out, projection, rows in zip(outputs, self.projections, self.rows, strict=True)
+        adapters = [
+            self.lora.slices(projection, rows, self.columns)
+            for projection, rows in zip(self.projections, self.rows, strict=True)
         ]
+        return adapted_linear(x, self.weight, self.heights, adapters, groups, self.lora.spec.scale)
 
 
 class Linear(nn.Module):

@@ -12,9 +12,7 @@ from torch import Tensor, nn
 
 from postrain.adapter.spec import AdapterSpec, Factor, Probe, Shard
 from postrain.models.projection import Projection
-from postrain.nvfp4.checkpoint import ALL
-from postrain.nvfp4.groups import Groups
-from postrain.nvfp4.ops import grouped_lora
+from postrain.nvfp4.adapted import Factors
 from postrain.trainer.ranks import Ranks
 
 
@@ -22,7 +20,7 @@ class Lora:
     """The trainable parameters of one trainer rank.
 
     `parameters` has each factor of this rank's layers by name: A as `[experts, rank, in]` and B as
-    `[experts, out, rank]`, where `experts` counts this rank's own, or is 1. The frozen layers call `add`.
+    `[experts, out, rank]`, where `experts` counts this rank's own, or is 1. The frozen layers call `slices`.
     """
 
     def __init__(self, spec: AdapterSpec, ranks: Ranks) -> None:
@@ -81,12 +79,9 @@ class Lora:
         finally:
             self.parameters = trained
 
-    def add(
-        self, out: Tensor, x: Tensor, projection: Projection, groups: Groups, rows: slice = ALL, columns: slice = ALL
-    ) -> Tensor:
-        """Returns `out` plus the adapter's output for `x`. This rank has `rows` and `columns` of the projection."""
+    def slices(self, projection: Projection, rows: slice, columns: slice) -> Factors | None:
+        """Returns A and B for these rows and columns of a projection, or None if it has no adapter at the moment."""
         a = self.parameters.get(f"{projection.name}.lora_A")
         if a is None or not self.enabled:
-            return out
-        b = self.parameters[f"{projection.name}.lora_B"]
-        return out + grouped_lora(x, a[:, :, columns], b[:, rows], groups, self.spec.scale)
+            return None
+        return a[:, :, columns], self.parameters[f"{projection.name}.lora_B"][:, rows]

@@ -180,6 +180,7 @@ def test_with_tp_and_dp_vllm_would_split_the_experts_tokens_which_its_lora_refus
 
     parallel = object.__new__(ParallelConfig)
     vars(parallel).update(tensor_parallel_size=2, data_parallel_size=2, enable_expert_parallel=True)
+    parallel.all2all_backend = "allgather_reducescatter"
     assert parallel.use_sequence_parallel_moe
     assert "assert not moe_config.moe_parallel_config.is_sequence_parallel" in source("vllm.lora.layers.fused_moe")
     keep_tokens_whole_for_experts()

@@ -5,7 +5,14 @@ import torch
 
 from postrain.nvfp4.groups import Groups
 from postrain.nvfp4.ops import grouped_linear
-from tests.support.kernels import COUNTS, check_decoding, check_lora, check_products, random_weight
+from tests.support.kernels import (
+    COUNTS,
+    check_all_adapted_products,
+    check_decoding,
+    check_lora,
+    check_products,
+    random_weight,
+)
 
 pytestmark = pytest.mark.gpu
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
@@ -50,6 +57,17 @@ def test_plain_products_match(dtype):
 @pytest.mark.parametrize("shared", [False, True], ids=["per_expert", "shared"])
 def test_lora_and_its_gradients_match(dtype, shared):
     check_lora("cuda", dtype, shared)
+
+
+@DTYPES
+def test_packed_weights_with_their_adapters_match(path, monkeypatch, dtype):
+    decode_two_experts_at_a_time(monkeypatch, 72, 96)
+    check_all_adapted_products("cuda", dtype, packed=True)
+
+
+@DTYPES
+def test_plain_weights_with_their_adapters_match(dtype):
+    check_all_adapted_products("cuda", dtype, packed=False)
 
 
 def test_no_product_waits_for_the_device(path, monkeypatch):

@@ -11,10 +11,12 @@ import numpy as np
 import pytest
 import torch
 
+from postrain.nvfp4.adapted import adapted_linear
 from postrain.nvfp4.groups import Groups
 from postrain.nvfp4.ops import grouped_linear
 from tests.support.kernels import (
     COUNTS,
+    check_all_adapted_products,
     check_decoding,
     check_lora,
     check_products,
@@ -81,6 +83,24 @@ def test_lora_and_its_gradients(dtype, shared):
     check_lora("cpu", dtype, shared)
 
 
+@pytest.mark.parametrize("packed", [True, False])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_weight_with_its_adapters_and_their_gradients(dtype, packed):
+    check_all_adapted_products("cpu", dtype, packed)
+
+
+def check_a_rank_without_tokens():
+    x, a, b = (torch.ones(shape, requires_grad=True) for shape in ((0, 96), (2, 8, 96), (1, 72, 8)))
+    (out,) = adapted_linear(x, random_weight(2, 72, 96, "cpu"), [72], [(a, b)], Groups([0, 0]))
+    out.sum().backward()
+    assert out.shape == (0, 72)
+    assert not a.grad.any() and not b.grad.any()
+
+
+def test_a_rank_without_tokens_has_zero_gradients():
+    check_a_rank_without_tokens()
+
+
 def memory_held_by(*roots):
     """The address of each tensor and array that these objects lead to, through attributes, containers and closures."""
     addresses = set()
@@ -111,11 +131,21 @@ def test_nothing_decoded_is_kept_for_the_backward_pass(packed):
     assert memory_held_by(vars(out.grad_fn), groups) == before  # a function's `ctx` is its output's `grad_fn`
 
 
+def test_an_adapted_layer_keeps_only_its_input_and_a_thin_product_for_the_backward_pass():
+    x, a, b = (torch.ones(shape, requires_grad=True) for shape in ((250, 96), (8, 8, 96), (8, 36, 8)))
+    weight = random_weight(8, 72, 96, "cpu")
+    groups = Groups(COUNTS)
+    before = memory_held_by(weight, groups.spans, x, a, b)
+    gate, _ = adapted_linear(x, weight, [36, 36], [(a, b), (a, b)], groups)
+    assert [each.shape for each in gate.grad_fn.saved_tensors if each.data_ptr() not in before] == [(250, 16)]
+    assert memory_held_by(vars(gate.grad_fn)) <= before
+
+
 def interpret():
     """The GPU backend on CPU tensors, fused and two experts at a time."""
     from postrain.nvfp4 import gpu, ops
 
-    ops._backend = lambda device: gpu
+    ops.backend = lambda device: gpu
     gpu.GPU_BUFFER_VALUES = 4 * 72 * 96
     weight = every_byte_with_every_scale("cpu")
     for dtype in (torch.float32, torch.bfloat16):
@@ -126,7 +156,10 @@ def interpret():
         for flag in (True, False):
             check_products("cpu", dtype, packed=flag)
             check_lora("cpu", dtype, shared=flag)
+            check_all_adapted_products("cpu", dtype, packed=flag)
+    check_a_rank_without_tokens()
     gpu.FUSED_MAX_ROWS = 1000
+    check_all_adapted_products("cpu", torch.float32, packed=True)
     check_products("cpu", torch.float32, packed=True)  # the interpreter cannot multiply in bfloat16
 
 
@@ -141,6 +174,7 @@ def test_the_triton_kernels_compile(capability, kind, rows, tmp_path, monkeypatc
     from triton.compiler import ASTSource
 
     from postrain.nvfp4.gpu import BLOCKS_PER_PROGRAM, FUSED_SIDE
+    from postrain.nvfp4.marlin_kernels import marlin_decode_kernel, marlin_fused_kernel
     from postrain.nvfp4.triton_kernels import decode_kernel, fused_kernel
 
     def build(kernel, types, constants):
@@ -157,3 +191,9 @@ def test_the_triton_kernels_compile(capability, kind, rows, tmp_path, monkeypatc
     for forward in (True, False):
         sizes = {"HEIGHT": 4096, "WIDTH": 6144, "FORWARD": forward, "ROWS": rows, "SIDE": FUSED_SIDE}
         assert ("mma" in build(fused_kernel, types, sizes)) == (kind == "*bf16")
+    marlin = {"codes": "*i32", "scales": "*u8"}
+    sizes = {"HEIGHT": 4096, "WIDTH": 6144, "PADDED_HEIGHT": 4096, "PADDED_WIDTH": 6144, "PARTS": 2}
+    build(marlin_decode_kernel, marlin | {"out": kind}, sizes)
+    for forward in (True, False):
+        ptx = build(marlin_fused_kernel, types | marlin, sizes | {"FORWARD": forward, "ROWS": rows})
+        assert ("mma" in ptx) == (kind == "*bf16")

@@ -115,7 +115,7 @@ def interpret(path):
     """Runs the GPU backend on CPU tensors: fused, and decoding one expert at a time."""
     from postrain.nvfp4 import gpu, ops
 
-    ops._backend = lambda device: gpu
+    ops.backend = lambda device: gpu
     gpu.GPU_BUFFER_VALUES = 1
     for layer, packed, weight in torch.load(path, weights_only=False):
         gpu.FUSED_MAX_ROWS = 0

@@ -12,12 +12,16 @@ import pytest
 import torch
 
 from postrain.hydra_config import load_config
+from postrain.models.attention.sparse_latent import INDEXER_BLOCK_TOKENS
 from postrain.models.weights import BaseWeights
 from postrain.nvfp4.codec import BLOCK, Packed
 from postrain.nvfp4.groups import Groups
+from postrain.nvfp4.marlin import MarlinPacked
 from tests.simulated_gpu.checkpoints import write_glm, write_qwen
 
-RECIPES = {"glm_nvfp4": write_glm, "glm_nvfp4_2node": write_glm, "qwen3_30b_nvfp4": write_qwen}
+GLM_RECIPES = ["glm_nvfp4", "glm_nvfp4_h100"]  # the others have the trainer of glm_nvfp4
+RECIPES = dict.fromkeys(GLM_RECIPES, write_glm) | {"qwen3_30b_nvfp4": write_qwen}
+NVFP4_KERNELS = {"decode_kernel", "fused_kernel", "marlin_decode_kernel", "marlin_fused_kernel"}
 SPARSE_KERNELS = {"tl_indexer_fwd_impl", "clean_logits_", "sparse_mla_fwd", "preprocess", "bwd", "postprocess"}
 SHARED_MEMORY_BYTES = 227 * 1024  # the most that one block may have, on either card
 
@@ -39,18 +43,23 @@ def empty(*shape, dtype=torch.bfloat16):
 
 
 def packed_weights(config, base):
-    """One of each shape that a trainer rank multiplies by."""
+    """One of each shape that a trainer rank multiplies by. Experts come in Marlin's layout too."""
     shapes = set()
     for siblings in base.architecture.siblings():
         first = siblings[0]
         if base.is_packed(f"{first.module(0)}.weight"):
             assert first.experts or config.trainer.tp == 1, "This check does not split matrices among ranks."
             count = first.experts // config.trainer.ep or 1
-            shapes.add((count, sum(projection.out_features for projection in siblings), first.in_features))
-    for count, height, width in sorted(shapes):
+            height = sum(projection.out_features for projection in siblings)
+            shapes.add((count, height, first.in_features, len(siblings)))
+    for count, height, width, parts in sorted(shapes):
         codes = empty(count, height, width // 2, dtype=torch.uint8)
         block_scales = empty(count, height, width // BLOCK, dtype=torch.float8_e4m3fn)
-        yield Packed(codes, block_scales, empty(count, dtype=torch.float32))
+        global_scale = empty(count, dtype=torch.float32)
+        yield Packed(codes, block_scales, global_scale)
+        if count > 1:
+            words = empty(count, width // BLOCK, 2 * height, dtype=torch.int32)
+            yield MarlinPacked(words, block_scales.mT.contiguous(), global_scale, (count, height, width), parts)
 
 
 @pytest.fixture
@@ -83,15 +92,15 @@ def test_the_nvfp4_kernels_compile(recipe, recipes, capability, triton_kernels):
     weights = list(packed_weights(*recipes[recipe]))
     for weight in weights:
         count, height, width = weight.shape
-        gpu.decode(weight.codes, weight.block_scales, empty(*weight.shape))
+        gpu.decode_experts(weight, slice(0, count), empty(*weight.shape))
         for tile_rows in gpu.FUSED_TILE_ROWS:
             rows = tile_rows // 2
             gpu.matmul(empty(count * rows, width), weight, Groups([rows] * count), torch.bfloat16)
             gpu.input_grad(empty(count * rows, height), weight, Groups([rows] * count), torch.bfloat16)
-    products = [kernel for kernel in triton_kernels if kernel.name == "fused_kernel"]
-    assert len(products) == 2 * len(gpu.FUSED_TILE_ROWS) * len({weight.shape[1:] for weight in weights}) > 0
+    products = [kernel for kernel in triton_kernels if kernel.name.endswith("fused_kernel")]
+    assert len(products) == 2 * len(gpu.FUSED_TILE_ROWS) * len({(type(each), each.shape[1:]) for each in weights}) > 0
     assert all("mma" in kernel.asm["ptx"] for kernel in products), "A product does not use the tensor cores."
-    assert {kernel.name for kernel in triton_kernels} == {"decode_kernel", "fused_kernel"}
+    assert {kernel.name for kernel in triton_kernels} == NVFP4_KERNELS
     shared = max(kernel.metadata.shared for kernel in triton_kernels)
     print(f"{len(triton_kernels)} kernels, with at most {shared} bytes of shared memory")
     assert shared <= SHARED_MEMORY_BYTES
@@ -147,27 +156,28 @@ def tilelang_kernels(capability):
         yield launched
 
 
-@pytest.mark.parametrize("recipe", ["glm_nvfp4", "glm_nvfp4_2node"])
+@pytest.mark.parametrize("recipe", GLM_RECIPES)
 def test_the_sparse_attention_kernels_compile(recipe, recipes, capability, tilelang_kernels):
     from megatron.core.transformer.experimental_attention_variant.ops import tilelang_dsa
 
     config, base = recipes[recipe]
     attention = base.architecture.attention
     tokens = config.trainer.micro_batch_tokens
+    own_tokens = tokens // config.trainer.tp  # a rank has all heads of its own tokens, and all keys
     tilelang_kernels.clear()
-    bounds = empty(tokens, dtype=torch.int32)
+    bounds = empty(own_tokens, dtype=torch.int32)
     chosen = tilelang_dsa.run_fused_qk_topk(
-        empty(tokens, 1, attention.index_heads, attention.index_dim),
+        empty(own_tokens, 1, attention.index_heads, attention.index_dim),
         empty(tokens, 1, attention.index_dim),
-        empty(tokens, 1, attention.index_heads, dtype=torch.float32),
+        empty(own_tokens, 1, attention.index_heads, dtype=torch.float32),
         attention.index_topk,
         starts=bounds,
         ends=bounds,
-        block_size=tokens,
+        block_size=INDEXER_BLOCK_TOKENS,
     )
     width = attention.kv_rank + attention.rope_dim
     scale = (attention.nope_dim + attention.rope_dim) ** -0.5
-    query = empty(tokens, 1, attention.heads // config.trainer.tp, width).requires_grad_()
+    query = empty(own_tokens, 1, attention.heads, width).requires_grad_()
     key = empty(tokens, 1, 1, width).requires_grad_()
     tilelang_dsa.run_fused_absorbed_sparse_attention(query, key, chosen, scale, attention.kv_rank).sum().backward()
 

@@ -2,6 +2,7 @@
 
 import torch
 
+from postrain.nvfp4.adapted import adapted_linear
 from postrain.nvfp4.codec import Packed
 from postrain.nvfp4.groups import Groups
 from postrain.nvfp4.ops import dequantize, grouped_linear, grouped_lora
@@ -68,6 +69,49 @@ def check_lora(device, dtype, shared):
     for mine, theirs in zip(ours, (x, a, b), strict=True):
         assert_near(mine.grad, theirs.grad, dtype)
     assert not ours[2].grad[0].any()
+
+
+# For each sibling, its height and how many experts its A and its B have, unless it has no adapter.
+SIBLINGS = {
+    "one": [(72, 8, 1)],
+    "shared_a": [(40, 1, 8), (32, 1, 8)],
+    "partly_adapted": [(24, 8, 8), (32, None, None), (16, 8, 8)],
+}
+
+
+def check_adapted_products(device, dtype, packed, siblings, experts=8):
+    """Compares outputs and gradients with autograd's, on merged weights. With one expert, it is a dense layer."""
+    torch.manual_seed(0)
+    heights = [height for height, _, _ in siblings]
+    weight = random_weight(experts, sum(heights), 96, device)
+    matrices = decoded(weight) if packed else decoded(weight).to(dtype).float()
+    shapes = [(sum(COUNTS), 96)]
+    for height, a, b in siblings:
+        shapes += [(min(a, experts), 5, 96), (min(b, experts), height, 5)] if a else []
+    values = [0.1 * torch.randn(shape) for shape in shapes]
+    theirs, ours = ([t.to(place, copy=True).requires_grad_() for t in values] for place in ("cpu", device))
+
+    def adapters(leaves):
+        factors = iter(leaves[1:])
+        return [(next(factors), next(factors)) if a else None for _, a, _ in siblings]
+
+    parts = zip(matrices.split(heights, 1), adapters(theirs), strict=True)
+    merged = torch.cat([part + 1.5 * pair[1] @ pair[0] if pair else part for part, pair in parts], 1)
+    want = by_expert(theirs[0], merged.expand(len(COUNTS), -1, -1))
+    weight = weight if packed else matrices.to(device, dtype)
+    got = torch.cat(adapted_linear(ours[0].to(dtype), weight, heights, adapters(ours), Groups(COUNTS), 1.5), 1)
+    grad = torch.randn(want.shape)
+    want.backward(grad)
+    got.backward(grad.to(device, dtype))
+    assert_near(got.detach(), want.detach(), dtype)
+    for mine, leaf in zip(ours, theirs, strict=True):
+        assert_near(mine.grad, leaf.grad, dtype)
+
+
+def check_all_adapted_products(device, dtype, packed):
+    for siblings in SIBLINGS.values():
+        for experts in (1, len(COUNTS)):
+            check_adapted_products(device, dtype, packed, siblings, experts)
 
 
 def check_decoding(device):

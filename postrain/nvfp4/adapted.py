@@ -1,0 +1,93 @@
+"""A frozen weight and its LoRA factors as one differentiable operation.
+
+The adapter's products are thin, so their cost is the passes over the wide activations. Siblings therefore share one
+product with their stacked A, and the frozen weight's product is added onto the adapter's as it is computed.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from postrain.nvfp4 import ops
+from postrain.nvfp4.groups import Groups
+from postrain.nvfp4.marlin import EngineWeight
+
+Factors = tuple[Tensor, Tensor]  # A as [experts, rank, in] and B as [experts, out, rank]; either may have one expert
+
+
+def _joined(tensors: Sequence[Tensor]) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors), 1)
+
+
+def _stacked(factors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    return _joined([factor.to(dtype) for factor in factors])
+
+
+class _AdaptedLinear(torch.autograd.Function):
+    """Takes the A of each sibling that `adapted` numbers, and then their B."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: EngineWeight,
+        heights: Sequence[int],
+        adapted: Sequence[int],
+        groups: Groups,
+        scale: float,
+        *factors: Tensor,
+    ) -> tuple[Tensor, ...]:
+        a = _stacked(factors[: len(adapted)], x.dtype)
+        inner = ops.grouped_linear(x, a, groups).mul_(scale)
+        terms = zip(adapted, inner.chunk(len(adapted), 1), factors[len(adapted) :], strict=True)
+        changes = {number: ops.grouped_linear(part, b, groups) for number, part, b in terms}
+        outs = [changes[n] if n in changes else x.new_zeros(len(x), height) for n, height in enumerate(heights)]
+        ops.backend(x.device).add_matmul(outs, x, ops.as_used(weight, x.dtype), groups)
+        ctx.constants = weight, adapted, groups, scale
+        ctx.save_for_backward(x, inner, *factors)
+        return tuple(outs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        weight, adapted, groups, scale = ctx.constants
+        x, inner, *factors = ctx.saved_tensors
+        count = len(adapted)
+        backend = ops.backend(x.device)
+        inner_grads = []
+        b_grads = []
+        for number, part, b in zip(adapted, inner.chunk(count, 1), factors[count:], strict=True):
+            grad = grads[number].contiguous()
+            inner_grads.append(backend.input_grad(grad, b.to(x.dtype), groups.of(b), x.dtype))
+            b_grads.append(backend.weight_grad(grad, part, groups.of(b)))
+        inner_grad = _joined(inner_grads).mul_(scale)
+        a_groups = groups.of(factors[0])
+        a_grads = backend.weight_grad(inner_grad, x, a_groups).chunk(count, 1)
+        x_grad = None
+        if ctx.needs_input_grad[0]:
+            x_grad = backend.input_grad(inner_grad, _stacked(factors[:count], x.dtype), a_groups, x.dtype)
+            backend.add_input_grad(x_grad, _joined(grads), ops.as_used(weight, x.dtype), groups)
+        return x_grad, None, None, None, None, None, *a_grads, *b_grads
+
+
+def adapted_linear(
+    x: Tensor,
+    weight: EngineWeight,
+    heights: Sequence[int],
+    adapters: Sequence[Factors | None],
+    groups: Groups,
+    scale: float = 1.0,
+) -> Sequence[Tensor]:
+    """Returns `x @ (W[e] + scale * B[e] @ A[e]).T` for each sibling projection, as `[rows, height]`.
+
+    `x`, `weight` and `groups` are as for `grouped_linear`. The siblings lie one above the other in `weight`, which gets
+    no gradient. `adapters` has each one's factors, or None.
+
+        gate, up = adapted_linear(x, gate_up, [2048, 2048], [(gate_a, gate_b), (up_a, up_b)], groups)
+    """
+    pairs = {number: ops.with_padded_rank(*pair) for number, pair in enumerate(adapters) if pair}
+    if not pairs:
+        return ops.grouped_linear(x, weight, groups).split(list(heights), dim=1)
+    a, b = zip(*pairs.values(), strict=True)
+    return _AdaptedLinear.apply(x, weight, heights, list(pairs), ops.checked_groups(x, weight, groups), scale, *a, *b)
