@@ -36,7 +36,9 @@ def plan(arguments: argparse.Namespace) -> None:
 
     model = ModelInfo(config)
     hardware = described(config)
-    summary = Summary(model.footprint(hardware), *model.plan(hardware))
+    notice = model.fall_back_to_tp(hardware)
+    plan, verdict = model.plan(hardware)
+    summary = Summary(model.footprint(hardware), plan, f"{notice}\n{verdict}" if notice else verdict)
     say(json.dumps(summary.as_json(), indent=2) if arguments.json else summary.as_text())
 
 

@@ -91,6 +91,7 @@ class RolloutConfig:
     workers: int = limited(1, AtLeast(1))
     tp: int = limited(1, AtLeast(1))
     dp: int = limited(1, AtLeast(1))
+    preset_dp: int | None = limited(None, AtLeast(2))  # a `dp` of this value is an experiment's choice, and gives way
     expert_parallel: bool = False
     prompts_per_step: int = limited(8, AtLeast(1))
     group_size: int = limited(8, AtLeast(2))  # an advantage compares a sample with the rest of its group

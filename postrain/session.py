@@ -79,6 +79,7 @@ class Session:
             self._stop_engines()
             self._running = settings, self._launch(job)
         job.require_base(self._running[1].fingerprint)
+        job.use_sampler_layout(self._running[1].engines.config.rollout)
         return self._running[1]
 
     def _launch(self, job: Job) -> RunningEngines:

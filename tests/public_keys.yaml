@@ -27,6 +27,7 @@ trainer.skip_zero_advantage: true
 rollout.workers: 1
 rollout.tp: 1
 rollout.dp: 1
+rollout.preset_dp: null
 rollout.expert_parallel: false
 rollout.prompts_per_step: 8
 rollout.group_size: 8

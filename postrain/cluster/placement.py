@@ -91,7 +91,8 @@ class Placement:
             free = ray.available_resources().get(resource, 0)
             raise PostrainError(
                 f"This layout needs {self._config.devices} {resource}s. After cluster.wait_s={wait:g}, the cluster has "
-                f"{has:g}, of which {free:g} are free. Add nodes, or lower trainer.workers and rollout.workers."
+                f"{has:g}, of which {free:g} are free. Add nodes, or lower trainer.workers and rollout.workers. "
+                "Each of rollout.workers takes rollout.tp x rollout.dp."
             )
 
     def _host(self, slot: int) -> Any:

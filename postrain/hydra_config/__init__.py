@@ -14,12 +14,13 @@ from hydra.errors import HydraException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from postrain.config import Config
+from postrain.config import Config, RolloutConfig
 from postrain.errors import PostrainError, first_line
 from postrain.hydra_config import resolvers
 from postrain.hydra_config.experiment_files import reading_experiments
 from postrain.hydra_config.overrides import check_key, parse_overrides, quote, unreadable
 from postrain.hydra_config.validation import validate
+from postrain.monitor.console import say
 from postrain.support.files import read_yaml
 
 ConfigStore.instance().store("schema", Config)
@@ -86,6 +87,13 @@ def _literal(value: Any) -> Any:
     return value
 
 
+def _drop_preset_dp_beside_tp(rollout: RolloutConfig) -> None:
+    """Does for a config that was changed after composing what `resolvers.py` does for the command line."""
+    if rollout.tp > 1 and rollout.dp == rollout.preset_dp:
+        say(f"With rollout.tp={rollout.tp}, rollout.dp is 1. To keep {rollout.dp}, set rollout.preset_dp to null.")
+        rollout.dp = 1
+
+
 def checked(settings: Config | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
     """Returns a copy of the settings with the overrides, and checks keys, types and values as the command line does."""
     with explained():
@@ -94,6 +102,7 @@ def checked(settings: Config | Mapping[str, Any], overrides: Sequence[str] = ())
             OmegaConf.update(merged, override.key_or_group, override.value(), merge=False)
         config = OmegaConf.to_object(merged)
     assert isinstance(config, Config)
+    _drop_preset_dp_beside_tp(config.rollout)
     validate(config)
     return config
 

@@ -15,11 +15,12 @@ from postrain.memory.hardware import GB
 from postrain.memory.ipc import shared_memory_id
 from postrain.nvfp4.buffers import decode_buffers
 from postrain.nvfp4.formats import format_of
-from postrain.nvfp4.marlin import EngineWeight
+from postrain.nvfp4.marlin import EngineWeight, MarlinPacked
 
 COPIES = "copies of weights"
 OTHER = "other"
 SHARED = "shared with the sampler"
+KEPT = "blocks that Marlin zeroes"  # not in the plan, as only the weights say how many there are
 TOLERANCE = 0.05
 
 Place = tuple[str, int]
@@ -100,6 +101,8 @@ def audit(
     for tensors in mapped.values():
         claim(SHARED, filter(shared_memory_id, tensors))
     for weight in weights.values():
+        if isinstance(weight, MarlinPacked) and weight.zeroed:
+            claim(KEPT, [weight.zeroed.positions, weight.zeroed.values])
         # A GPU kernel's rearranged codes and scales arrive as tensors of their own, so the type decides.
         parts = format_of(weight).tensors(weight)
         claim(UNQUANTIZED if is_wide_float(parts[0]) else PACKED, parts)

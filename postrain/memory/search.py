@@ -29,6 +29,7 @@ LAYOUT_KEYS = (
     "rollout.kv_cache_gb",
     "cluster.colocate",
     "cluster.offload",
+    "cluster.address",
 )
 _MOST_DEVICES = 64  # that `smallest_cluster` tries
 _REPLICA_BATCH_TOKENS = 8192  # the experts' workspace grows with the tokens of all DP ranks together
@@ -38,8 +39,11 @@ _LEAST_BATCH_TOKENS = 1024
 def needed_changes(wanted: dict[str, Any], config: Config) -> dict[str, Any]:
     """Returns those of the `wanted` settings that a command for `config` must add."""
     keys = {key for key, value in wanted.items() if value != value_of(config, key)}
-    if "rollout.tp" in keys and wanted["rollout.dp"] > 1:
-        keys.add("rollout.dp")  # in the GLM recipes, setting tp alone makes dp 1
+    has_fallen_back = config.rollout.preset_dp and config.rollout.tp > 1  # so the command's tp is not the config's
+    if keys and has_fallen_back and "rollout.tp" in wanted:
+        keys.add("rollout.tp")
+    if "rollout.tp" in keys:  # in the GLM recipes, setting tp also changes the defaults of these
+        keys |= {"rollout.dp", "rollout.batch_tokens"}
     return {key: value for key, value in wanted.items() if key in keys}
 
 
@@ -147,6 +151,8 @@ def _fastest(
             continue
         plan = plan_of(other, hardware)
         if not plan.faults() and (time := step_time(other, plan)).step_s < limit_s:
+            if plan.devices > hardware.devices_per_node:  # a run's private Ray has one node
+                other.config.cluster.address = other.config.cluster.address or "auto"
             best = Proposal(other.config, plan, time)
             limit_s = time.step_s
     return best

@@ -30,7 +30,7 @@ _OPERATORS_PER_S = 225_000  # that the trainer's Python launches
 # By the trace of an update that benchmarks/traced_update.py makes.
 _LAYER_OPERATORS = 300  # in one pass through a layer
 _ATTENTION_BACKWARD = 2.5  # forward passes that its backward pass is worth
-_ELEMENTWISE_VECTORS = 400  # of the residual stream's width, that one pass through a layer moves for a token
+_ELEMENTWISE_VECTORS = 270  # of the residual stream's width, that one pass through a layer moves for a token
 
 
 class StepTime(NamedTuple):

@@ -1,7 +1,7 @@
 """Everything about a run that can be checked before a weight is loaded."""
 
 from postrain import signals
-from postrain.config import Config
+from postrain.config import Config, RolloutConfig
 from postrain.errors import PostrainError
 from postrain.models import folders
 from postrain.monitor.console import say
@@ -76,6 +76,12 @@ class Job:
         """Raises if the checkpoint that the job starts from was trained on other weights than those loaded."""
         if (origin := self.start.origin) and origin.manifest:
             self.model.require_base_of(origin.folder, origin.manifest, fingerprint)
+
+    def use_sampler_layout(self, layout: RolloutConfig) -> None:
+        """Takes over the layout that the samplers really have, which `ModelInfo.fall_back_to_tp` may have changed."""
+        for config in (self.config, self.model.config):
+            config.rollout.tp = layout.tp
+            config.rollout.dp = layout.dp
 
     def note_progress(self) -> None:
         """Records that the run folder has gained something, so that requeuing this job is worth it."""

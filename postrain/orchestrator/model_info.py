@@ -1,10 +1,11 @@
 """A run's model, as far as it is known without loading it."""
 
 import copy
+from dataclasses import replace
 from pathlib import Path
 
 from postrain.adapter.spec import AdapterSpec
-from postrain.config import Config
+from postrain.config import Config, as_overrides, changed
 from postrain.errors import PostrainError
 from postrain.memory.advice import remedies
 from postrain.memory.footprint import ModelFootprint
@@ -16,7 +17,7 @@ from postrain.models import folders, read_architecture
 from postrain.models.architecture import constants
 from postrain.models.expected_formats import expected_formats
 from postrain.models.kernels import require_gpu_kernels
-from postrain.models.layout import check_layouts, rehearsal_layers
+from postrain.models.layout import check_layouts, rehearsal_layers, rollout_fault
 from postrain.models.weights import BaseWeights, has_weights
 from postrain.store.checkpoints import Manifest
 from postrain.store.run_folder import folder_of
@@ -52,6 +53,23 @@ class ModelInfo:
         model = self.footprint(hardware)
         plan = plan_of(model, hardware)
         return plan, verdict(plan, remedies(model, hardware) if plan.faults() else [])
+
+    def fall_back_to_tp(self, hardware: Hardware) -> str | None:
+        """Makes a preset `rollout.dp` tensor parallelism, on the same devices, if only that fits. Returns a notice.
+
+        Every data-parallel rank holds all weights but the experts, for which a user's settings may leave no room.
+        """
+        rollout = self.config.rollout
+        hardware = replace(hardware, host_bytes=None)  # which both layouts need alike
+        if rollout.dp != rollout.preset_dp or not plan_of(model := self.footprint(hardware), hardware).faults():
+            return None
+        change = {"rollout.tp": rollout.ranks, "rollout.dp": 1}
+        other = changed(self.config, change)
+        if rollout_fault(self.architecture, other.rollout) or plan_of(model.with_layout(other), hardware).faults():
+            return None
+        rollout.tp = other.rollout.tp
+        rollout.dp = 1
+        return f"The experiment's rollout.dp={rollout.preset_dp} does not fit, so the run uses {as_overrides(change)}."
 
     def footprint(self, hardware: Hardware) -> ModelFootprint:
         """Returns the sizes of the run's state, and refuses a run that this hardware or layout cannot do."""

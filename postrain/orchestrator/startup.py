@@ -83,6 +83,9 @@ def launched(job: Job, passed: Callable[[Stage, Any], None] = lambda *_: None) -
         passed(Stage.VERSIONS, None)
         passed(Stage.KERNELS, check_kernel_files(engines, job.model.architecture))
         hardware = _hardware(engines)
+        if notice := job.model.fall_back_to_tp(hardware):
+            say(notice)
+            job.use_sampler_layout(job.model.config.rollout)
         _, verdict = _fitting_plan(job, hardware)  # before a download of hundreds of gigabytes
         passed(Stage.PLAN, verdict)
         base = job.model.fetch()

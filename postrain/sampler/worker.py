@@ -1,9 +1,10 @@
 """vLLM's worker for a GPU. Its weights can be exported, and its KV cache takes no more than is really free."""
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from vllm.device_allocator.alloc_conf import non_expandable_allocations
 from vllm.v1.worker import gpu_worker
 
 from postrain.memory.hardware import GB
@@ -16,10 +17,11 @@ class Worker(gpu_worker.Worker):
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[Any]:
         """Returns vLLM's pool for memory that sleep unmaps, but keeps weights out of it unless they are offloaded.
 
-        That pool is made with CUDA's virtual memory calls, and CUDA IPC cannot export such memory.
+        That pool is made with CUDA's virtual memory calls, and CUDA IPC cannot export such memory. So are PyTorch's
+        expandable segments, which users of Megatron often switch on.
         """
         if tag == "weights" and not self.vllm_config.additional_config[OFFLOAD]:
-            return nullcontext()
+            return non_expandable_allocations()
         return super()._maybe_get_memory_pool_context(tag)
 
     def determine_available_memory(self) -> int:

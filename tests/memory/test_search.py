@@ -29,6 +29,7 @@ def summary(tmp_path_factory):
         config = load_config([f"+experiment={recipe}", f"model.path={folder}", *overrides])
         model = ModelInfo(config)
         hardware = described(config)
+        model.fall_back_to_tp(hardware)
         return Summary(model.footprint(hardware), *model.plan(hardware))
 
     return summarize
@@ -45,10 +46,10 @@ def test_a_packs_time_agrees_with_the_trace_of_an_update(summary):
     """benchmarks/traced_update.py has counted these on a simulated B200, and gives the rates."""
     planned = summary()
     seconds = pack_seconds(planned.model, planned.plan.hardware, 16384)
-    assert seconds["products"] == pytest.approx(477e12 / 1e15, rel=0.05)
+    assert seconds["products"] == pytest.approx(470e12 / 1e15, rel=0.05)
     assert seconds["collectives"] == pytest.approx(340e9 / 700e9, rel=0.1)
     assert 1.5 < seconds["attention"] < 2.3
-    assert 5.6 * 60 < step_time(planned.model, planned.plan).update_s < 6.8 * 60
+    assert 5.3 * 60 < step_time(planned.model, planned.plan).update_s < 6.5 * 60
 
 
 @pytest.mark.parametrize("machine", ["memory.gpu=H200", "memory.gpu_gb=120", "memory.gpu=H100 memory.gpus=16"])
@@ -146,6 +147,29 @@ def test_one_node_of_180_gb_gpus_holds_a_whole_step_and_one_copy_of_the_experts(
 
 def test_pasted_overrides_give_the_proposal_where_tp_changes_and_dp_stays(summary):
     planned = summary()
-    wanted = changed(planned.model.config, {"rollout.tp": 2})
+    wanted = changed(planned.model.config, {"rollout.tp": 2, "rollout.preset_dp": None})
     changes = replace(planned.proposal, config=wanted).changes_from(planned.model.config)
     assert summary(*as_overrides(changes).split()).model.config.rollout == wanted.rollout
+
+
+@pytest.mark.parametrize(
+    ("recipe", "overrides"),
+    [
+        ("glm_nvfp4_2node", "rollout.kv_cache_gb=100"),
+        ("glm_nvfp4_2node", "memory.gpu=H100 trainer.micro_batch_tokens=10240"),
+        ("glm_nvfp4", "rollout.batch_tokens=32768"),
+        ("glm_nvfp4", "trainer.workers=16 trainer.ep=16 memory.gpu=H200"),
+        ("glm_nvfp4", "trainer.workers=16 lora.expert_layout=per_expert"),
+    ],
+)
+def test_settings_that_fit_only_beside_a_tensor_parallel_sampler_get_one(summary, recipe, overrides):
+    planned = summary(*overrides.split(), recipe=recipe)
+    rollout = planned.model.config.rollout
+    assert (rollout.tp, rollout.dp) == (8, 1)
+    assert not planned.plan.faults()
+    assert summary(*overrides.split(), "rollout.preset_dp=null", recipe=recipe).plan.faults()
+
+
+def test_a_proposal_for_several_nodes_joins_a_cluster(summary):
+    assert "cluster.address=auto" in summary("memory.gpus=16").as_json()["proposal"]["overrides"]
+    assert "cluster" not in summary("memory.gpus=16", "cluster.address=head:6379").as_json()["proposal"]["overrides"]

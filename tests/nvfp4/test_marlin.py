@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from postrain.errors import PostrainError
+from postrain.memory.audit import KEPT, audit
 from postrain.nvfp4.formats import format_of
 from postrain.nvfp4.groups import Groups
 from postrain.nvfp4.marlin import MarlinPacked
@@ -50,6 +51,13 @@ def test_just_the_blocks_that_vllm_zeroed_are_kept(layer, count):
         lost = values_of(replace(weight, zeroed=None)) != decoded(packed)
         assert weight.zeroed.positions.tolist() == lost.view(-1, 16).any(1).nonzero().flatten().tolist()
         assert len(weight.zeroed.positions) == count
+
+
+def test_the_audit_counts_the_kept_blocks_apart_from_the_base():
+    (_, weight), _ = both_layouts(random_layer(**LAYERS["small_scales"]))
+    found = audit({"gate_up": weight}, {})
+    assert found.bytes[KEPT] == 8 * 40
+    assert found.bytes["packed base"] == weight.words.nbytes + weight.scales.nbytes + weight.global_scale.nbytes
 
 
 def test_vllms_tensors_are_not_copied():

@@ -20,12 +20,13 @@ rollout:
   # tp is 1 and dp is 8. If you set rollout.tp, dp is 1 unless you set that too.
   tp: ${postrain.preset:1}
   dp: ${postrain.with_preset:tp,8,1}
+  preset_dp: ${postrain.with_preset:tp,8,null} # where the plan does not fit with dp=8, the run tries tp=8
   expert_parallel: true
   prompts_per_step: 32
   group_size: 8
   max_prompt_tokens: 2048
   max_tokens: 8192
-  batch_tokens: ${postrain.max:1024,${rollout.max_sequences}} # on each DP rank
+  batch_tokens: ${postrain.max:${postrain.with_preset:tp,1024,8192},${rollout.max_sequences}} # on each DP rank
 data:
   train: trl-lib/DeepMath-103K
   eval: ${data.train}
