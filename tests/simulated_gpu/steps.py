@@ -149,7 +149,7 @@ def check_sampler_step(driver, model, folder, *overrides):
 
 
 def check_trainer_step(driver, model, folder, *overrides):
-    found = _step("trainer", driver, model, folder, overrides)
+    found = _step("trainer", driver, model, folder, ("cluster.share_base=false", *overrides))  # it has no sampler
     assert found["grad_norm"] > 0
     assert found["updates"] == 1
     assert found["kernels"]
