@@ -159,11 +159,11 @@ class ModelFootprint:
 
     @_remembered
     def _absorbed_values(self) -> int:
-        """Counts what vLLM folds into attention, for which a GPU lays it out anew and a CPU only decodes it."""
+        """Counts the quantized weights that vLLM folds into attention, of which it keeps a decoded copy."""
         return sum(
             projection.out_features * projection.in_features
             for projection in self.architecture.projections()
-            if projection.absorbed and (self.gpu or self.formats(projection.weight_name()).quantized)
+            if projection.absorbed and self.formats(projection.weight_name()).quantized
         )
 
     @_remembered

@@ -1,6 +1,7 @@
 """What postrain.compat.megatron and postrain.compat.cpu.megatron assume of Megatron-Core, and why they are needed."""
 
 import importlib
+import pickle
 from types import SimpleNamespace
 
 import numpy as np
@@ -42,6 +43,17 @@ def test_latent_attention_hands_isinstance_none_without_transformer_engine():
     assert attention.HAVE_TE or attention.QuantizedTensor is None
     allow_latent_attention_without_transformer_engine()
     assert not isinstance(torch.ones(1), attention.QuantizedTensor)
+
+
+@isolated
+def test_a_pickled_tensor_would_make_its_receiver_import_megatron():
+    from postrain.compat.megatron_import import keep_megatron_out_of_pickled_tensors
+
+    assert b"megatron.core" in pickle.dumps(torch.arange(3))
+    keep_megatron_out_of_pickled_tensors()
+    pickled = pickle.dumps(torch.arange(3))
+    assert b"megatron.core" not in pickled
+    assert pickle.loads(pickled).tolist() == [0, 1, 2]
 
 
 @isolated

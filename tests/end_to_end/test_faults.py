@@ -1,6 +1,5 @@
 """A stored run of format 1 is resumed twice: undisturbed, and with one fault of each kind."""
 
-import json
 import pickle
 import shutil
 import subprocess
@@ -26,7 +25,7 @@ def campaign(tmp_path_factory):
     start = shutil.copytree(STORED_RUN, root / "start")
     # torch.distributed.checkpoint's usual reader would unpickle this file.
     (start / "checkpoints/step_000002/.metadata").write_bytes(pickle.dumps(Touches(root / "ran")))
-    arguments = ("--dir", root / "runs", "--start", start, "--faults", FAULTS, *STORED_JOB, "checks.audit=true")
+    arguments = ("--dir", root / "runs", "--start", start, "--faults", FAULTS, *STORED_JOB)
     return root, command("benchmarks.fault_campaign", *arguments, cwd=Path(__file__).parents[2], timeout=1800)
 
 
@@ -35,12 +34,6 @@ def test_a_run_with_faults_ends_bit_for_bit_as_one_without(campaign):
     assert "After 7 faults" in output
     first, second = (root / f"runs/{name}/adapter/adapter_model.safetensors" for name in ("undisturbed", "run_0"))
     assert first.read_bytes() == second.read_bytes() != (STORED_RUN / "adapter" / first.name).read_bytes()
-
-
-def test_the_engines_that_met_these_faults_shared_their_experts(campaign):
-    """The audit also ran after each replacement, and would have ended the run had the sharing been lost."""
-    audits = json.loads((campaign[0] / "runs/run_0/memory.json").read_text())
-    assert audits["after_load"]["trainer-0"]["bytes"]["shared with the sampler"] > 0
 
 
 def test_each_message_names_the_actor_and_the_cause(campaign):

@@ -5,6 +5,7 @@ The kernel's own list of each process's mappings says who holds what.
 
 import os
 import signal
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,6 +16,7 @@ import torch
 from postrain.cluster.builder import Builder
 from postrain.errors import PostrainError
 from postrain.hydra_config import load_config
+from postrain.orchestrator.checks.environment import check_sampler_imports
 from postrain.orchestrator.job import Job
 from postrain.orchestrator.startup import launched
 from tests.support.models import random_adapter, random_samples
@@ -82,6 +84,13 @@ def test_gradients_are_those_without_sharing_and_the_audit_counts_the_experts_on
         assert shared == pytest.approx(
             report[sampler]["bytes"]["packed base"] - report[trainer]["bytes"]["packed base"], rel=0.01
         )
+
+
+def test_the_samplers_take_the_trainers_tensors_without_importing_megatron(running):
+    engines = running.engines
+    engines.weight_sync.push(0)
+    check_sampler_imports(engines)
+    assert inside(engines.trainers.actors, lambda _: "flashinfer.jit" in sys.modules) == [False, False]
 
 
 def test_a_trainer_refuses_another_ranks_experts(running, require_sharing):

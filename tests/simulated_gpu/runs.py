@@ -32,12 +32,12 @@ class Run:
         return self.memory["after_first_step"]["rollout-0-0"]["bytes"]["KV cache"]
 
 
-def train(folder, environment, recipe, model, *overrides):
+def train(folder, environment, recipe, model, *overrides, program="postrain.run"):
     """The simulated sampler writes "0" and "1" at random, so some of its answers are right."""
     folder.mkdir(exist_ok=True)
     write_parities(folder / "sums.jsonl")
     arguments = (f"+experiment={recipe}", f"model.path={model}", "run.dir=run", *SMALL, *overrides)
-    output = command("postrain.run", *arguments, cwd=folder, timeout=3000, **environment)
+    output = command(program, *arguments, cwd=folder, timeout=3000, **environment)
     run = Path(re.search("The run is in (.*)", output)[1])
     return Run(run, output, lines(run / "metrics.jsonl"), json.loads((run / "memory.json").read_text()))
 

@@ -71,15 +71,23 @@ def sample_for_all_ranks(data_parallel):
     data_parallel.DataParallelRanks.is_mine = lambda *_: True
 
 
-def score_for_all_ranks(samplers):
-    """The other ranks' logprobs are the first's."""
+def answer_for_all_ranks(samplers):
+    """The other ranks' logprobs are the first's, and so are their completions of the same prompt and seed."""
     score = samplers.SamplerGroup.score
+    generate_all = samplers.Replica.generate_all
 
     def score_or_imagine(self, texts):
         results = score(self, texts)
         return [results[0] if result is None else result for result in results]
 
+    def generate_each_once(self, requests, decoding):
+        keys = [(tuple(request.prompt_ids), request.seed) for request in requests]
+        distinct = dict(zip(keys, requests, strict=True))
+        completions = dict(zip(distinct, generate_all(self, list(distinct.values()), decoding), strict=True))
+        return [completions[key] for key in keys]
+
     samplers.SamplerGroup.score = score_or_imagine
+    samplers.Replica.generate_all = generate_each_once
 
 
 def imagine_shards(checkpoint):

@@ -19,7 +19,7 @@ PARTS = {
     "vllm.distributed.device_communicators.cuda_wrapper": "vllm_kernels:use_this_runtime",
     "vllm.v1.worker.gpu_worker": "vllm_kernels:install",
     "postrain.cluster.host": "peers:imagine_actors",
-    "postrain.cluster.samplers": "peers:score_for_all_ranks",
+    "postrain.cluster.samplers": "peers:answer_for_all_ranks",
     "postrain.sampler.data_parallel": "peers:sample_for_all_ranks",
     "postrain.trainer.checkpoint": "peers:imagine_shards",
 }
