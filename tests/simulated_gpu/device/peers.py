@@ -72,22 +72,22 @@ def sample_for_all_ranks(data_parallel):
 
 
 def answer_for_all_ranks(samplers):
-    """The other ranks' logprobs are the first's, and so are their completions of the same prompt and seed."""
+    """In the opening checks, the other ranks' logprobs and completions are the first's."""
     score = samplers.SamplerGroup.score
     generate_all = samplers.Replica.generate_all
+    latest = {}  # the first rank's completions, by seed
 
     def score_or_imagine(self, texts):
         results = score(self, texts)
         return [results[0] if result is None else result for result in results]
 
-    def generate_each_once(self, requests, decoding):
-        keys = [(tuple(request.prompt_ids), request.seed) for request in requests]
-        distinct = dict(zip(keys, requests, strict=True))
-        completions = dict(zip(distinct, generate_all(self, list(distinct.values()), decoding), strict=True))
-        return [completions[key] for key in keys]
+    def generate_or_imagine(self, requests, decoding):
+        if own := [request for request in requests if request.group == 0]:
+            latest.update(zip((request.seed for request in own), generate_all(self, own, decoding), strict=True))
+        return [latest[request.seed] for request in requests]
 
     samplers.SamplerGroup.score = score_or_imagine
-    samplers.Replica.generate_all = generate_each_once
+    samplers.Replica.generate_all = generate_or_imagine
 
 
 def imagine_shards(checkpoint):
