@@ -37,7 +37,8 @@ def _planned(phase, without):
 
 
 def _refuses_a_second_base(engine, model, phases):
-    _copy = [tensor.detach().clone() for tensor in model.parameters()], [tensor.clone() for tensor in model.buffers()]
+    """Copies the stacks of experts, as a card has no room for all of GLM-5.2's weights twice."""
+    _copy = [tensor.detach().clone() for tensor in (*model.parameters(), *model.buffers()) if tensor.ndim == 3]
     try:
         engine.audit().require_within(base_bytes(phases), "the engine")
     except PostrainError:

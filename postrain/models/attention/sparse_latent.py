@@ -76,7 +76,8 @@ class SparseLatentAttention(LatentAttention):
         return size * chosen if self.has_indexer[layer] else 0
 
     def sampler_buffer_bytes(self) -> int:
-        return 1_400_000_000
+        """The line goes through what the simulated B200 holds with 4 and with 78 layers of GLM-5.2."""
+        return 650_000_000 + 17_000_000 * len(self.has_indexer)
 
     def flops_per_token(self, layers: int, context: int) -> int:
         """The kernels work on latents, and go through all `index_topk` places even where fewer keys exist."""
