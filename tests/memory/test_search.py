@@ -159,7 +159,7 @@ def test_pasted_overrides_give_the_proposal_where_tp_changes_and_dp_stays(summar
         ("glm_nvfp4_2node", "memory.gpu=H100 trainer.micro_batch_tokens=10240"),
         ("glm_nvfp4", "rollout.batch_tokens=32768"),
         ("glm_nvfp4", "trainer.workers=16 trainer.ep=16 memory.gpu=H200"),
-        ("glm_nvfp4", "trainer.workers=16 lora.expert_layout=per_expert"),
+        ("glm_nvfp4", "trainer.workers=16 lora.expert_layout=per_expert memory.gpu_gb=188"),
     ],
 )
 def test_settings_that_fit_only_beside_a_tensor_parallel_sampler_get_one(summary, recipe, overrides):
