@@ -183,5 +183,6 @@ VALUES = {
     "megatron.core.pipeline_parallel.schedules.torch",
     "torch._dynamo.config.disable",
     "torch.set_num_threads",
+    "torch.storage._load_from_bytes",
     "vllm.config.ParallelConfig.use_sequence_parallel_moe",
 }
