@@ -91,7 +91,7 @@ def main() -> None:
         (folder / "config.json").write_text(json.dumps(LAYER))
         write_weights(folder, random_weights(folder))
         measured = pool.apply(measure, (config, folder, tokens))
-        formats = expected_formats(folder, base=None, quantize=True)
+        formats = expected_formats(folder, read_architecture(folder), base=None, quantize=True)
         plan = make_plan(config, read_architecture(folder), formats, this_machine(None, 1))
     planned = plan.trainer["train"].total() - plan.trainer["train"][RUNTIME]
     print(f"Measured {measured / GB:.2f} GB, planned {planned / GB:.2f} GB ({measured / planned - 1:+.1%})")

@@ -12,6 +12,7 @@ from torch import Tensor
 from postrain.adapter.options import MERGE_ADVICE, SELECTING_OPTIONS, TENSOR_OPTIONS, PeftOptions
 from postrain.adapter.spec import MOST_RANK, AdapterSpec, Factor
 from postrain.errors import PostrainError, some_of
+from postrain.models.naming import Spelling
 from postrain.models.projection import Projection
 from postrain.support.files import staged, write_json
 from postrain.support.tensor_files import FLOATS, open_safetensors, write_tensors
@@ -38,21 +39,21 @@ def _stacked_module(experts: Projection) -> str:
     return f"{experts.parent}.{STACKED_LEAVES[experts.leaf]}"
 
 
-def _keys(factor: Factor, stacked: bool) -> list[str]:
+def _keys(spec: AdapterSpec, factor: Factor) -> list[str]:
     """Returns a name for each matrix of the factor, or a single name for vLLM's stacked shared-outer layout."""
     projection = factor.projection
-    if stacked and projection.experts:
-        return [tensor_key(_stacked_module(projection), factor.side)]
-    return [tensor_key(module, factor.side) for module in projection.modules()]
+    modules = [_stacked_module(projection)] if spec.shared_outer and projection.experts else projection.modules()
+    return [tensor_key(spec.architecture.naming.stored.theirs(module), factor.side) for module in modules]
 
 
 def factor_tensors(spec: AdapterSpec, factor: Factor, value: Tensor) -> Iterable[tuple[str, Tensor]]:
     """Returns views of a factor's matrices, each with its name in an adapter file."""
     values = [value] if spec.shared_outer and factor.projection.experts else value.unbind()
-    return zip(_keys(factor, spec.shared_outer), values, strict=True)
+    return zip(_keys(spec, factor), values, strict=True)
 
 
 def peft_config(spec: AdapterSpec, base_model: str) -> dict[str, Any]:
+    stored_name = spec.architecture.naming.stored.theirs
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -61,7 +62,7 @@ def peft_config(spec: AdapterSpec, base_model: str) -> dict[str, Any]:
         "lora_alpha": int(spec.alpha) if spec.alpha == int(spec.alpha) else spec.alpha,
         "lora_dropout": 0.0,
         "bias": "none",
-        "target_modules": sorted({factor.projection.leaf for factor in spec.factors.values()}),
+        "target_modules": sorted({stored_name(f.projection.name).rpartition(".")[2] for f in spec.factors.values()}),
     }
 
 
@@ -99,7 +100,7 @@ class AdapterFile:
         self._path = folder / WEIGHTS_FILE
         self._spec = spec
         self.options = PeftOptions(folder / CONFIG_FILE)
-        if self.options.model_type() not in (None, spec.architecture.model_type):
+        if self.options.model_type() not in (None, spec.architecture.model_type, spec.architecture.naming.wrapper):
             raise PostrainError(
                 f"{self.options.path} says in auto_mapping that the adapter is for a {self.options.model_type()} "
                 f"model, but model.path is a {spec.architecture.model_type} model. Set model.path to its base."
@@ -110,6 +111,7 @@ class AdapterFile:
         stored = set(self._file.keys())
         self._stacked = any(".experts.w1." in key for key in stored)
         self._fused = any(".experts.base_layer." in key or ".experts.lora_" in key for key in stored)
+        self._spelling = self._spelling_of(stored)
         self.targets = self._whole_targets(stored)
         self._projections = [each for each in spec.architecture.projections() if each.target in self.targets]
         self._require_selected()
@@ -117,12 +119,20 @@ class AdapterFile:
             self._require_shapes(projection)
         self._require_settings()
 
-    def _pairs(self, projection: Projection) -> list[_Pair]:
+    def _spelling_of(self, stored: set[str]) -> Spelling:
+        """Returns the names that the file uses: the checkpoint's, transformers', or those of the text model alone."""
+        architecture = self._spec.architecture
+        pairs = [self._pairs(projection, Spelling())[0] for projection in architecture.projections()]
+        spellings = (architecture.naming.stored, architecture.naming.modules, Spelling())
+        return max(spellings, key=lambda each: sum(tensor_key(each.theirs(p.module), "A") in stored for p in pairs))
+
+    def _pairs(self, projection: Projection, spelling: Spelling | None = None) -> list[_Pair]:
+        spelled = (spelling or self._spelling).theirs
         if projection.experts and self._fused:
-            return [_Pair(fused_module(projection), _fused_parameter(projection))]
+            return [_Pair(spelled(fused_module(projection)), spelled(_fused_parameter(projection)))]
         if projection.experts and self._stacked:
-            return [_Pair(_stacked_module(projection), projection.name)]
-        return [_Pair(module, module) for module in projection.modules()]
+            return [_Pair(spelled(_stacked_module(projection)), spelled(projection.name))]
+        return [_Pair(module, module) for module in map(spelled, projection.modules())]
 
     def _blamed(self, options: Sequence[str]) -> str:
         """Returns a sentence about the first of these options that is set, as the likely cause of a fault."""
@@ -168,9 +178,9 @@ class AdapterFile:
                 if projection.target not in self.targets:
                     continue
                 module = self._pairs(projection)[0]
-                names = [module.name, module.module, projection.module(0)]
+                names = [module.name, module.module, self._spelling.theirs(projection.module(0))]
                 if projection.experts:
-                    names += [projection.parent, _fused_parameter(projection)]
+                    names += map(self._spelling.theirs, (projection.parent, _fused_parameter(projection)))
                 if not self.options.is_targeted(names):
                     dropped.append(("target_modules", module.name))
                     continue

@@ -17,7 +17,7 @@ import ray
 
 from postrain.cluster.faults import crash
 from postrain.cluster.pulse import start_beating
-from postrain.compat.megatron_import import hide_flashinfer, keep_megatron_out_of_pickled_tensors
+from postrain.compat.megatron_import import hide_unused_libraries, keep_megatron_out_of_pickled_tensors
 from postrain.compat.ray import die_with_parent, node_temp_dir, usable_cpus
 from postrain.config import Config
 from postrain.errors import PostrainError
@@ -123,7 +123,7 @@ class Host:
 
     def build_trainer(self, setup: RankSetup, shares_experts: bool) -> None:
         with self._building(setup):
-            hide_flashinfer()
+            hide_unused_libraries()
             from postrain.trainer.trainer import Trainer
 
             keep_megatron_out_of_pickled_tensors()

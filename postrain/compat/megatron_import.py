@@ -7,13 +7,15 @@ from typing import Any
 import torch
 
 
-def hide_flashinfer() -> None:
-    """Makes FlashInfer look absent from this process. Call it before Megatron is imported.
+def hide_unused_libraries() -> None:
+    """Makes FlashInfer and flash-linear-attention look absent from this process. Call it before Megatron is imported.
 
-    Megatron needs it only for inference, but imports it wherever it is installed, which takes several seconds.
+    Megatron imports them wherever they are installed, which takes several seconds. It needs the first only for
+    inference, and `delta_net.py` imports the second for the models that use it.
     """
     modules: dict[str, Any] = sys.modules
-    modules.setdefault("flashinfer", None)
+    for name in ("flashinfer", "fla"):
+        modules.setdefault(name, None)
 
 
 def keep_megatron_out_of_pickled_tensors() -> None:

@@ -3,9 +3,13 @@
 from types import SimpleNamespace
 from typing import Any
 
+from torch import Tensor
 from vllm.config import ParallelConfig
 from vllm.distributed.aux_output_connector import worker
 from vllm.lora.lora_model import LoRAModel
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
+
+from postrain.nvfp4.ops import head_logits
 
 
 def record_routes_on_every_rank() -> None:
@@ -22,6 +26,19 @@ def keep_tokens_whole_for_experts() -> None:
     vLLM makes that split whenever both `tp` and `dp` are above 1, and has no setting for it. Its LoRA refuses it.
     """
     ParallelConfig.use_sequence_parallel_moe = False
+
+
+def compute_logits_as_the_trainer() -> None:
+    """Sends the head's product through the trainer's kernels, which give float32 logits from a weight in any format.
+
+    vLLM refuses that for a quantized head, and on a CPU it would convert a plain one at every step.
+    """
+    LogitsProcessor._apply_head = _head_logits
+
+
+def _head_logits(_processor: Any, head: Any, hidden: Tensor, _bias: None) -> Tensor:
+    method = head.quant_method
+    return head_logits(hidden, method.head_weight(head) if hasattr(method, "head_weight") else head.weight)
 
 
 def lora_manager_of(runner: Any) -> Any:

@@ -1,6 +1,6 @@
 """Adapter files for vLLM and for PEFT, which disagree on how experts are stored."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -12,10 +12,13 @@ from postrain.support.files import write_json
 from postrain.support.tensor_files import write_tensors
 
 
-def write_for_vllm(folder: Path, adapter: StoredAdapter, base_model: str) -> None:
+def write_for_vllm(folder: Path, adapter: StoredAdapter, base_model: str, multipliers: Mapping[str, Tensor]) -> None:
+    """`multipliers` make the adapter fit a base whose experts have the scales of `sibling_scales.read_for_engine`."""
+
     def tensors() -> Iterator[tuple[str, Tensor]]:
         for name, factor in adapter.spec.factors.items():
-            yield from factor_tensors(adapter.spec, factor, adapter.read(name))
+            value = adapter.read(name)
+            yield from factor_tensors(adapter.spec, factor, (value * multipliers.get(name, 1)).to(value.dtype))
 
     write_tensors(folder / WEIGHTS_FILE, tensors)
     write_json(folder / CONFIG_FILE, peft_config(adapter.spec, base_model))
@@ -27,25 +30,26 @@ def _fused(adapter: StoredAdapter) -> Iterator[tuple[str, Tensor]]:
     transformers holds all experts' gate and up matrices in one parameter. Their two adapters become one of twice
     the rank, in which each half of B is zero for the other's half of A.
     """
+    spelled = adapter.spec.architecture.naming.modules.theirs
     for siblings in adapter.spec.architecture.siblings():
         adapted = [(projection, pair) for projection in siblings if (pair := adapter.factors(projection))]
         if adapted and siblings[0].experts:
             a = torch.cat([a for _, (a, _) in adapted], 1)
             b = torch.stack([torch.block_diag(*each) for each in zip(*(b for _, (_, b) in adapted), strict=True)])
-            module = fused_module(siblings[0])
+            module = spelled(fused_module(siblings[0]))
             yield tensor_key(module, "A"), a.flatten(0, 1)
             yield tensor_key(module, "B"), b.permute(1, 2, 0).flatten(1)
         else:
             for projection, pair in adapted:
                 yield from (
-                    (tensor_key(projection.name, side), value[0]) for side, value in zip("AB", pair, strict=True)
+                    (tensor_key(spelled(projection.name), side), value[0]) for side, value in zip("AB", pair, strict=True)
                 )
 
 
 def write_for_peft(folder: Path, adapter: StoredAdapter, base_model: str) -> None:
     spec = adapter.spec
-    dense = sorted({factor.projection.name for factor in spec.factors.values() if not factor.projection.experts})
-    config = peft_config(spec, base_model) | {"target_modules": dense}
+    dense = {factor.projection.name for factor in spec.factors.values() if not factor.projection.experts}
+    config = peft_config(spec, base_model) | {"target_modules": sorted(map(spec.architecture.naming.modules.theirs, dense))}
     if "experts" in spec.targets:
         gate_up = r"experts\.gate_up_proj"
         config |= {

@@ -49,7 +49,8 @@ def _usage(form: str, spec: AdapterSpec, base: str) -> str:
         options = f"--enable-lora --max-lora-rank {spec.served_rank}{shared} --lora-modules policy=."
         return f"vllm serve {shlex.quote(base)} {options}"
     if form == "peft":
-        return f'model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained({base!r}), ".")'
+        auto_class = "AutoModelForImageTextToText" if spec.architecture.naming.wrapper else "AutoModelForCausalLM"
+        return f'model = PeftModel.from_pretrained({auto_class}.from_pretrained({base!r}), ".")'
     return "vllm serve ."
 
 

@@ -13,6 +13,7 @@ from postrain.export.card import model_card, verdict
 from postrain.export.merge import Merge
 from postrain.export.stored import StoredAdapter
 from postrain.hydra_config import saved_config
+from postrain.models.sibling_scales import factor_multipliers, unfusable
 from postrain.models.weights import BaseWeights
 from postrain.models.writing import require_empty, write_model
 from postrain.orchestrator.model_info import ModelInfo
@@ -21,6 +22,14 @@ from postrain.store.run_folder import run_and_checkpoint
 from postrain.support.files import staged, write_json
 
 MERGED = ("bf16", "nvfp4")
+_HOST = torch.device("cpu")
+_DIFFERENT_SCALES = (
+    "In this base, matrices that vLLM fuses have different global scales. vLLM applies one to all, and so serves "
+    "another model than was trained. `python -m postrain export --with-base` writes a base that it serves correctly."
+)
+_NO_LORA = (
+    "vLLM's class for this multimodal model takes no adapters. To serve the trained model, export it as nvfp4 or bf16."
+)
 
 
 def _fits_in_memory(base: BaseWeights, form: str) -> bool:
@@ -56,7 +65,7 @@ def export(source: Path, destination: Path, form: str, with_base: bool = False, 
     with staged(destination) as draft:
         if form in MERGED:
             merge = Merge(base, adapter, nvfp4=form == "nvfp4")
-            write_model(base.folder, draft, merge.weights())
+            write_model(base, draft, merge.weights())
             figures = merge.figures()
             measured = measure and step in run.sample_files() and _fits_in_memory(base, form)
             if measured:
@@ -67,15 +76,22 @@ def export(source: Path, destination: Path, form: str, with_base: bool = False, 
         else:
             draft.mkdir()
             notes = []
+            multipliers = factor_multipliers(base, range(base.architecture.experts.count), spec.layers, _HOST)
             if with_base:
                 base_name = str(destination / "base")
-                write_model(base.folder, draft / "base", Merge(base, None, form == "vllm" and base.quantized).weights())
+                write_model(base, draft / "base", Merge(base, None, form == "vllm" and base.quantized).weights())
             elif config.model.quantize or (form == "peft" and base.quantized):
                 notes = [
                     "This adapter was trained on NVFP4 weights, and gives other logprobs on the unquantized model. "
                     "`python -m postrain export --with-base` writes the base that it was trained on."
                 ]
-            (write_for_peft if form == "peft" else write_for_vllm)(draft, adapter, base_name)
+            elif multipliers or unfusable(base):
+                notes = [_DIFFERENT_SCALES]
+            if form == "peft":
+                write_for_peft(draft, adapter, base_name)
+            else:
+                write_for_vllm(draft, adapter, base_name, multipliers if with_base else {})
+                notes += [_NO_LORA] * (not base.architecture.naming.vllm_takes_adapters)
         metrics = next((line for line in run.read_metrics() if line["step"] == step), {"step": step})
         card = model_card(form, config, spec, "./base" if with_base else base_name, metrics, notes)
         (draft / "README.md").write_text(card, encoding="utf-8")

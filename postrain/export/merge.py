@@ -8,6 +8,7 @@ from torch import Tensor
 
 from postrain.export.stored import StoredAdapter
 from postrain.models.projection import Projection
+from postrain.models.sibling_scales import read_for_engine, unfusable
 from postrain.models.weights import BaseWeights
 from postrain.nvfp4.codec import Weight, global_scale_for, quantize
 from postrain.nvfp4.formats import NVFP4, format_of
@@ -20,8 +21,8 @@ def _values(weight: Weight) -> Tensor:
 class Merge:
     """Adds an adapter to a base's weights as they are written, and measures how much of it survives rounding.
 
-    Without `nvfp4` the projections come out in bfloat16. With it, those that the base has quantized are quantized
-    again, and of a 16-bit base the routed experts are.
+    Without `nvfp4` the projections come out in bfloat16. With it, those that the base has in NVFP4 are quantized
+    again, and of a 16-bit base the routed experts are. FP8 ones stay as they are, or are bfloat16 if they are adapted.
     """
 
     def __init__(self, base: BaseWeights, adapter: StoredAdapter | None, nvfp4: bool) -> None:
@@ -29,6 +30,7 @@ class Merge:
         self._adapter = adapter
         self._nvfp4 = nvfp4
         self._quantized = base.quantized
+        self._unfusable = unfusable(base)
         # Sums over all weights.
         self._wanted = 0.0  # the adapter's change, squared
         self._kept = 0.0  # that change times the one that is written
@@ -43,7 +45,9 @@ class Merge:
     def weights(self) -> Iterator[tuple[str, Weight]]:
         """Yields every weight of the merged model by name."""
         architecture = self._base.architecture
-        yield from ((name, self._base.read(name)) for name in architecture.plain_tensors())
+        for name in architecture.plain_tensors():
+            weight = self._base.read(name)
+            yield name, weight if self._nvfp4 or isinstance(weight, Tensor) else _values(weight).bfloat16()
         stacked_names = {ours: theirs for theirs, ours in architecture.stored_suffixes.items()}
         for siblings in architecture.siblings():
             experts = self._experts(siblings)
@@ -61,11 +65,14 @@ class Merge:
     def _experts(self, siblings: list[Projection]) -> Iterator[list[Weight]]:
         """Yields the siblings' merged weights for one expert at a time."""
         factors = [self._adapter.factors(projection) if self._adapter else None for projection in siblings]
+        # Stock vLLM gives siblings one global scale, so those that are not quantized anew must come to share it.
+        kept = self._nvfp4 and not any(factors)
+        fusable = siblings[0].name not in self._unfusable
         for expert in range(siblings[0].experts or 1):
-            stored = [self._base.read(projection.weight_name(expert)) for projection in siblings]
+            stored = [read_for_engine(self._base, p, expert) if kept else self._base.read(p.weight_name(expert)) for p in siblings]
             was_packed = format_of(stored[0]) is NVFP4
-            packed = self._nvfp4 and (was_packed if self._quantized else siblings[0].experts > 0)
-            if packed and was_packed and not any(factors):
+            packed = self._nvfp4 and (fusable or not kept) and (was_packed if self._quantized else siblings[0].experts > 0)
+            if kept and fusable and format_of(stored[0]).quantized:
                 yield stored
                 continue
             before = list(map(_values, stored))

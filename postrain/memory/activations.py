@@ -3,6 +3,7 @@
 from postrain.memory.footprint import ModelFootprint
 from postrain.models.attention.base import ActivationBytes, MicroBatch
 from postrain.models.kernels import uses_fused_kernels
+from postrain.nvfp4.codec import HEAD_STRETCH_VALUES
 
 _BUSIEST_RANK = 2  # how many times its even share of tokens an expert-parallel rank is assumed to get
 _FRAGMENTATION = 1.25  # the allocator holds freed blocks that are too small for the next tensor
@@ -85,6 +86,7 @@ def sampling(model: ModelFootprint) -> int:
 def sampling_workspace(model: ModelFootprint) -> int:
     """Estimates what vLLM's GPU kernels allocate once and keep, also while the sampler sleeps."""
     buffers = model.architecture.attention.sampler_buffer_bytes()
+    buffers += model.has_quantized_head * HEAD_STRETCH_VALUES * model.value_bytes
     return 2 * _widest_sampling_tensor(model) + buffers if model.gpu else 0
 
 

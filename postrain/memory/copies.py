@@ -31,7 +31,7 @@ from postrain.memory.encodings import (
     Tally,
     pieces,
 )
-from postrain.nvfp4.codec import Packed
+from postrain.nvfp4.codec import Fp8, Packed
 from postrain.nvfp4.marlin import EngineWeight, MarlinPacked
 
 _SMALLEST = 1024  # values; below that, a copy costs nothing
@@ -124,7 +124,7 @@ class _Suspect:
 class _Original:
     """A weight. What is read from it is kept for the next suspect."""
 
-    def __init__(self, name: str, stack: Floats | Codes, stored_shape: tuple[int, ...]) -> None:
+    def __init__(self, name: str, stack: Floats | Bytes | Codes, stored_shape: tuple[int, ...]) -> None:
         self.name = name
         self.size = math.prod(stack.shape)
         self.matrix_size = math.prod(stack.shape[1:])
@@ -159,11 +159,13 @@ class _Original:
         return any(map(suspect.tally.matches, ours))
 
 
-def _as_stack(data: Tensor) -> Floats | Codes | None:
+def _as_stack(data: Tensor, fp8: bool) -> Floats | Bytes | Codes | None:
     """Takes a tensor of a weight for what its type says, or for block scales, which gives None."""
     matrices = data.detach().unsqueeze(0).flatten(0, -3)
     if is_wide_float(data):
         return Floats(matrices)
+    if fp8:
+        return Bytes(matrices.view(torch.uint8))
     if data.dtype == torch.uint8:
         return Codes(matrices)
     if data.dtype == torch.int32 and data.shape[-1] % MARLIN_TILE_WORDS == 0 and data.is_contiguous():
@@ -179,6 +181,8 @@ def _matrix_tensors(weights: Mapping[str, EngineWeight]) -> Iterator[tuple[str, 
         elif isinstance(weight, MarlinPacked):
             yield name, weight.words
             yield f"the block scales of {name}", weight.scales
+        elif isinstance(weight, Fp8):
+            yield name, weight.values
         elif weight.ndim > 1:
             yield name, weight
 
@@ -190,7 +194,7 @@ class CopyFinder:
         self._originals: dict[int, list[_Original]] = defaultdict(list)
         self._scales: dict[int, list[tuple[str, Tensor]]] = defaultdict(list)
         for name, tensor in _matrix_tensors(weights):
-            if stack := _as_stack(tensor):
+            if stack := _as_stack(tensor, isinstance(weights.get(name), Fp8)):
                 original = _Original(name, stack, tuple(tensor.shape))
                 for size in {original.size, original.matrix_size}:
                     if size >= _SMALLEST:

@@ -94,6 +94,13 @@ class Bytes(Stack):
     def signs(self, rows: slice, columns: slice) -> Tensor:
         return _signs_of_bits(self.data[:, rows, columns], sign_bit=0x80)
 
+    @staticmethod
+    def tally(data: Tensor) -> Tally:
+        counts = torch.zeros(256, dtype=torch.int64, device=data.device)
+        for piece in pieces(data):
+            counts += torch.bincount(piece.flatten(), minlength=256)
+        return Tally(int(counts[1:0x80].sum()), int(counts[0x81:].sum()))
+
 
 class Codes(Stack):
     """4-bit values as a checkpoint stores them: uint8 `[matrices, height, width / 2]`."""

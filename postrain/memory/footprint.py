@@ -10,7 +10,7 @@ from typing import Any, Concatenate
 from postrain.adapter.spec import AdapterSpec
 from postrain.config import Config
 from postrain.memory.share_base import shares_experts
-from postrain.models.architecture import Architecture
+from postrain.models.architecture import HEAD, Architecture
 from postrain.models.projection import Projection
 from postrain.nvfp4.codec import CPU_TILE_VALUES, GPU_BUFFER_VALUES
 from postrain.nvfp4.formats import FormatLookup
@@ -81,10 +81,12 @@ class ModelFootprint:
         return 3 * 4 * self.adapter_values()  # master weights and Adam's two moments
 
     def _weights(self, projection: Projection, ways: int) -> Counter[str]:
-        values = (projection.experts or 1) * projection.out_features * projection.in_features // ways
+        height = (projection.experts or 1) * projection.out_features
+        width = projection.in_features
+        shape = (height, width // ways) if projection.split == "columns" and not projection.experts else (height // ways, width)
         weight_format = self.formats(projection.weight_name())
         kind = PACKED if weight_format.quantized else UNQUANTIZED
-        return Counter({kind: weight_format.nbytes(values, self.value_bytes)})
+        return Counter({kind: weight_format.nbytes(*shape, self.value_bytes)})
 
     @_remembered
     def routed_experts(self, layers: range, ways: int) -> Counter[str]:
@@ -106,9 +108,18 @@ class ModelFootprint:
                     sizes.update(self._weights(projection, projection.shards(tp)))
         return sizes
 
-    def _base(self, experts: Counter[str], others: Counter[str], vocabulary_rows: int) -> Counter[str]:
-        sizes = Counter({PACKED: 0, UNQUANTIZED: vocabulary_rows * self.architecture.hidden * self.value_bytes})
+    def _base(
+        self, experts: Counter[str], others: Counter[str], rows: int, embedding: bool, head: bool
+    ) -> Counter[str]:
+        """Adds this rank's `rows` of the embedding and of the head, which may be one table."""
+        architecture = self.architecture
+        if architecture.tied_embeddings:
+            embedding = embedding or head
+            head = False
+        sizes = Counter({PACKED: 0, UNQUANTIZED: embedding * rows * architecture.hidden * self.value_bytes})
         sizes.update(experts + others)
+        if head:
+            sizes.update(self._weights(replace(architecture.head, out_features=rows), 1))
         return sizes
 
     @_remembered
@@ -133,12 +144,10 @@ class ModelFootprint:
         """
         architecture = self.architecture
         trainer = self.config.trainer
-        tables = (layers.start == 0) + (layers.stop == architecture.layers)
-        if architecture.tied_embeddings:
-            tables = min(tables, 1)
         experts = self.routed_experts(layers, trainer.ep)
         others = self.other_weights(layers, trainer.tp)
-        sizes = self._base(experts, others, tables * -(-architecture.vocab // trainer.tp))
+        rows = -(-architecture.vocab // trainer.tp)
+        sizes = self._base(experts, others, rows, layers.start == 0, layers.stop == architecture.layers)
         master = 4 * self.adapter_values(layers, trainer.ep)
         sizes.update({ADAPTER: master, GRADIENTS: master, OPTIMIZER: 2 * master})
         return sizes
@@ -152,7 +161,7 @@ class ModelFootprint:
         rows = -(-architecture.vocab // _VLLM_VOCABULARY_MULTIPLE) * _VLLM_VOCABULARY_MULTIPLE // tp
         experts = self.routed_experts(layers, rollout.ranks)
         others = self.other_weights(layers, tp)
-        sizes = self._base(experts, others, rows * (1 if architecture.tied_embeddings else 2))
+        sizes = self._base(experts, others, rows, embedding=True, head=True)
         sizes[UNQUANTIZED] += self._absorbed_values() // tp * self.value_bytes
         sizes[ADAPTER] = self._slot_values(tp, rollout.ranks, rollout.ep) * self.value_bytes
         return sizes
@@ -179,7 +188,7 @@ class ModelFootprint:
                 outers = 1 if self.spec.shared_outer else projection.experts // ep
                 width += outers * outer + projection.experts * inner // ranks
             else:
-                width += outer + inner // projection.shards(tp)
+                width += outer * (len(projection.sections) or 1) + inner // projection.shards(tp)
         return self.spec.served_rank * width
 
     @_remembered
@@ -194,6 +203,15 @@ class ModelFootprint:
         architecture = self.architecture
         tp = self.config.rollout.tp
         return architecture.attention.cache_bytes_per_token(architecture.layers, tp, self.value_bytes, self.gpu)
+
+    def cache_bytes(self, tokens: int) -> int:
+        """Returns what one sequence of so many tokens takes in a sampler rank's cache."""
+        fixed = self.architecture.attention.cache_bytes_per_sequence(self.config.rollout.tp, self.value_bytes, self.gpu)
+        return fixed + tokens * self.cache_bytes_per_token()
+
+    @property
+    def has_quantized_head(self) -> bool:
+        return not self.architecture.tied_embeddings and self.formats(HEAD).quantized
 
     def route_bytes_per_token(self) -> int:
         """Returns what routing replay keeps of a token: the number of each chosen expert, in every layer."""

@@ -200,7 +200,7 @@ def _cache_bytes(model: ModelFootprint, hardware: Hardware, stages: list[Phases]
 
 def _sequence_bytes(model: ModelFootprint) -> int:
     """Returns the cache for one longest sequence, with room for vLLM's largest blocks and the one it keeps empty."""
-    return (model.config.rollout.max_length + (256 if model.gpu else 8)) * model.cache_bytes_per_token()
+    return model.cache_bytes(model.config.rollout.max_length + (256 if model.gpu else 8))
 
 
 def _step_tokens(config: Config) -> int:

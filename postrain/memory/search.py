@@ -167,6 +167,10 @@ def _powers_of_two(most: int) -> list[int]:
     return [1 << power for power in range(most.bit_length())]
 
 
+def _divisors(count: int) -> list[int]:
+    return [size for size in range(1, count + 1) if count % size == 0]
+
+
 def _rank_counts(hardware: Hardware, devices: int) -> list[int]:
     """Returns the numbers of ranks that are worth trying for an engine: parts of a node, and whole nodes."""
     node = hardware.devices_per_node
@@ -181,7 +185,7 @@ def _trainers(
     node = hardware.devices_per_node
     for workers in _rank_counts(hardware, devices):
         for pp in sorted({1, max(1, workers // node)}):
-            for tp, ep in product(_powers_of_two(min(node, workers)), _powers_of_two(workers // pp)):
+            for tp, ep in product(_powers_of_two(min(node, workers)), _divisors(workers // pp)):
                 if layout_fault(architecture, Layout(workers, tp, ep, pp)):
                     continue
                 trainer = replace(settings, workers=workers, tp=tp, ep=ep, pp=pp)
@@ -194,7 +198,7 @@ def _rollouts(model: ModelFootprint, hardware: Hardware, devices: int) -> Iterat
     """Yields the valid layouts that fit by themselves, and in which every DP rank gets a group."""
     settings = model.config.rollout
     for total in _rank_counts(hardware, devices):
-        for tp, dp in product(_powers_of_two(min(hardware.devices_per_node, total)), _powers_of_two(total)):
+        for tp, dp in product(_powers_of_two(min(hardware.devices_per_node, total)), _divisors(total)):
             if total % (tp * dp) or total // tp > settings.prompts_per_step:
                 continue
             rollout = replace(

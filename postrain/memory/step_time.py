@@ -112,7 +112,7 @@ def _sampling_seconds(model: ModelFootprint, plan: Plan) -> float:
     prompt, completion = _lengths(model)
     groups = math.ceil(rollout.prompts_per_step / (rollout.workers * rollout.dp))
     samples = groups * rollout.group_size
-    cached = plan.kv_cache_bytes // ((prompt + completion) * model.cache_bytes_per_token())
+    cached = plan.kv_cache_bytes // model.cache_bytes(prompt + completion)
     running = max(1, min(samples, cached, rollout.max_sequences))
     chunks = math.ceil(groups * prompt / rollout.batch_tokens)  # a group's prompt is computed once
     prefill = chunks * forward_seconds(model, plan.hardware, groups * prompt / chunks, prompt // 2, decoding=False)

@@ -7,6 +7,7 @@ from typing import Any
 from postrain.errors import PostrainError
 from postrain.models.attention.base import Attention, Shapes
 from postrain.models.experts import Experts
+from postrain.models.naming import Naming
 from postrain.models.projection import GATED_MLP, Projection
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -39,6 +40,8 @@ class Architecture:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    zero_centered_norms: bool = False  # whether RMS norms multiply by 1 + weight
+    naming: Naming = field(default_factory=Naming)
     refused_targets: dict[str, str] = field(default_factory=dict)  # with the reason
     stored_suffixes: dict[str, str] = field(default_factory=dict)  # other names that checkpoints use, to ours
     vllm_overrides: dict[str, Any] = field(default_factory=dict)  # config entries that vLLM reads differently
@@ -48,8 +51,15 @@ class Architecture:
         count = min(count, self.layers)
         if count <= (first := min(self.experts.layers)):
             raise PostrainError(f"model.layers={count} leaves no layer with experts. Set at least {first + 1}.")
+        if count < (fewest := self.attention.fewest_layers()):
+            raise PostrainError(f"model.layers={count} leaves out a kind of attention. Set at least {fewest}.")
         experts = replace(self.experts, layers=frozenset(layer for layer in self.experts.layers if layer < count))
         return replace(self, layers=count, attention=self.attention.first_layers(count), experts=experts)
+
+    @property
+    def head(self) -> Projection:
+        """The language-model head, as the projection that it is when it is quantized. It takes no adapter."""
+        return Projection("", "lm_head", self.vocab, self.hidden, target="lm_head", split="rows")
 
     def attention_name(self, layer: int) -> str:
         return f"model.layers.{layer}.{self.attention.module_name(layer)}"
@@ -66,7 +76,7 @@ class Architecture:
             return
         yield from self._gated_mlp(f"{mlp}.experts", experts.width, "experts", experts.count)
         if experts.shared_width:
-            yield from self._gated_mlp(f"{mlp}.shared_experts", experts.shared_width, "shared_experts")
+            yield from self._gated_mlp(f"{mlp}.{experts.shared_name}", experts.shared_width, "shared_experts")
 
     def _gated_mlp(self, parent: str, width: int, target: str | None = None, experts: int = 0) -> Iterator[Projection]:
         gate, up, down = GATED_MLP
@@ -104,10 +114,12 @@ class Architecture:
             shapes[f"{router}.weight"] = (self.experts.count, self.hidden)
             if self.experts.sigmoid:
                 shapes[f"{router}.e_score_correction_bias"] = (self.experts.count,)
+            if self.experts.shared_gate:
+                shapes[f"{self.mlp_name(layer)}.shared_expert_gate.weight"] = (1, self.hidden)
         return shapes
 
     def plain_tensors(self) -> Shapes:
-        """Returns the shapes of the weights that are not projections, and so are never quantized."""
+        """Returns the shapes of the weights that are not projections, of which only the head may be quantized."""
         shapes = {EMBEDDING: (self.vocab, self.hidden), FINAL_NORM: (self.hidden,)}
         if not self.tied_embeddings:
             shapes[HEAD] = (self.vocab, self.hidden)

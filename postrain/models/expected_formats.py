@@ -1,16 +1,18 @@
 """Which format each weight will have, also for a model of which only the config has been downloaded."""
 
-import re
-from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
+from typing import Any
 
-from postrain.models.weights import BaseWeights
-from postrain.nvfp4.checkpoint import declared_quantization
-from postrain.nvfp4.formats import NVFP4, PLAIN, FormatLookup
+from postrain.models.architecture import EMBEDDING, HEAD, Architecture
+from postrain.models.weights import BaseWeights, require_usable_formats
+from postrain.nvfp4.declared import declared_quantization
+from postrain.nvfp4.formats import NVFP4, PLAIN, FormatLookup, WeightFormat
 
 
-def expected_formats(folder: Path, base: BaseWeights | None, quantize: bool) -> FormatLookup:
+def expected_formats(
+    folder: Path, architecture: Architecture, base: BaseWeights | None, quantize: bool
+) -> FormatLookup:
     """Returns the formats that a run will load: by the headers in `base` if they are there, or else by the config.
 
     With `quantize`, the answer is for the quantized copy that the run makes.
@@ -20,14 +22,14 @@ def expected_formats(folder: Path, base: BaseWeights | None, quantize: bool) -> 
     declared = None if base else declared_quantization(folder)
     if declared is None:
         return lambda name: NVFP4 if quantize and ".experts." in name else PLAIN
-    patterns = declared.get("ignore") or declared.get("exclude_modules") or []
+    # Ignore lists often leave these out, so they count as quantized only where the config names them.
+    usually_plain = {*architecture.plain_tensors(), EMBEDDING, HEAD}
+    usually_plain |= {each.weight_name() for each in architecture.projections() if each.quantization == "refused"}
 
-    def matches(pattern: str, module: str) -> bool:
-        if pattern.startswith("re:"):
-            return re.match(pattern.removeprefix("re:"), module) is not None
-        return fnmatchcase(module, pattern) or module.startswith(f"{pattern}.")
+    @cache
+    def lookup(name: str) -> WeightFormat[Any]:
+        module = architecture.naming.stored.theirs(name).removesuffix(".weight")
+        return declared.format_of(module, named_only=name in usually_plain)
 
-    def is_ignored(name: str) -> bool:
-        return any(matches(pattern, name.removesuffix(".weight")) for pattern in patterns)
-
-    return cache(lambda name: PLAIN if is_ignored(name) else NVFP4)
+    require_usable_formats(folder, architecture, lookup, [HEAD, EMBEDDING], experts=1)
+    return lookup

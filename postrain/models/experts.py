@@ -14,6 +14,8 @@ class Experts:
     block: str = "mlp"  # the checkpoint's name for a layer's router and experts together
     router: str = "gate"  # and for the router within that
     shared_width: int = 0  # of the expert that every token takes, if there is one
+    shared_name: str = "shared_experts"
+    shared_gate: bool = False  # whether that one's output is weighted by a sigmoid of the token
     sigmoid: bool = False  # sigmoid scores, chosen with a bias; otherwise softmax
     renormalize: bool = True  # whether the chosen experts' weights add up to 1
     scale: float = 1.0  # multiplies those weights

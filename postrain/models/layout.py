@@ -137,5 +137,6 @@ def check_layouts(architecture: Architecture, config: Config) -> None:
 
 
 def rehearsal_layers(architecture: Architecture, pp: int) -> int:
-    """Returns how many layers a rehearsal needs: two with experts, and a start for every pipeline stage."""
-    return max(sorted(architecture.experts.layers)[:2][-1], _stage_starts(architecture)[:pp][-1]) + 1
+    """Returns how many layers a rehearsal needs: two with experts, each kind of attention, and a start per stage."""
+    last = max(sorted(architecture.experts.layers)[:2][-1], _stage_starts(architecture)[:pp][-1])
+    return max(last + 1, architecture.attention.fewest_layers())

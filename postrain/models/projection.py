@@ -30,14 +30,15 @@ class Projection:
     experts: int = 0
     split: Split = "none"  # the trainer keeps each routed expert whole, whatever this says
     max_shards: int | None = None  # with more ranks than this, neighbours hold the same shard
-    fused: str | None = None  # vLLM joins the siblings that share this label, under one global scale
+    sections: tuple[int, ...] = ()  # the heights of stacked parts, if tensor parallelism splits each by itself
+    fused: str | None = None  # vLLM joins the siblings that share this label
     absorbed: bool = False  # vLLM folds it into attention, from a decoded copy
     # Whether the weight may be quantized: yes, only in others' checkpoints (`quantize` leaves it alone), or never.
     quantization: Literal["allowed", "read_only", "refused"] = "allowed"
 
     @property
     def name(self) -> str:
-        return f"{self.parent}.{self.leaf}"
+        return f"{self.parent}.{self.leaf}" if self.parent else self.leaf
 
     def module(self, expert: int) -> str:
         """Returns the module's name in one expert. A dense layer ignores `expert`."""

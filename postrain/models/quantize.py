@@ -34,7 +34,7 @@ def quantize_model(source: Path, destination: Path, scope: str = "experts") -> N
             raise PostrainError(f"{name} has {base.shapes[name][1]} inputs; NVFP4 needs a multiple of {BLOCK}.")
     plain = sorted(base.shapes.keys() - {name for group in groups for name in group})
     with staged(destination) as draft:
-        write_model(source, draft, _convert(base, plain, groups))
+        write_model(base, draft, _convert(base, plain, groups))
 
 
 def _convert(base: BaseWeights, plain: list[str], groups: list[list[str]]) -> Iterator[tuple[str, Weight]]:

@@ -91,10 +91,11 @@ def write_random_model(folder: Path, config: dict[str, Any]) -> None:
         else:
             tensors[name] = (noise * 0.8 / shape[1] ** 0.5).bfloat16()
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
-    _write_tokenizer(folder)
+    write_tokenizer(folder)
 
 
-def _write_tokenizer(folder: Path) -> None:
+def write_tokenizer(folder: Path) -> None:
+    """Writes a tokenizer with a token for each byte, and a chat template."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,14 +12,14 @@ from torch import Tensor
 
 from postrain.errors import PostrainError, some_of
 from postrain.models import read_architecture
-from postrain.models.architecture import HEAD
+from postrain.models.architecture import HEAD, Architecture
 from postrain.nvfp4.checkpoint import ALL, Checkpoint
 from postrain.nvfp4.codec import Weight
-from postrain.nvfp4.formats import NVFP4, WeightFormat
+from postrain.nvfp4.formats import FP8, FormatLookup, WeightFormat
 from postrain.nvfp4.weight_files import weight_files
 
 _STACKED = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
-_LAYER = re.compile(r"model\.layers\.(\d+)\.")
+_LAYER = re.compile(r"(?:model\.|language_model\.)+layers\.(\d+)\.")
 _REQUANTIZE = "Quantize the bf16 model with `python -m postrain quantize`."
 _FINGERPRINT_TENSORS = 512
 
@@ -35,6 +35,31 @@ def needed_files(folder: Path, layers: int | None) -> list[Path]:
 
 def has_weights(folder: Path, layers: int | None) -> bool:
     return all(path.exists() for path in needed_files(folder, layers))
+
+
+def require_usable_formats(
+    folder: Path, architecture: Architecture, formats: FormatLookup, plain: Iterable[str], experts: int | None = None
+) -> None:
+    """Refuses formats that the engines cannot compute with.
+
+    `plain` are the tensors to check beside the projections, and `experts` is how many of each layer to check.
+    """
+    never_quantized = [p.weight_name() for p in architecture.projections() if p.quantization == "refused"]
+    if packed := [name for name in (*plain, *never_quantized) if name != HEAD and formats(name).quantized]:
+        raise PostrainError(f"{folder}: {some_of(packed)} must not be quantized. {_REQUANTIZE}")
+    # vLLM keeps the members of a fused group, and all routed experts of a layer, in one kind of storage.
+    together: dict[str, set[WeightFormat[Any]]] = {}
+    for siblings in architecture.siblings():
+        names = [f"{module}.weight" for projection in siblings for module in projection.modules()[:experts]]
+        routed = siblings[0].experts
+        label = f"the experts of {siblings[0].parent.removesuffix('.experts')}" if routed else " and ".join(names)
+        together.setdefault(label, set()).update(map(formats, names))
+        if routed and FP8 in together[label]:
+            raise PostrainError(f"{folder}: {label} are FP8, which postrain runs in other layers only. {_REQUANTIZE}")
+    for label, found in together.items():
+        if len(found) > 1:
+            fault = "partly NVFP4 and partly FP8" if all(each.quantized for each in found) else "only partly quantized"
+            raise PostrainError(f"{folder}: {label} are {fault}. {_REQUANTIZE}")
 
 
 @dataclass(frozen=True)
@@ -60,18 +85,19 @@ class BaseWeights:
     def __init__(self, folder: Path, layers: int | None = None) -> None:
         self.folder = folder
         self.architecture = read_architecture(folder, layers)
-        self.checkpoint = Checkpoint(folder, _within(layers))
+        self.checkpoint = Checkpoint(folder, _within(layers), self._is_never_read)
         sources = self._list_sources()
         self.shapes = self.architecture.tensors()
-        self.skipped = sorted({source.stored for name, source in sources.items() if name not in self.shapes})
+        self._extra = {source.stored for name, source in sources.items() if name not in self.shapes}
+        self.skipped = sorted({*self._extra, *self.checkpoint.skipped})
         self._sources = sources
         self._check_names_and_shapes()
-        self._check_formats()
+        require_usable_formats(folder, self.architecture, self.weight_format, self.architecture.plain_tensors())
 
     def _list_sources(self) -> dict[str, _Source]:
         sources = {}
         for stored, entry in self.checkpoint.entries.items():
-            name = stored
+            name = self.architecture.naming.stored.ours(stored)
             for suffix, ours in self.architecture.stored_suffixes.items():
                 if name.endswith(suffix):
                     name = name.removesuffix(suffix) + ours
@@ -90,46 +116,26 @@ class BaseWeights:
                     )
         return sources
 
-    def _is_unused(self, name: str) -> bool:
-        """Accepts layers past the last (multi-token prediction), indexers that no layer runs, and a tied head."""
-        layer = _LAYER.match(name)
-        return bool(layer and int(layer[1]) >= self.architecture.layers) or ".indexer." in name or name == HEAD
+    def _is_never_read(self, stored: str) -> bool:
+        """Accepts a vision tower, and the layers for multi-token prediction, which some models put after the last."""
+        architecture = self.architecture
+        return stored.startswith(("mtp.", *architecture.naming.vision)) or not _within(architecture.layers)(stored)
 
     def _check_names_and_shapes(self) -> None:
+        stored_name = self.architecture.naming.stored.theirs
         if missing := self.shapes.keys() - self._sources.keys():
-            raise PostrainError(f"{self.folder} lacks {some_of(missing)}.")
-        if unknown := [name for name in self.skipped if not self._is_unused(name)]:
+            raise PostrainError(f"{self.folder} lacks {some_of(map(stored_name, missing))}.")
+        # Some checkpoints have indexers that no layer runs, or a head that is tied.
+        if unknown := [name for name in self._extra if ".indexer." not in name and name != stored_name(HEAD)]:
             raise PostrainError(f"{self.folder} has tensors that its architecture does not: {some_of(unknown)}.")
         for name, shape in self.shapes.items():
             if self._sources[name].shape != shape:
                 stored = list(self._sources[name].shape)
                 raise PostrainError(f"{self.folder}: {name} has shape {stored}, but config.json implies {list(shape)}.")
 
-    def _check_formats(self) -> None:
-        never_quantized = [p.weight_name() for p in self.architecture.projections() if p.quantization == "refused"]
-        if packed := [name for name in (*self.architecture.plain_tensors(), *never_quantized) if self.is_packed(name)]:
-            raise PostrainError(f"{self.folder}: {some_of(packed)} must not be quantized. {_REQUANTIZE}")
-        # vLLM keeps the members of a fused group, and all routed experts of a layer, in one kind of storage.
-        together: dict[str, set[WeightFormat[Any]]] = {}
-        for group in self.architecture.fused_groups():
-            experts, is_expert, _ = group[0].partition(".experts.")
-            label = f"the experts of {experts}" if is_expert else " and ".join(group)
-            together.setdefault(label, set()).update(map(self.weight_format, group))
-        for label, formats in together.items():
-            if len(formats) > 1:
-                raise PostrainError(f"{self.folder}: {label} are only partly quantized. {_REQUANTIZE}")
-
-    def check_fused_scales(self) -> None:
-        """Refuses a fused group whose global scales differ. vLLM would use one for all, and sample another model."""
-        for group in self.architecture.fused_groups():
-            if len(group) > 1 and self.weight_format(group[0]) is NVFP4:
-                scales = [self.checkpoint.global_scale(self._sources[name].stored).item() for name in group]
-                if len(set(scales)) > 1:
-                    raise PostrainError(
-                        f"{self.folder}: {' and '.join(group)} have different global scales "
-                        f"({', '.join(f'{scale:.4g}' for scale in scales)}), but vLLM applies one to all of them. "
-                        f"{_REQUANTIZE}"
-                    )
+    def global_scale(self, name: str) -> Tensor:
+        """Returns an NVFP4 weight's global scale without reading the rest of it."""
+        return self.checkpoint.global_scale(self._sources[name].stored)
 
     def weight_format(self, name: str) -> WeightFormat[Any]:
         return self.checkpoint.entries[self._sources[name].stored].format
@@ -142,10 +148,14 @@ class BaseWeights:
     def quantized(self) -> bool:
         return any(map(self.is_packed, self.shapes))
 
-    def unquantized_modules(self) -> list[str]:
-        """Returns vLLM's ignore list: each matrix that is not NVFP4, with a layer's experts as one entry."""
-        plain = (name for name, shape in self.shapes.items() if len(shape) == 2 and not self.is_packed(name))
-        return module_list(plain)
+    def matrix_formats(self) -> dict[str, WeightFormat[Any]]:
+        return {name: self.weight_format(name) for name, shape in self.shapes.items() if len(shape) == 2}
+
+    def vision_weights(self) -> Iterator[tuple[str, Weight]]:
+        """Yields the weights that a multimodal model has beside its text model, under their stored names."""
+        if prefixes := self.architecture.naming.vision:
+            checkpoint = Checkpoint(self.folder, lambda name: name.startswith(prefixes))
+            yield from ((name, checkpoint.read(name)) for name in checkpoint.entries)
 
     def read(self, name: str, rows: slice = ALL, columns: slice = ALL) -> Weight:
         """Returns a part of a weight, as a view of the mapped file. Copy it to keep it."""
@@ -173,11 +183,3 @@ class BaseWeights:
             values = self.weight_format(name).tensors(self.read(name, slice(0, 8)))[0]
             digest.update(values.contiguous().view(torch.uint8).numpy())
         return digest.hexdigest()
-
-
-def module_list(weight_names: Iterable[str]) -> list[str]:
-    """Returns the modules that hold these weights, as vLLM's ignore lists name them."""
-    modules = {re.sub(r"(\.experts)\.\d+\..*", r"\1", name.removesuffix(".weight")) for name in weight_names}
-    # For Qwen3's dense layers, vLLM does not know which two modules make up the fused one.
-    fused = {name.replace(".gate_proj", ".gate_up_proj") for name in modules}
-    return sorted(modules | fused | {"lm_head"})

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from postrain.nvfp4 import ops
+from postrain.nvfp4.devices import backend
 from postrain.nvfp4.groups import Groups
 from postrain.nvfp4.marlin import EngineWeight
 
@@ -44,7 +45,7 @@ class _AdaptedLinear(torch.autograd.Function):
         terms = zip(adapted, inner.chunk(len(adapted), 1), factors[len(adapted) :], strict=True)
         changes = {number: ops.grouped_linear(part, b, groups) for number, part, b in terms}
         outs = [changes[n] if n in changes else x.new_zeros(len(x), height) for n, height in enumerate(heights)]
-        ops.backend(x.device).add_matmul(outs, x, ops.as_used(weight, x.dtype), groups)
+        ops.products(weight, x.device).add_matmul(outs, x, ops.as_used(weight, x.dtype), groups)
         ctx.constants = weight, adapted, groups, scale
         ctx.save_for_backward(x, inner, *factors)
         return tuple(outs)
@@ -54,20 +55,20 @@ class _AdaptedLinear(torch.autograd.Function):
         weight, adapted, groups, scale = ctx.constants
         x, inner, *factors = ctx.saved_tensors
         count = len(adapted)
-        backend = ops.backend(x.device)
+        kernels = backend(x.device)
         inner_grads = []
         b_grads = []
         for number, part, b in zip(adapted, inner.chunk(count, 1), factors[count:], strict=True):
             grad = grads[number].contiguous()
-            inner_grads.append(backend.input_grad(grad, b.to(x.dtype), groups.of(b), x.dtype))
-            b_grads.append(backend.weight_grad(grad, part, groups.of(b)))
+            inner_grads.append(kernels.input_grad(grad, b.to(x.dtype), groups.of(b), x.dtype))
+            b_grads.append(kernels.weight_grad(grad, part, groups.of(b)))
         inner_grad = _joined(inner_grads).mul_(scale)
         a_groups = groups.of(factors[0])
-        a_grads = backend.weight_grad(inner_grad, x, a_groups).chunk(count, 1)
+        a_grads = kernels.weight_grad(inner_grad, x, a_groups).chunk(count, 1)
         x_grad = None
         if ctx.needs_input_grad[0]:
-            x_grad = backend.input_grad(inner_grad, _stacked(factors[:count], x.dtype), a_groups, x.dtype)
-            backend.add_input_grad(x_grad, _joined(grads), ops.as_used(weight, x.dtype), groups)
+            x_grad = kernels.input_grad(inner_grad, _stacked(factors[:count], x.dtype), a_groups, x.dtype)
+            ops.products(weight, x.device).add_input_grad(x_grad, _joined(grads), ops.as_used(weight, x.dtype), groups)
         return x_grad, None, None, None, None, None, *a_grads, *b_grads
 
 

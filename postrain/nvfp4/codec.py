@@ -10,6 +10,7 @@ MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 # How many values are decoded at a time: a tile that stays in a CPU's cache, or a few experts on a GPU.
 CPU_TILE_VALUES = 1 << 20
 GPU_BUFFER_VALUES = 1 << 28
+HEAD_STRETCH_VALUES = 1 << 26  # of a quantized head, which may be larger than the whole buffer
 _E4M3_MIN = 2.0**-9
 _E4M3_MAX = 448.0
 
@@ -26,11 +27,29 @@ class Packed:
     def shape(self) -> tuple[int, ...]:
         return (*self.codes.shape[:-1], 2 * self.codes.shape[-1])
 
+    def rows(self, rows: slice) -> "Packed":
+        return Packed(self.codes[..., rows, :], self.block_scales[..., rows, :], self.global_scale)
+
     def unsqueeze(self, dim: int) -> "Packed":
         return Packed(self.codes.unsqueeze(dim), self.block_scales.unsqueeze(dim), self.global_scale.unsqueeze(dim))
 
 
-Weight = Packed | Tensor
+@dataclass(frozen=True)
+class Fp8:
+    """A matrix `[out, in]`, or a stack of one, whose values are an 8-bit float times the scale of its row."""
+
+    values: Tensor  # float8_e4m3fn [..., out, in]
+    row_scales: Tensor  # float32 [..., out]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.values.shape)
+
+    def unsqueeze(self, dim: int) -> "Fp8":
+        return Fp8(self.values.unsqueeze(dim), self.row_scales.unsqueeze(dim))
+
+
+Weight = Packed | Fp8 | Tensor
 
 
 def global_scale_for(*weights: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The formats that a frozen weight can have: `NVFP4` and `PLAIN`, and `MARLIN` once vLLM has rearranged it."""
+"""The formats that a frozen weight can have: `NVFP4`, `FP8` and `PLAIN`, and `MARLIN` once vLLM has rearranged it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from postrain.errors import PostrainError
-from postrain.nvfp4.codec import BLOCK, Packed, Weight
+from postrain.nvfp4.codec import BLOCK, Fp8, Packed, Weight
 from postrain.nvfp4.marlin import EngineWeight, MarlinPacked
 from postrain.nvfp4.ops import dequantize
 from postrain.nvfp4.weight_files import StoredTensors
@@ -52,8 +52,8 @@ class WeightFormat[W: Weight](MemoryFormat[W]):
         matrix = format_of(weight).decode(weight, torch.float32)  # [out, in]
 
     To add a format, subclass this, list it in `FORMATS`, and add the type that holds it to `codec.Weight`.
-    `ops.grouped_linear` multiplies by a `Weight` of any format, so `cpu.py` and `gpu.py` need kernels for it. The
-    scheme's name in config.json is read by `checkpoint.declared_quantization` and written by `modelopt.py`.
+    `ops.products` names the module that multiplies by it, and `sampler/quantized_linear.py` has vLLM's side. The
+    scheme's name in config.json is read by `declared.py` and written by `modelopt.py`.
     The audit finds vLLM's weights in `sampler/weights.py`, and recognizes copies by `memory/encodings.py`.
     """
 
@@ -69,8 +69,8 @@ class WeightFormat[W: Weight](MemoryFormat[W]):
         """Returns one rank's shard of a weight, as a view of the mapped file."""
 
     @abstractmethod
-    def nbytes(self, values: int, value_bytes: int) -> int:
-        """Returns the memory that so many values take, in a model whose `model.dtype` has `value_bytes`."""
+    def nbytes(self, height: int, width: int, value_bytes: int) -> int:
+        """Returns the memory that such a matrix takes, in a model whose `model.dtype` has `value_bytes`."""
 
     @abstractmethod
     def empty(self, count: int, height: int, width: int, dtype: torch.dtype, device: torch.device) -> W:
@@ -134,8 +134,8 @@ class Nvfp4Format(WeightFormat[Packed]):
             raise PostrainError(f"{stored.folder}: {entry.parts[1]} holds NaN.")
         return Packed(stored.view(entry.parts[0])[rows, start // 2 : stop // 2], block_scales, global_scale)
 
-    def nbytes(self, values: int, value_bytes: int) -> int:
-        return values // 2 + values // BLOCK
+    def nbytes(self, height: int, width: int, value_bytes: int) -> int:
+        return height * (width // 2 + width // BLOCK)
 
     def empty(self, count: int, height: int, width: int, dtype: torch.dtype, device: torch.device) -> Packed:
         return Packed(
@@ -147,7 +147,7 @@ class Nvfp4Format(WeightFormat[Packed]):
     def copy_into(self, stack: Packed, index: int, rows: slice, matrix: Packed) -> None:
         stack.codes[index, rows] = matrix.codes
         stack.block_scales[index, rows] = matrix.block_scales
-        stack.global_scale[index] = matrix.global_scale  # siblings share it; see BaseWeights.check_fused_scales
+        stack.global_scale[index] = matrix.global_scale  # siblings share it; see `models/sibling_scales.py`
 
     def tensors(self, weight: Packed) -> tuple[Tensor, ...]:
         return weight.codes, weight.block_scales, weight.global_scale
@@ -157,6 +157,57 @@ class Nvfp4Format(WeightFormat[Packed]):
 
     def decode(self, weight: Packed, dtype: torch.dtype) -> Tensor:
         return dequantize(weight, dtype)
+
+
+class Fp8Format(WeightFormat[Fp8]):
+    """E4M3 values with one scale for the matrix or one for each row. In memory, each row has its own."""
+
+    holder = Fp8
+    quantized = True
+    suffixes = ("", "_scale")
+
+    def find(self, stored: StoredTensors, names: list[str]) -> Iterator[Entry]:
+        present = set(names)
+        for name in (name for name in names if name.endswith(".weight")):
+            dtype, shape = stored.header(name)
+            if dtype != "F8_E4M3":
+                continue
+            scale = f"{name}_scale"
+            allowed = ((), (1,), (1, 1), shape[:1], (*shape[:1], 1))
+            if len(shape) != 2 or scale not in present or stored.header(scale)[1] not in allowed:
+                raise PostrainError(
+                    f"{stored.folder}: {name} is FP8, but has no weight_scale for the whole matrix or for each row. "
+                    "postrain cannot read FP8 with scales for blocks."
+                )
+            yield Entry(name, self, shape, (name, scale))
+
+    def read(self, stored: StoredTensors, entry: Entry, rows: slice, columns: slice) -> Fp8:
+        scales = stored.view(entry.parts[1]).float().flatten()
+        if not scales.isfinite().all():
+            raise PostrainError(f"{stored.folder}: {entry.parts[1]} holds NaN or infinity.")
+        return Fp8(stored.view(entry.parts[0])[rows, columns], scales.expand(entry.shape[0])[rows].contiguous())
+
+    def nbytes(self, height: int, width: int, value_bytes: int) -> int:
+        return height * (width + 4)
+
+    def empty(self, count: int, height: int, width: int, dtype: torch.dtype, device: torch.device) -> Fp8:
+        return Fp8(
+            torch.empty(count, height, width, dtype=torch.float8_e4m3fn, device=device),
+            torch.empty(count, height, dtype=torch.float32, device=device),
+        )
+
+    def copy_into(self, stack: Fp8, index: int, rows: slice, matrix: Fp8) -> None:
+        stack.values[index, rows] = matrix.values
+        stack.row_scales[index, rows] = matrix.row_scales
+
+    def tensors(self, weight: Fp8) -> tuple[Tensor, ...]:
+        return weight.values, weight.row_scales
+
+    def from_tensors(self, *tensors: Tensor) -> Fp8:
+        return Fp8(*tensors)
+
+    def decode(self, weight: Fp8, dtype: torch.dtype) -> Tensor:
+        return weight.values.float().mul_(weight.row_scales[..., None]).to(dtype)
 
 
 class PlainFormat(WeightFormat[Tensor]):
@@ -170,15 +221,17 @@ class PlainFormat(WeightFormat[Tensor]):
         for name in names:
             dtype, shape = stored.header(name)
             if dtype not in FLOATS:
-                raise PostrainError(f"{stored.folder}: {name} is {dtype}, neither NVFP4 nor a 16- or 32-bit float.")
+                raise PostrainError(
+                    f"{stored.folder}: {name} is {dtype}, neither NVFP4, FP8 nor a 16- or 32-bit float."
+                )
             yield Entry(name, self, shape, (name,))
 
     def read(self, stored: StoredTensors, entry: Entry, rows: slice, columns: slice) -> Tensor:
         values = stored.view(entry.parts[0])
         return values[rows, columns] if values.ndim > 1 else values[rows]
 
-    def nbytes(self, values: int, value_bytes: int) -> int:
-        return values * value_bytes
+    def nbytes(self, height: int, width: int, value_bytes: int) -> int:
+        return height * width * value_bytes
 
     def empty(self, count: int, height: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(count, height, width, dtype=dtype, device=device)
@@ -213,9 +266,10 @@ class MarlinFormat(MemoryFormat[MarlinPacked]):
 
 MARLIN = MarlinFormat()
 NVFP4 = Nvfp4Format()
+FP8 = Fp8Format()
 PLAIN = PlainFormat()
 # In the order in which they claim a checkpoint's tensors. PLAIN takes all that are left, so it comes last.
-FORMATS: tuple[WeightFormat[Any], ...] = (NVFP4, PLAIN)
+FORMATS: tuple[WeightFormat[Any], ...] = (NVFP4, FP8, PLAIN)
 
 # Gives the format of a model's weight by the weight's name.
 FormatLookup = Callable[[str], WeightFormat[Any]]

@@ -1,6 +1,7 @@
 """Writes ModelOpt's form of an NVFP4 checkpoint."""
 
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -8,12 +9,14 @@ from typing import Any
 from torch import Tensor
 
 from postrain.nvfp4.codec import BLOCK, Weight
-from postrain.nvfp4.formats import format_of
+from postrain.nvfp4.formats import FORMATS, FP8, NVFP4, PLAIN, WeightFormat, format_of
 from postrain.nvfp4.weight_files import INDEX_FILE
 from postrain.support.files import write_json
 from postrain.support.tensor_files import write_tensors
 
 SHARD_BYTES = 1 << 30
+NVFP4_ALGO = "W4A16_NVFP4"
+FP8_ALGO = "FP8_PER_CHANNEL_PER_TOKEN"  # with a scale for each row, siblings are fused without being quantized again
 
 
 def stored_tensors(name: str, weight: Weight) -> Iterator[tuple[str, Tensor]]:
@@ -23,9 +26,30 @@ def stored_tensors(name: str, weight: Weight) -> Iterator[tuple[str, Tensor]]:
         yield name + suffix, tensor
 
 
-def quantization_config(unquantized_modules: list[str]) -> dict[str, Any]:
-    """Returns config.json's `quantization_config` for 4-bit weights with unquantized activations and KV cache."""
-    return {"quant_method": "modelopt", "quant_algo": "W4A16_NVFP4", "group_size": BLOCK, "ignore": unquantized_modules}
+def _modules(weight_names: Iterable[str]) -> list[str]:
+    """Returns the modules that hold these weights, as vLLM names them: a layer's experts are one."""
+    modules = {re.sub(r"(\.experts)\.\d+\..*", r"\1", name.removesuffix(".weight")) for name in weight_names}
+    # For Qwen3's dense layers, vLLM does not know which two modules make up the fused one.
+    fused = {name.replace(".gate_proj", ".gate_up_proj") for name in modules}
+    return sorted(modules | fused)
+
+
+def quantization_config(formats: Mapping[str, WeightFormat[Any]]) -> dict[str, Any]:
+    """Returns config.json's `quantization_config` for matrices in these formats, by their weights' names.
+
+    It needs no calibrated scales for activations or the KV cache. A tied head, which is not among them, is plain.
+    """
+    modules = {each: _modules(name for name in formats if formats[name] is each) for each in FORMATS}
+    has_head = any(name.endswith("lm_head.weight") for name in formats)
+    ignored = sorted(modules[PLAIN] + ([] if has_head else ["lm_head"]))
+    config = {"quant_method": "modelopt", "quant_algo": NVFP4_ALGO, "group_size": BLOCK, "ignore": ignored}
+    if not modules[FP8]:
+        return config
+    layers = {name: {"quant_algo": NVFP4_ALGO} for name in modules[NVFP4]}
+    layers |= {name: {"quant_algo": FP8_ALGO} for name in modules[FP8]}
+    # vLLM ignores every module whose name contains an entry, and `mlp.gate` is a part of `mlp.gate_up_proj`.
+    plain_experts = [name for name in ignored if name.endswith(".experts")]
+    return config | {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers, "ignore": plain_experts}
 
 
 def write_weights(folder: Path, weights: Iterable[tuple[str, Weight]], shard_bytes: int = SHARD_BYTES) -> None:

@@ -3,7 +3,6 @@
 Forward and input gradient both decode from the one packed copy; nothing decoded is kept between them.
 """
 
-from functools import cache
 from types import ModuleType
 from typing import Any
 
@@ -11,24 +10,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from postrain.nvfp4.codec import Packed, Weight
+from postrain.nvfp4 import fp8
+from postrain.nvfp4.codec import HEAD_STRETCH_VALUES, Fp8, Packed, Weight
+from postrain.nvfp4.devices import backend
 from postrain.nvfp4.groups import Groups, one_group
 from postrain.nvfp4.marlin import EngineWeight
 
 _RANK_MULTIPLE = 8  # a GPU's grouped GEMM needs rows of a multiple of 16 bytes
 
 
-@cache
-def backend(device: torch.device) -> ModuleType:
-    """Returns the module of products for this device: `cpu.py` or `gpu.py`."""
-    # Imported on use: a GPU machine needs no numba, and a CPU no Triton.
-    if device.type == "cpu":
-        from postrain.nvfp4 import cpu
-
-        return cpu
-    from postrain.nvfp4 import gpu
-
-    return gpu
+def products(weight: EngineWeight, device: torch.device) -> ModuleType:
+    """Returns the module that multiplies by this weight."""
+    return fp8 if isinstance(weight, Fp8) else backend(device)
 
 
 def as_used(weight: EngineWeight, dtype: torch.dtype) -> EngineWeight:
@@ -56,13 +49,13 @@ class _GroupedLinear(torch.autograd.Function):
         ctx.groups = groups
         ctx.dtype = x.dtype
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None)
-        return backend(x.device).matmul(x, as_used(weight, x.dtype), groups, out_dtype)
+        return products(weight, x.device).matmul(x, as_used(weight, x.dtype), groups, out_dtype)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         (grad,) = grads
         (x,) = ctx.saved_tensors
-        kernels = backend(grad.device)
+        kernels = products(ctx.weight, grad.device)
         grad_x = None
         grad_weight = None
         if ctx.needs_input_grad[0]:
@@ -82,7 +75,7 @@ def grouped_linear(x: Tensor, weight: EngineWeight, groups: Groups, out_dtype: t
     """
     groups = checked_groups(x, weight, groups)
     if not torch.is_grad_enabled():
-        return backend(x.device).matmul(x, as_used(weight, x.dtype), groups, out_dtype or x.dtype)
+        return products(weight, x.device).matmul(x, as_used(weight, x.dtype), groups, out_dtype or x.dtype)
     return _GroupedLinear.apply(x, weight, groups, out_dtype or x.dtype)
 
 
@@ -91,6 +84,18 @@ def linear(x: Tensor, weight: Weight, out_dtype: torch.dtype | None = None) -> T
     rows = x.reshape(-1, x.shape[-1])
     out = grouped_linear(rows, weight.unsqueeze(0), one_group(len(rows)), out_dtype)
     return out.view(*x.shape[:-1], weight.shape[0])
+
+
+def head_logits(hidden: Tensor, weight: Weight) -> Tensor:
+    """Returns float32 `[tokens, vocab]` logits. An NVFP4 head is decoded in stretches, as it can outgrow the buffer."""
+    if not isinstance(weight, Packed):
+        return linear(hidden, weight, torch.float32)
+    height, width = weight.shape
+    step = HEAD_STRETCH_VALUES // width
+    logits = hidden.new_empty(*hidden.shape[:-1], height, dtype=torch.float32)
+    for rows in (slice(start, start + step) for start in range(0, height, step)):
+        logits[..., rows] = linear(hidden, weight.rows(rows), torch.float32)
+    return logits
 
 
 def grouped_lora(x: Tensor, a: Tensor, b: Tensor, groups: Groups, scale: float = 1.0) -> Tensor:

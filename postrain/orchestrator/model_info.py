@@ -75,7 +75,7 @@ class ModelInfo:
         """Returns the sizes of the run's state, and refuses a run that this hardware or layout cannot do."""
         if hardware.gpu:
             require_gpu_kernels(self.config, self.architecture)
-        formats = expected_formats(self.folder, self.base, self.config.model.quantize)
+        formats = expected_formats(self.folder, self.architecture, self.base, self.config.model.quantize)
         require_sharing(self.config, self.architecture, formats)
         return ModelFootprint(self.config, self.architecture, formats, hardware.gpu is not None)
 
@@ -93,7 +93,6 @@ class ModelInfo:
                 folders.verify_weights(folder, model.layers)
         if self.base is None or self.base.folder != folder:
             self.base = BaseWeights(folder, model.layers)
-        self.base.check_fused_scales()
         return self.base
 
     def constants(self) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """Puts an adapter into vLLM's LoRA slot, and reads it back to prove that every factor arrived where it belongs."""
 
 from collections.abc import Iterator, Mapping
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -19,13 +20,16 @@ class AdapterSlot:
 
     `manager` is vLLM's LoRA manager on this rank, which holds `experts`. Call `load` for each of `spec.buckets()` in
     order. After the last, `request` is the `LoRARequest` to sample with; until then it is None.
+    `multipliers` are those of `sibling_scales.factor_multipliers`.
     """
 
-    def __init__(self, manager: Any, spec: AdapterSpec, experts: range) -> None:
+    def __init__(self, manager: Any, spec: AdapterSpec, experts: range, multipliers: Mapping[str, Tensor]) -> None:
+        self.multipliers = multipliers
         self.manager = manager
         self.spec = spec
         self.experts = experts
         self.projections = {factor.projection.name: factor.projection for factor in spec.factors.values()}
+        self._section_heights = {each.name: each.sections for each in spec.architecture.projections()}
         self.request: Any = None
         self._loads = 0
         self._next_layer = 0
@@ -45,7 +49,10 @@ class AdapterSlot:
         elif layers.start != self._next_layer:
             raise RuntimeError(f"The adapter's layer {layers.start} arrived before layer {self._next_layer}.")
         factors = {
-            name: (adapter[f"{name}.lora_A"], adapter[f"{name}.lora_B"] * self.spec.scale)
+            name: (
+                self._as_applied(adapter, f"{name}.lora_A"),
+                self._as_applied(adapter, f"{name}.lora_B") * self.spec.scale,
+            )
             for name in {factor.projection.name for factor in self.spec.factors_of(layers).values()}
         }
         for name, module in self.manager.modules.items():
@@ -59,6 +66,12 @@ class AdapterSlot:
             # vLLM would turn to the path only if it had lost the adapter, and must then fail.
             self.request = LoRARequest(f"policy-{self._loads}", self._loads, "/nonexistent")
 
+    def _as_applied(self, adapter: Mapping[str, Tensor], name: str) -> Tensor:
+        factor = adapter[name]
+        if name not in self.multipliers:
+            return factor
+        return (factor * self.multipliers[name].to(factor.device)).to(factor.dtype)
+
     def _begin(self) -> None:
         """Activates an empty adapter. Each gets a new name, as cached prefixes are keyed by it."""
         self.request = None
@@ -66,15 +79,15 @@ class AdapterSlot:
         activate_empty_adapter(self.manager, self._loads, self.spec.rank)
 
     def tensors(self) -> list[Tensor]:
-        return [buffer for _, _, *buffers in self._slots() for buffer in buffers]
+        return [buffer for _, _, _, *buffers in self._slots() for buffer in buffers]
 
     def _members(self, module: str, expert_leaves: tuple[str, ...]) -> list[str]:
         if module.endswith(".experts"):
             return [f"{module}.{leaf}" for leaf in expert_leaves]
         return self.manager.packed_modules.get(module, [module])
 
-    def _slots(self) -> Iterator[tuple[str, Any, Tensor, Tensor]]:
-        """Yields each projection that vLLM can adapt, its module, and the `[experts, out, in]` buffers for A and B."""
+    def _slots(self) -> Iterator[tuple[str, slice, Any, Tensor, Tensor]]:
+        """Yields each section of a projection that vLLM can adapt: its rows, its module, and A's and B's buffers."""
         for name, module in self.manager.modules.items():
             if name.endswith(".experts"):
                 a = module.w13_lora_a_stacked + module.w2_lora_a_stacked
@@ -82,14 +95,19 @@ class AdapterSlot:
             else:
                 a = module.lora_a_stacked
                 b = module.lora_b_stacked
-            for member, inner, outer in zip(self._members(name, GATED_MLP), a, b, strict=False):
-                yield member, module, inner[0], outer[0]
+            sections = [(member, rows) for member in self._members(name, GATED_MLP) for rows in self._sections(member)]
+            for (member, rows), inner, outer in zip(sections, a, b, strict=False):
+                yield member, rows, module, inner[0], outer[0]
+
+    def _sections(self, name: str) -> list[slice]:
+        bounds = accumulate(self._section_heights.get(name, ()), initial=0)
+        return [slice(*ends) for ends in pairwise(bounds)] or [slice(None)]
 
     def verify(self, factors: Mapping[str, tuple[Tensor, Tensor]]) -> None:
         """Raises unless vLLM's buffers hold, bit for bit, this rank's part of each projection's A and B."""
-        for name, module, *buffers in self._slots():
+        for name, rows, module, *buffers in self._slots():
             for side, held, sent in zip("AB", buffers, factors.get(name, ()), strict=False):
-                if not _holds(held, sent, side, module):
+                if not _holds(held, sent[:, rows] if side == "B" else sent, side, module):
                     raise PostrainError(f"After the sync, vLLM does not hold what was sent for {name}.")
 
 

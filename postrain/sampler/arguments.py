@@ -26,7 +26,7 @@ def engine_arguments(
     overrides = {**architecture.vllm_overrides, "head_dtype": "float32", "num_hidden_layers": architecture.layers}
     if base.quantized:
         # Whatever the checkpoint declares: the trainer quantizes neither activations nor keys and values.
-        overrides["quantization_config"] = quantization_config(base.unquantized_modules())
+        overrides["quantization_config"] = quantization_config(base.matrix_formats())
     arguments = {
         "model": str(base.folder),
         "load_format": LOAD_FORMAT,
@@ -64,6 +64,7 @@ def engine_arguments(
             "gpu_memory_utilization": 0.1,
             "worker_cls": "postrain.sampler.worker.Worker",
             "additional_config": {
+                "gdn_prefill_backend": "triton",  # the trainer's algorithm; FlashInfer's would be built or downloaded
                 CACHE_LIMITS: limits or CacheLimits(kv_cache_bytes, 0),
                 OFFLOAD: config.cluster.offload,
             },
@@ -74,12 +75,13 @@ def engine_arguments(
 
 
 class _Override:
-    """Changes the Hugging Face config that vLLM has read."""
+    """Changes the Hugging Face config that vLLM has read. Of a multimodal model, it keeps the text model's."""
 
     def __init__(self, values: dict[str, Any]) -> None:
         self.values = values
 
     def __call__(self, hf_config: Any) -> Any:
+        hf_config = getattr(hf_config, "text_config", hf_config)
         hf_config.update(self.values)
         for key in _PER_LAYER_KEYS:  # model.layers may have left out the last layers
             if entries := getattr(hf_config, key, None):

@@ -11,6 +11,7 @@ from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 
 from postrain.models.architecture import Architecture
+from postrain.models.sibling_scales import read_for_engine
 from postrain.models.weights import BaseWeights
 from postrain.nvfp4.modelopt import stored_tensors
 
@@ -51,11 +52,13 @@ class Loader(BaseModelLoader):
 
 def _tensors(base: BaseWeights, experts: range) -> Iterator[tuple[str, Tensor]]:
     """Yields this rank's tensors as views of the mapped files. vLLM copies its slice of each."""
-    names = list(base.architecture.plain_tensors())
+    served_name = base.architecture.naming.served
+    for name in base.architecture.plain_tensors():
+        yield from stored_tensors(served_name(name), base.read(name))
     for projection in base.architecture.projections():
-        names += [projection.weight_name(expert) for expert in (experts if projection.experts else [0])]
-    for name in names:
-        yield from stored_tensors(name, base.read(name))
+        for expert in experts if projection.experts else [0]:
+            name = served_name(projection.weight_name(expert))
+            yield from stored_tensors(name, read_for_engine(base, projection, expert))
 
 
 def _compute_as_the_trainer(model: Any, architecture: Architecture) -> None:

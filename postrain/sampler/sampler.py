@@ -19,6 +19,7 @@ from postrain.memory.footprint import ADAPTER, KV_CACHE
 from postrain.memory.ipc import ExpertHandles
 from postrain.memory.plan import CacheLimits
 from postrain.memory.sharing import share
+from postrain.models.sibling_scales import factor_multipliers
 from postrain.models.weights import BaseWeights
 from postrain.sampler.data_parallel import DataParallelRanks
 from postrain.samples import Completion, Decoding, Request
@@ -80,7 +81,13 @@ class Sampler:
         from vllm import LLM
         from vllm.distributed import get_dp_group
 
-        from postrain.compat.vllm import keep_tokens_whole_for_experts, lora_manager_of, record_routes_on_every_rank
+        from postrain.compat.vllm import (
+            compute_logits_as_the_trainer,
+            keep_tokens_whole_for_experts,
+            lora_manager_of,
+            record_routes_on_every_rank,
+        )
+        from postrain.sampler import quantized_linear
         from postrain.sampler.adapter_slot import AdapterSlot
         from postrain.sampler.arguments import engine_arguments
         from postrain.sampler.loader import local_experts
@@ -89,13 +96,16 @@ class Sampler:
         dist.init_process_group("nccl" if gpu else "gloo", rendezvous, world_size=config.rollout.ranks, rank=rank)
         record_routes_on_every_rank()
         keep_tokens_whole_for_experts()
+        compute_logits_as_the_trainer()
+        quantized_linear.register()
         self.llm = LLM(**engine_arguments(config, base, kv_cache_bytes, gpu, limits))
         self.runner = self.llm.llm_engine.model_executor.driver_worker.worker.model_runner
         self.dp_ranks = DataParallelRanks(get_dp_group())
         self._returns_routes = rank % config.rollout.tp == 0  # the others of its tensor-parallel group have the same
         experts = local_experts(self.runner.vllm_config, base.architecture)
         spec = AdapterSpec(base.architecture, config.lora)
-        self.slot = AdapterSlot(lora_manager_of(self.runner), spec, experts)
+        multipliers = factor_multipliers(base, experts, spec.layers, self.device)
+        self.slot = AdapterSlot(lora_manager_of(self.runner), spec, experts, multipliers)
         if config.lora.refuse_unserved:
             self.slot.require_slots()
         self.version = -1

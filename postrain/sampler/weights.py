@@ -7,7 +7,7 @@ import torch
 
 from postrain.memory.ipc import ExpertHandles, export_tensor
 from postrain.models.architecture import Architecture
-from postrain.nvfp4.codec import BLOCK, Packed, Weight
+from postrain.nvfp4.codec import BLOCK, Fp8, Packed, Weight
 from postrain.nvfp4.formats import NVFP4
 
 # The global scales of a stack of packed experts. vLLM calls gate and up together w13, and down w2.
@@ -15,10 +15,15 @@ _EXPERT_SCALES = re.compile(r"(?P<codes>.*\blayers\.(?P<layer>\d+)\..*\.(?P<stac
 
 
 def base_weights(model: Any) -> dict[str, Weight]:
-    """Returns the model's weights by name. Codes and scales make one `Packed`, unless a kernel rearranged them."""
+    """Returns the model's weights by name. Codes and scales make one weight, unless a kernel rearranged them."""
     weights: dict[str, Any] = dict(model.named_parameters())
     for name, codes in list(weights.items()):
-        scale_names = [f"{name}_scale", f"{name}_scale_2" if codes.ndim == 3 else f"{name}_global_scale"]
+        scale_names = [
+            f"{name}_scale",
+            f"{name}_global_scale" if f"{name}_global_scale" in weights else f"{name}_scale_2",
+        ]
+        if codes.dtype == torch.float8_e4m3fn and name.endswith(".weight"):
+            weights[name] = Fp8(codes, weights.pop(scale_names[0]))
         if codes.dtype == torch.uint8 and all(scale in weights for scale in scale_names):
             block_scales, global_scale = (weights[scale] for scale in scale_names)
             if block_scales.shape == (*codes.shape[:-1], 2 * codes.shape[-1] // BLOCK):

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from megatron.core import tensor_parallel
 from torch import Tensor, nn
 from torch.nn.attention.bias import causal_lower_right
 
@@ -56,12 +57,39 @@ class _RMSNorm(nn.RMSNorm):
         return F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps).to(self.weight.dtype)
 
 
+class _ZeroCenteredRMSNorm(nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        """Multiplies by 1 + weight in float32. In bfloat16, that sum would lose most of a small weight's digits."""
+        return F.rms_norm(x.float(), self.normalized_shape, self.weight.float() + 1, self.eps).to(self.weight.dtype)
+
+
 class Norm:
     """Builds PyTorch's norm, which needs nothing for sequence parallelism while its weight is frozen.
 
-    It is a class because Megatron's `build_module` returns functions uncalled.
+    It is a class because Megatron's `build_module` returns functions uncalled. `plain_weight` is for a norm that is not
+    zero-centered in a model whose others are.
     """
 
-    def __new__(cls, config: Any, hidden_size: int, eps: float, own_eps: float | None = None) -> Any:
-        kind = _RMSNorm if config.normalization == "RMSNorm" else nn.LayerNorm
+    def __new__(
+        cls, config: Any, hidden_size: int, eps: float, own_eps: float | None = None, plain_weight: bool = False
+    ) -> Any:
+        rms = _ZeroCenteredRMSNorm if config.layernorm_zero_centered_gamma and not plain_weight else _RMSNorm
+        kind = rms if config.normalization == "RMSNorm" else nn.LayerNorm
         return kind(hidden_size, own_eps or eps, dtype=config.params_dtype)
+
+
+class NormAcrossHeads(nn.Module):
+    """An RMS norm of all heads' queries, or keys, as one vector. Each tensor-parallel rank has `heads` of them."""
+
+    def __init__(self, heads: int, config: Any, hidden_size: int, eps: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(heads * hidden_size, dtype=config.params_dtype))
+        self.width = len(self.weight) * config.tensor_model_parallel_size
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Normalizes `[..., heads, head_dim]`."""
+        joined = x.flatten(-2).float()
+        squares = tensor_parallel.reduce_from_tensor_model_parallel_region(joined.square().sum(-1, keepdim=True))
+        squares = tensor_parallel.copy_to_tensor_model_parallel_region(squares)  # which sums the ranks' gradients
+        return (joined * (squares / self.width + self.eps).rsqrt() * self.weight).to(x.dtype).view(x.shape)

@@ -3,8 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from megatron.core.ssm.gated_delta_net.common import GatedDeltaNetSubmodules
 from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.experimental_attention_variant import absorbed_mla, dsa
@@ -13,12 +15,15 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_config import MLATransformerConfig, TransformerConfig
 from torch import nn
 
+from postrain.compat.delta_net import DeltaNet
 from postrain.compat.megatron import OwnDownProjections, allow_latent_attention_without_transformer_engine
 from postrain.errors import PostrainError
 from postrain.models.attention.base import Attention
+from postrain.models.attention.delta_net import DeltaNetHybrid
 from postrain.models.attention.grouped_query import GroupedQueryAttention
 from postrain.models.attention.latent import LatentAttention
 from postrain.models.attention.sparse_latent import SparseLatentAttention
+from postrain.trainer.attention import Norm, NormAcrossHeads
 from postrain.trainer.sparse_attention import TokenParallelIndexer, TokenParallelSparseAttention
 
 _CAUSAL = {"attn_mask_type": AttnMaskType.causal}
@@ -60,16 +65,16 @@ class AttentionSpec[A: Attention](ABC):
     def parameter_paths(self) -> dict[str, str]:
         """Maps each name in `Attention.plain_tensors` to the attribute of that module which it is loaded into."""
 
-    def splits_parameter(self, path: str) -> bool:
-        """Returns whether tensor parallelism splits the parameter at one of those paths along its first dimension."""
-        return ".biases." in path
+    def split_sections(self, path: str, height: int) -> tuple[int, ...]:
+        """Returns the heights of a parameter's sections, if tensor parallelism splits each of them by rows."""
+        return ()
 
     def rotary_percent(self) -> float:
         """Returns the share of each head that `GPTModel` makes rotary embeddings for."""
         return 1.0
 
 
-class GroupedQuerySpec(AttentionSpec[GroupedQueryAttention]):
+class GroupedQuerySpec[A: GroupedQueryAttention](AttentionSpec[A]):
     def transformer_config(self, settings: dict[str, Any], rope_theta: float) -> Any:
         return TransformerConfig(
             **settings,
@@ -77,27 +82,74 @@ class GroupedQuerySpec(AttentionSpec[GroupedQueryAttention]):
             kv_channels=self.attention.head_dim,
             qk_layernorm=self.attention.qk_norm,
             softmax_scale=self.attention.softmax_scale,
+            attention_output_gate=self.attention.output_gate,
         )
 
     def module(self, parts: LayerParts) -> Any:
         attention = self.attention
-        norm = parts.norm if attention.qk_norm else None
-        local_kv_heads = attention.kv_heads // parts.tp
+        qkv = parts.linear(
+            "q_proj",
+            "k_proj",
+            "v_proj",
+            interleave=attention.kv_heads // parts.tp,
+            biased=attention.qkv_bias,
+            gated_head_dim=attention.head_dim if attention.output_gate else 0,
+        )
         submodules = SelfAttentionSubmodules(
-            linear_qkv=parts.linear("q_proj", "k_proj", "v_proj", interleave=local_kv_heads, biased=attention.qkv_bias),
+            linear_qkv=qkv,
             core_attention=parts.core_attention,
             linear_proj=parts.linear("o_proj"),
-            q_layernorm=norm,
-            k_layernorm=norm,
+            q_layernorm=self._norm(parts, attention.heads),
+            k_layernorm=self._norm(parts, attention.kv_heads),
         )
         return ModuleSpec(SelfAttention, _CAUSAL, submodules)
+
+    def _norm(self, parts: LayerParts, heads: int) -> Any:
+        if self.attention.norm_across_heads:
+            return partial(NormAcrossHeads, heads // parts.tp)
+        return parts.norm if self.attention.qk_norm else None
 
     def parameter_paths(self) -> dict[str, str]:
         biases = {f"{leaf}.bias": f"linear_qkv.biases.{leaf}" for leaf in ("q_proj", "k_proj", "v_proj")}
         return {"q_norm.weight": "q_layernorm.weight", "k_norm.weight": "k_layernorm.weight", **biases}
 
+    def split_sections(self, path: str, height: int) -> tuple[int, ...]:
+        split_norm = self.attention.norm_across_heads and path.endswith((".q_layernorm.weight", ".k_layernorm.weight"))
+        return (height,) if split_norm or ".biases." in path else ()
+
     def rotary_percent(self) -> float:
         return self.attention.rotary_share
+
+
+class DeltaNetSpec(GroupedQuerySpec[DeltaNetHybrid]):
+    def transformer_config(self, settings: dict[str, Any], rope_theta: float) -> Any:
+        recurrent = {
+            "linear_num_key_heads": self.attention.key_heads,
+            "linear_num_value_heads": self.attention.value_heads,
+            "linear_key_head_dim": self.attention.key_dim,
+            "linear_value_head_dim": self.attention.value_dim,
+            "linear_conv_kernel_dim": self.attention.conv_width,
+        }
+        return super().transformer_config(settings | recurrent, rope_theta)
+
+    def module(self, parts: LayerParts) -> Any:
+        if not self.attention.is_recurrent[parts.layer]:
+            return super().module(parts)
+        submodules = GatedDeltaNetSubmodules(
+            in_proj=parts.linear("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"),
+            out_norm=ModuleSpec(Norm, {"plain_weight": True}),
+            out_proj=parts.linear("out_proj"),
+        )
+        return ModuleSpec(DeltaNet, submodules=submodules)
+
+    def parameter_paths(self) -> dict[str, str]:
+        recurrent = {name: name for name in ("conv1d.weight", "A_log", "dt_bias")}
+        return super().parameter_paths() | recurrent | {"norm.weight": "out_norm.weight"}
+
+    def split_sections(self, path: str, height: int) -> tuple[int, ...]:
+        if path.endswith(".conv1d.weight"):
+            return self.attention.sections
+        return (height,) if path.endswith((".A_log", ".dt_bias")) else super().split_sections(path, height)
 
 
 class _LatentModule(OwnDownProjections, MLASelfAttention):
@@ -172,7 +224,7 @@ class SparseLatentSpec(LatentSpec[SparseLatentAttention]):
             "dsa_indexer_topk": self.attention.index_topk,
             "dsa_indexer_topk_freq": period,
             "dsa_indexer_skip_topk_offset": offset,
-            "dsa_indexer_rope_interleaved": True,
+            "dsa_indexer_rope_interleaved": self.attention.index_rope_interleaved,
             "dsa_indexer_rotate_activation": False,
             "dsa_indexer_k_norm_epsilon": 1e-6,
             "dsa_indexer_loss_coeff": 0.0,
@@ -217,6 +269,7 @@ class SparseLatentSpec(LatentSpec[SparseLatentAttention]):
 
 _SPECS: dict[type[Attention], type[AttentionSpec[Any]]] = {
     GroupedQueryAttention: GroupedQuerySpec,
+    DeltaNetHybrid: DeltaNetSpec,
     LatentAttention: LatentSpec,
     SparseLatentAttention: SparseLatentSpec,
 }

@@ -3,19 +3,21 @@
 from dataclasses import dataclass
 
 import torch
-from megatron.core import tensor_parallel
+import torch.nn.functional as F
+from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from postrain.algo.attribution import logit_slopes
-from postrain.nvfp4.ops import linear
+from postrain.nvfp4.codec import Weight
+from postrain.nvfp4.ops import head_logits
 
 
 @dataclass(frozen=True)
 class Head:
     """The language-model head, with the sampler's temperature and top-p. It never holds all tokens' logits at once."""
 
-    weight: Tensor  # this rank's rows of the vocabulary
+    weight: Weight  # this rank's rows of the vocabulary
     vocab: int
     logit_scale: float
     temperature: float
@@ -27,7 +29,9 @@ class Head:
 
         They are float32, as in the sampler: rounding them to bfloat16 would be the largest part of the mismatch.
         """
-        local = linear(hidden, self.weight, torch.float32)
+        local = head_logits(hidden, self.weight)
+        if missing := -(-self.vocab // parallel_state.get_tensor_model_parallel_world_size()) - local.shape[1]:
+            local = F.pad(local, (0, missing))  # the last rank's rows of a quantized head are not padded
         return tensor_parallel.gather_from_tensor_model_parallel_region(local)[:, : self.vocab] * self.logit_scale
 
     def score(self, hidden: Tensor, labels: Tensor, slopes: bool = False) -> tuple[Tensor, Tensor, Tensor]:

@@ -56,7 +56,7 @@ class _LayerBuilder:
         routed = [self.projections[f"{name}.experts.{leaf}"] for leaf in GATED_MLP]
         shared = None
         if experts.shared_width:
-            shared = partial(SharedExpertMLP, submodules=self.gated_mlp(f"{name}.shared_experts"))
+            shared = partial(SharedExpertMLP, submodules=self.gated_mlp(f"{name}.{experts.shared_name}"))
         parts = MoESubmodules(partial(RoutedExperts, context=self.context, projections=routed), shared)
         return partial(MoELayer, submodules=parts)
 

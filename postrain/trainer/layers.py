@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from megatron.core import tensor_parallel
 from torch import Tensor, nn
 
 from postrain.models.projection import Projection, Split
+from postrain.models.sibling_scales import read_for_engine
 from postrain.models.weights import BaseWeights
 from postrain.nvfp4.adapted import adapted_linear
 from postrain.nvfp4.checkpoint import ALL
@@ -30,6 +32,7 @@ class Context:
     dtype: torch.dtype
     formats: FormatLookup
     shares_experts: bool = False  # whether the packed experts are the sampler's
+    unfusable: frozenset[str] = frozenset()  # projections that cannot lie in one weight with their siblings
 
 
 class FrozenProjections(nn.Module):
@@ -47,9 +50,14 @@ class FrozenProjections(nn.Module):
         self.projections = projections
         self.lora = context.lora
         self.experts = ranks.experts if first.experts else range(1)
-        self.rows = [ranks.split(p.out_features) if split == "rows" else ALL for p in projections]
+        # This rank's runs of rows. A projection has several if it is made of sections.
+        self.runs = [
+            (p, rows)
+            for p in projections
+            for rows in (ranks.split_each(p.sections or (p.out_features,)) if split == "rows" else [ALL])
+        ]
         self.columns = ranks.split(first.in_features) if split == "columns" else ALL
-        self.heights = [len(range(p.out_features)[rows]) for p, rows in zip(projections, self.rows, strict=True)]
+        self.heights = [len(range(p.out_features)[rows]) for p, rows in self.runs]
         self.format = context.formats(first.weight_name())
         self.uses_sampler_weight = context.shares_experts and bool(first.experts) and self.format.quantized
         self.mapped: Packed | MarlinPacked | None = None
@@ -72,26 +80,21 @@ class FrozenProjections(nn.Module):
     def _own_weight(self) -> Weight:
         return self.format.from_tensors(*(getattr(self, name) for name in self._buffer_names))
 
-    def sources(self) -> list[str]:
-        """Returns the names of the checkpoint's weights that `load` reads, in its order."""
-        return [projection.weight_name(expert) for expert in self.experts for projection in self.projections]
+    def read(self, base: BaseWeights, expert: int) -> list[Weight]:
+        """Returns one expert's runs of rows from the checkpoint."""
+        return [read_for_engine(base, projection, expert, rows, self.columns) for projection, rows in self.runs]
 
     def load(self, base: BaseWeights) -> None:
-        names = iter(self.sources())
         stack = self._own_weight()
-        for index in range(len(self.experts)):
+        for index, expert in enumerate(self.experts):
             start = 0
-            for rows, height in zip(self.rows, self.heights, strict=True):
-                shard = base.read(next(names), rows, self.columns)
+            for shard, height in zip(self.read(base, expert), self.heights, strict=True):
                 self.format.copy_into(stack, index, slice(start, start + height), shard)
                 start += height
 
     def forward(self, x: Tensor, groups: Groups) -> Sequence[Tensor]:
-        """Returns each projection's `[tokens, out]` output for `x`, which is `[tokens, in]` and sorted by expert."""
-        adapters = [
-            self.lora.slices(projection, rows, self.columns)
-            for projection, rows in zip(self.projections, self.rows, strict=True)
-        ]
+        """Returns each run's `[tokens, rows]` output for `x`, which is `[tokens, in]` and sorted by expert."""
+        adapters = [self.lora.slices(projection, rows, self.columns) for projection, rows in self.runs]
         return adapted_linear(x, self.weight, self.heights, adapters, groups, self.lora.spec.scale)
 
 
@@ -99,7 +102,8 @@ class Linear(nn.Module):
     """Takes the place of Megatron's column-parallel, row-parallel and replicated linears, with sequence parallelism.
 
     Several projections' outputs are interleaved in `interleave` groups: Megatron wants each key-value head next to
-    its query heads.
+    its query heads. With `gated_head_dim`, the first one has a gate after each head's query, and Megatron wants a
+    group's queries first and then its gates.
     """
 
     def __init__(
@@ -109,29 +113,38 @@ class Linear(nn.Module):
         projections: Sequence[Projection],
         interleave: int = 1,
         biased: bool = False,
+        gated_head_dim: int = 0,
         **_megatron: Any,
     ) -> None:
         super().__init__()
         split = projections[0].split
-        self.frozen = FrozenProjections(context, projections, split)
+        together = groupby(projections, lambda p: p.name if p.name in context.unfusable else p.fused)
+        self.frozen = [FrozenProjections(context, list(siblings), split) for _, siblings in together]
+        self.weights = nn.ModuleList(self.frozen)
+        self.gated_head_dim = gated_head_dim
         self.split = split if context.ranks.layout.tp > 1 else "none"
         self.interleave = interleave
         self.dtype = context.dtype
-        sizes = zip(projections, self.frozen.heights, strict=True) if biased else ()
-        self.biases = nn.ParameterDict({p.leaf: torch.empty(height, dtype=context.dtype) for p, height in sizes})
+        sizes = (
+            zip(projections, (height for each in self.frozen for height in each.heights), strict=True) if biased else ()
+        )
+        self.biases = nn.ParameterDict([(p.leaf, torch.empty(height, dtype=context.dtype)) for p, height in sizes])
 
     @property
     def weight(self) -> Tensor:
         """The decoded `[out, in]` matrix. Latent attention reads that of `kv_b_proj`, to fold it into its queries."""
-        return self.frozen.format.decode(self.frozen.weight, self.dtype)[0]
+        (frozen,) = self.frozen
+        return frozen.format.decode(frozen.weight, self.dtype)[0]
 
     def forward(self, x: Tensor) -> tuple[Tensor, None]:
         if self.split == "rows":
             x = tensor_parallel.gather_from_sequence_parallel_region(x)
         tokens = x.flatten(0, -2)
-        parts = self.frozen(tokens, one_group(len(tokens)))
+        parts = [part for frozen in self.frozen for part in frozen(tokens, one_group(len(tokens)))]
         if self.biases:
-            parts = [part + self.biases[p.leaf] for part, p in zip(parts, self.frozen.projections, strict=True)]
+            parts = [part + bias for part, bias in zip(parts, self.biases.values(), strict=True)]
+        if self.gated_head_dim:
+            parts[:1] = (half.flatten(1) for half in parts[0].unflatten(1, (-1, 2, self.gated_head_dim)).unbind(2))
         out = parts[0] if len(parts) == 1 else torch.cat([p.unflatten(1, (self.interleave, -1)) for p in parts], 2)
         out = out.reshape(*x.shape[:-1], -1)
         if self.split == "columns":

@@ -4,7 +4,7 @@ There is no 16-bit copy to fall out of step: each product rounds the master weig
 factors are split, by expert. The others are small, so every rank of a stage holds them whole and uses its slice.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
@@ -21,9 +21,11 @@ class Lora:
 
     `parameters` has each factor of this rank's layers by name: A as `[experts, rank, in]` and B as
     `[experts, out, rank]`, where `experts` counts this rank's own, or is 1. The frozen layers call `slices`.
+    `multipliers` are those of `sibling_scales.factor_multipliers`.
     """
 
-    def __init__(self, spec: AdapterSpec, ranks: Ranks) -> None:
+    def __init__(self, spec: AdapterSpec, ranks: Ranks, multipliers: Mapping[str, Tensor] | None = None) -> None:
+        self.multipliers = multipliers or {}
         self.spec = spec
         self.ranks = ranks
         self.enabled = True
@@ -81,7 +83,12 @@ class Lora:
 
     def slices(self, projection: Projection, rows: slice, columns: slice) -> Factors | None:
         """Returns A and B for these rows and columns of a projection, or None if it has no adapter at the moment."""
-        a = self.parameters.get(f"{projection.name}.lora_A")
-        if a is None or not self.enabled:
+        names = [f"{projection.name}.lora_{side}" for side in "AB"]
+        if names[0] not in self.parameters or not self.enabled:
             return None
-        return a[:, :, columns], self.parameters[f"{projection.name}.lora_B"][:, rows]
+        a, b = map(self._as_applied, names)
+        return a[:, :, columns], b[:, rows]
+
+    def _as_applied(self, name: str) -> Tensor:
+        parameter = self.parameters[name]
+        return parameter * self.multipliers[name] if name in self.multipliers else parameter

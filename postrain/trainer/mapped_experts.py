@@ -3,7 +3,6 @@
 import gc
 import weakref
 from collections.abc import Sequence
-from itertools import batched
 from typing import Any, cast
 
 from torch import Tensor
@@ -66,7 +65,7 @@ def _mapped_stack(frozen: FrozenProjections, base: BaseWeights, handles: ExpertH
         raise PostrainError("vLLM holds no packed tensors of that name.")
     own = slice(needed.start - held.start, needed.stop - held.start)
     values, block_scales, global_scale = (handle.open()[own] for handle in stack)
-    originals = cast(Originals, list(batched(map(base.read, frozen.sources()), len(frozen.projections))))
+    originals = cast(Originals, [frozen.read(base, expert) for expert in needed])
     weight: Packed | MarlinPacked
     if values.is_cuda:
         weight = MarlinPacked.from_vllm(values, block_scales, global_scale, originals)

@@ -14,6 +14,7 @@ from postrain.models.architecture import EMBEDDING, FINAL_NORM, HEAD, Architectu
 from postrain.models.kernels import shares_prompts, uses_fused_kernels, uses_sparse_kernels
 from postrain.models.weights import BaseWeights
 from postrain.nvfp4.checkpoint import ALL
+from postrain.nvfp4.codec import Weight
 from postrain.nvfp4.marlin import EngineWeight
 from postrain.trainer import kernels
 from postrain.trainer.attention import place_branches
@@ -28,6 +29,7 @@ _IN_LAYER = {
     ".input_layernorm.weight": "input_layernorm.weight",
     ".post_attention_layernorm.weight": "pre_mlp_layernorm.weight",
     ".e_score_correction_bias": "mlp.router.expert_bias",  # float32: in bfloat16 most tokens would change experts
+    ".shared_expert_gate.weight": "mlp.shared_experts.gate_weight",
 }
 
 
@@ -55,6 +57,8 @@ def build_model(architecture: Architecture, run: Config, context: Context) -> An
             # The weights are frozen, so a last stage can simply read its own copy.
             share_embeddings_and_output_weights=architecture.tied_embeddings and config.pp == 1,
         )
+    if ranks.last_stage and not architecture.tied_embeddings and context.formats(HEAD).quantized:
+        model.output_layer = FrozenProjections(context, [architecture.head], "rows")
     if ranks.first_stage:
         # Recomputation skips the backward pass of a layer whose input needs no gradient, adapter and all.
         model.embedding.register_forward_hook(
@@ -65,14 +69,14 @@ def build_model(architecture: Architecture, run: Config, context: Context) -> An
     return model.requires_grad_(False)
 
 
-def plain_weights(model: Any, architecture: Architecture, ranks: Ranks) -> Iterator[tuple[str, slice, Tensor]]:
+def plain_weights(model: Any, architecture: Architecture, ranks: Ranks) -> Iterator[tuple[str, list[slice], Tensor]]:
     """Yields each weight that Megatron's own modules hold: its name, this rank's rows, and the tensor to fill."""
-    vocab = ranks.split(architecture.vocab)
+    vocab = [ranks.split(architecture.vocab)]
     if ranks.first_stage:
         yield EMBEDDING, vocab, model.embedding.word_embeddings.weight
     if ranks.last_stage:
-        yield FINAL_NORM, ALL, model.decoder.final_layernorm.weight
-        if not model.share_embeddings_and_output_weights:
+        yield FINAL_NORM, [ALL], model.decoder.final_layernorm.weight
+        if not (model.share_embeddings_and_output_weights or isinstance(model.output_layer, FrozenProjections)):
             yield EMBEDDING if architecture.tied_embeddings else HEAD, vocab, model.output_layer.weight
     places = _IN_LAYER | {f".{architecture.experts.router}.weight": "mlp.router.weight"}
     attention = attention_spec(architecture.attention)
@@ -82,8 +86,16 @@ def plain_weights(model: Any, architecture: Architecture, ranks: Ranks) -> Itera
         paths = places | {f"{parent}.{name}": f"self_attention.{path}" for name, path in in_attention.items()}
         for name, shape in architecture.layer_plain_tensors(number).items():
             (path,) = (path for suffix, path in paths.items() if name.endswith(suffix))
-            rows = ranks.split(shape[0]) if attention.splits_parameter(path) else ALL
+            rows = ranks.split_each(attention.split_sections(path, shape[0])) or [ALL]
             yield name, rows, reduce(getattr, path.split("."), layer)
+
+
+def head_weight(model: Any) -> Weight:
+    """Returns this rank's rows of the language-model head, as `[rows, hidden]`."""
+    head = model.embedding.word_embeddings if model.share_embeddings_and_output_weights else model.output_layer
+    if isinstance(head, FrozenProjections):
+        return head.format.from_tensors(*(stack[0] for stack in head.buffers()))
+    return head.weight
 
 
 def frozen_weights(model: Any) -> list[FrozenProjections]:
@@ -105,7 +117,8 @@ def load_weights(model: Any, base: BaseWeights, ranks: Ranks) -> None:
     """Copies this rank's part of every base weight into the model, and raises if any parameter is left unfilled."""
     unfilled = {id(parameter): name for name, parameter in model.named_parameters()}
     for name, rows, target in plain_weights(model, base.architecture, ranks):
-        values = base.read_plain(name, rows)
+        parts = [base.read_plain(name, run) for run in rows]
+        values = parts[0] if len(parts) == 1 else torch.cat(parts)
         target[: len(values)] = values
         target[len(values) :] = 0  # the vocabulary's padding
         unfilled.pop(id(target), None)

@@ -15,6 +15,7 @@ from postrain.models.kernels import shares_prompts
 from postrain.samples import Sample
 from postrain.trainer.head import Head
 from postrain.trainer.lora import Lora
+from postrain.trainer.model import head_weight
 from postrain.trainer.packing import Pack, build_pack, plan_packs
 
 
@@ -33,12 +34,10 @@ class Policy:
     @property
     def head(self) -> Head:
         """The language-model head, which only the last pipeline stage has."""
-        model = self.model
         architecture = self.lora.spec.architecture
         rollout = self.config.rollout
-        tied = model.share_embeddings_and_output_weights
         return Head(
-            weight=model.embedding.word_embeddings.weight if tied else model.output_layer.weight,
+            weight=head_weight(self.model),
             vocab=architecture.vocab,
             logit_scale=architecture.logit_scale,
             temperature=rollout.temperature,

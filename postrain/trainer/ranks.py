@@ -1,7 +1,9 @@
 """Joins the trainer's process group, and says which part of the model this process holds."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from itertools import accumulate
 
 import torch
 import torch.distributed as dist
@@ -37,6 +39,11 @@ class Ranks:
         """Returns this rank's share of a dimension that tensor parallelism splits."""
         share = -(-size // self.layout.tp)
         return slice(self.tp_rank * share, min((self.tp_rank + 1) * share, size))
+
+    def split_each(self, sections: Sequence[int]) -> list[slice]:
+        """Returns this rank's share of each of several sections that lie one after the other."""
+        shares = zip(accumulate(sections, initial=0), map(self.split, sections), strict=False)
+        return [slice(start + share.start, start + share.stop) for start, share in shares]
 
     def owns(self, per_expert: bool) -> bool:
         """Returns whether this is the one rank, of those that hold a tensor, that counts and sends it."""

@@ -21,6 +21,7 @@ from postrain.memory.footprint import ADAPTER, GRADIENTS, OPTIMIZER
 from postrain.memory.ipc import ExpertHandles
 from postrain.memory.sharing import share
 from postrain.models.layout import Layout
+from postrain.models.sibling_scales import factor_multipliers, unfusable
 from postrain.models.weights import BaseWeights
 from postrain.nvfp4.buffers import free_decode_buffers
 from postrain.samples import Divergence, Sample
@@ -61,11 +62,12 @@ class Trainer:
         if not dist.is_initialized():
             ranks.join(layout, rank, rendezvous, torch.device(device))
         self.ranks = ranks.divide(architecture, layout, torch.device(device))
-        self.lora = Lora(AdapterSpec(architecture, config.lora), self.ranks)
+        multipliers = factor_multipliers(base, self.ranks.experts, self.ranks.layers, self.ranks.device)
+        self.lora = Lora(AdapterSpec(architecture, config.lora), self.ranks, multipliers)
         self.optimizer = Optimizer(self.lora)
         self.reset(config)
         formats = {name: base.weight_format(name) for name in base.shapes}  # `base` would keep the files mapped
-        context = Context(self.ranks, self.lora, self.dtype, formats.__getitem__, shares_experts)
+        context = Context(self.ranks, self.lora, self.dtype, formats.__getitem__, shares_experts, unfusable(base))
         self.model = build_model(architecture, config, context)
         load_weights(self.model, base, self.ranks)
         self.offload = Offload(self.model, self.ranks.device)

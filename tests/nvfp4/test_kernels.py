@@ -143,9 +143,9 @@ def test_an_adapted_layer_keeps_only_its_input_and_a_thin_product_for_the_backwa
 
 def interpret():
     """The GPU backend on CPU tensors, fused and two experts at a time."""
-    from postrain.nvfp4 import gpu, ops
+    from postrain.nvfp4 import adapted, gpu, ops
 
-    ops.backend = lambda device: gpu
+    ops.backend = adapted.backend = lambda device: gpu
     gpu.GPU_BUFFER_VALUES = 4 * 72 * 96
     weight = every_byte_with_every_scale("cpu")
     for dtype in (torch.float32, torch.bfloat16):

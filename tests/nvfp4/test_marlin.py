@@ -121,9 +121,9 @@ def check_that_a_trainer_finds_one_wrong_code(packed, weight):
 
 def interpret(path):
     """Runs the GPU backend on CPU tensors: fused, and decoding one expert at a time."""
-    from postrain.nvfp4 import gpu, ops
+    from postrain.nvfp4 import adapted, gpu, ops
 
-    ops.backend = lambda device: gpu
+    ops.backend = adapted.backend = lambda device: gpu
     gpu.GPU_BUFFER_VALUES = 1
     for layer, packed, weight in torch.load(path, weights_only=False):
         gpu.FUSED_MAX_ROWS = 0

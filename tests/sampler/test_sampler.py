@@ -23,15 +23,15 @@ def error(folder, spec, adapter, requests, completions, decoding=DECODING):
     return sampling_error(folder, spec, adapter, requests, completions, decoding)
 
 
-def assert_matches_transformers(folder, config):
+def assert_matches_transformers(folder, config, tolerance=1e-3):
     spec = spec_for(folder, config)
     adapter = random_adapter(spec)
     ranks = on_samplers("sample_and_audit", config, folder, adapter, REQUESTS, DECODING)
     completions, prefill, _ = ranks[0]
-    assert error(folder, spec, adapter, REQUESTS, completions).max() < 1e-3
+    assert error(folder, spec, adapter, REQUESTS, completions).max() < tolerance
     ids = REQUESTS[0].prompt_ids
     (want,) = reference_for(folder).logprobs([(ids[:1], ids[1:])], per_expert_names(spec, adapter), spec.scale)
-    torch.testing.assert_close(torch.tensor(prefill), want, atol=1e-3, rtol=0)
+    torch.testing.assert_close(torch.tensor(prefill), want, atol=tolerance, rtol=0)
     base = BaseWeights(folder)
     planned = ModelFootprint(config, base.architecture, base.weight_format, gpu=False).rollout_state()
     for others, _, audit in ranks:

@@ -4,7 +4,7 @@ import json
 import shutil
 
 from postrain.models import folders
-from tests.support import glm_5_2
+from tests.support import full_size, glm_5_2
 
 QWEN3_30B = {
     "architectures": ["Qwen3MoeForCausalLM"],
@@ -53,6 +53,10 @@ def _add_tokenizer(folder):
 def write_glm(folder):
     glm_5_2.write_headers(folder)
     return _add_tokenizer(folder)
+
+
+def write_for_recipe(folder, recipe, layers):
+    return _add_tokenizer(full_size.write_first_layers(folder, full_size.RECIPES[recipe], layers))
 
 
 def write_qwen(folder):

@@ -15,5 +15,10 @@ def glm(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def glm_5_3(tmp_path_factory):
+    return checkpoints.write_for_recipe(tmp_path_factory.mktemp("glm"), "glm_5_3_nvfp4", layers=5)
+
+
+@pytest.fixture(scope="session")
 def qwen(tmp_path_factory):
     return checkpoints.write_qwen(tmp_path_factory.mktemp("qwen"))

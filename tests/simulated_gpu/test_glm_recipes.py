@@ -1,4 +1,7 @@
-"""The GLM-5.2 recipes from the command line, with the layers of a rehearsal, on simulated nodes of 8 B200s."""
+"""The GLM recipes from the command line, with the layers of a rehearsal, on simulated nodes of 8 B200s.
+
+The checkpoint is GLM-5.3's, whose recipe is `glm_nvfp4` with another `model.path`. test_engines.py has GLM-5.2's.
+"""
 
 import shutil
 from dataclasses import replace
@@ -16,11 +19,12 @@ UNUSED_SLOTS = 3e6  # the plan leaves out the bytes that vLLM keeps for adapters
 
 
 @pytest.fixture(scope="module")
-def rehearsal(driver, glm, tmp_path_factory):
+def rehearsal(driver, glm_5_3, tmp_path_factory):
     scratch = tmp_path_factory.mktemp("rehearsal")
     node = Node(driver, scratch / "node", B200, 8, engine_ranks=8)
     program = "tests.simulated_gpu.broken_sharing"
-    return train(scratch / "job", node.environment(), "glm_nvfp4", glm, "run.rehearsal=true", program=program), node
+    run = train(scratch / "job", node.environment(), "glm_5_3_nvfp4", glm_5_3, "run.rehearsal=true", program=program)
+    return run, node
 
 
 def test_the_rehearsal_passes_its_checks_and_trains_on_one_node(rehearsal):
@@ -35,7 +39,9 @@ def test_both_engines_together_hold_what_is_planned_with_the_experts_once(rehear
     held = {side: run.memory["after_first_step"][name]["bytes"] for side, name in PROCESSES.items()}
     experts = 2 * 32 * 3 * 6144 * 2048 * 9 // 16  # a rank's, in the rehearsal's two layers that have any
     assert held["trainer"]["shared with the sampler"] == pytest.approx(experts, rel=0.001)
-    assert sum(held[side].get("packed base", 0) for side in PROCESSES) == pytest.approx(experts, rel=0.001)
+    fp8 = 3 * 3 * 6144 * 12288  # whole in a data-parallel sampler rank, and an eighth of it in a trainer rank
+    assert held["trainer"]["packed base"] == pytest.approx(fp8 / 8, rel=0.002)
+    assert held["rollout"]["packed base"] == pytest.approx(experts + fp8, rel=0.001)
     for side, kind in product(PROCESSES, ("unquantized base", "adapter", "optimizer", "KV cache")):
         planned = plan[side]["phases"]["rollout"].get(kind, 0)
         assert held[side].get(kind, 0) == pytest.approx(planned, rel=0.02, abs=UNUSED_SLOTS), kind
@@ -48,7 +54,7 @@ def test_the_audit_fails_once_the_trainer_has_copied_a_mapped_tensor(rehearsal):
 
 
 def test_it_resumes_on_two_nodes_whose_cards_leave_room_only_for_a_tensor_parallel_sampler(
-    rehearsal, driver, glm, tmp_path
+    rehearsal, driver, glm_5_3, tmp_path
 ):
     shutil.copytree(rehearsal[0].folder, tmp_path / "job/run")
     card = replace(B200, bytes=18 * 10**9)  # five layers need 21 GB with rollout.dp=8, and 14 GB with rollout.tp=8
@@ -56,7 +62,7 @@ def test_it_resumes_on_two_nodes_whose_cards_leave_room_only_for_a_tensor_parall
     settings = ("model.layers=5", "run.steps=3")
     with ray_cluster([node.environment() for node in nodes]) as (address, shared):
         environment = nodes[0].environment() | shared
-        run = train(tmp_path / "job", environment, "glm_nvfp4_2node", glm, f"cluster.address={address}", *settings)
+        run = train(tmp_path / "job", environment, "glm_nvfp4_2node", glm_5_3, f"cluster.address={address}", *settings)
     assert "Resuming from" in run.output
     assert "does not fit, so the run uses rollout.tp=8 rollout.dp=1" in run.output
     require_learning(run, steps=3)

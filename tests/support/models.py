@@ -13,6 +13,7 @@ from postrain.models import read_architecture
 from postrain.models.quantize import quantize_model
 from postrain.models.tiny import TINY_GLM, write_random_model
 from postrain.samples import Completion, Sample
+from tests.support.published import write_published, write_unquantized
 from tests.support.reference import stored_tensors
 
 _SMALL = {
@@ -95,6 +96,9 @@ ALL_TARGETS = {
     "granite": ["attention", "experts"],
 }
 ALL_TARGETS |= dict.fromkeys(("deepseek", "glm4"), ALL_TARGETS["glm"])
+ALL_TARGETS |= dict.fromkeys(("glm-5.3", "glm-compressed", "kimi-k2.6", "deepseek-v3.2"), ALL_TARGETS["glm"])
+ALL_TARGETS |= dict.fromkeys(("qwen3.6", "qwen-compressed"), ALL_TARGETS["glm"][:3])
+ALL_TARGETS["minimax-m2.5"] = ALL_TARGETS["granite"]
 
 
 def rewrite(source, destination, change_tensors=None, change_config=None):
@@ -166,7 +170,7 @@ class Models:
     """Makes each checkpoint on first use.
 
     Forms: `bf16`; `experts` and `all`, from postrain's quantizer; `nvidia` and `compressed`, which are `all` as
-    those publishers store it.
+    those publishers store it. The models of `published.py` have the forms `published` and `unquantized`.
     """
 
     def __init__(self, root):
@@ -176,7 +180,9 @@ class Models:
         folder = self.root / f"{family}-{form}"
         if folder.exists():
             return folder
-        if form == "bf16":
+        if form in ("published", "unquantized"):
+            {"published": write_published, "unquantized": write_unquantized}[form](folder, family)
+        elif form == "bf16":
             write_random_model(folder, CONFIGS[family])
         elif form in ("experts", "all"):
             quantize_model(self(family, "bf16"), folder, form)

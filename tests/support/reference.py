@@ -31,8 +31,20 @@ def decoded_tensors(folder):
             tensors[module] = decode(value, stored[f"{module}_scale"], 1 / stored[f"{module}_global_scale"][0])
         elif value.dtype == torch.uint8:
             tensors[name] = decode(value, stored[f"{name}_scale"], stored[f"{name}_scale_2"])
+        elif value.dtype == torch.float8_e4m3fn and f"{name}_scale" in stored:
+            tensors[name] = value.float() * stored[f"{name}_scale"].float().reshape(-1, 1)
         elif "_scale" not in name:
             tensors[name] = value.float()
+    return tensors
+
+
+def _text_model_tensors(folder):
+    """Without a wrapper's prefix and its other tensors, and with the usual names for MiniMax's experts."""
+    tensors = {}
+    for name, value in decoded_tensors(folder).items():
+        if not re.match(r"mtp|model\.visual|vision_tower|mm_projector", name):
+            name = re.sub(r"\.w([123])\.", lambda w: f".{['gate', 'down', 'up'][int(w[1]) - 1]}_proj.", name)
+            tensors[name.replace("language_model.", "")] = value
     return tensors
 
 
@@ -42,11 +54,11 @@ class Reference:
     def __init__(self, folder):
         raw = json.loads((folder / "config.json").read_text())
         raw.pop("quantization_config", None)
-        config = transformers.CONFIG_MAPPING[raw["model_type"]].from_dict(raw)
+        config = transformers.CONFIG_MAPPING[raw["model_type"]].from_dict(raw).get_text_config()
         self.model = transformers.AutoModelForCausalLM.from_config(
             config, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
         ).eval()
-        self.base = decoded_tensors(folder)
+        self.base = _text_model_tensors(folder)
 
     def weights(self, adapter, scale):
         merged = dict(self.base)
@@ -62,6 +74,8 @@ class Reference:
                 for leaf in ("gate", "up", "down")
             )
             weights |= {f"{parent}.gate_up_proj": torch.cat([gate, up], 1), f"{parent}.down_proj": down}
+        if self.model.config.model_type == "minimax_m2":
+            weights = {name.replace("block_sparse_moe", "mlp"): weight for name, weight in weights.items()}
         weights.setdefault("lm_head.weight", weights["model.embed_tokens.weight"])
         assert weights.keys() == self.model.state_dict().keys()
         return weights

@@ -209,7 +209,7 @@ def build_on_the_meta_device(config, folder):
         ranks = divide(base.architecture, Layout.of(config.trainer), torch.device("meta"))
         lora = Lora(AdapterSpec(base.architecture, config.lora), ranks)
         model = build_model(base.architecture, config, Context(ranks, lora, torch.bfloat16, base.weight_format))
-        names = [name for frozen in frozen_weights(model) for name in frozen.sources()]
+        names = [p.weight_name(e) for frozen in frozen_weights(model) for e in frozen.experts for p, _ in frozen.runs]
         filled = set()
         for name, rows, target in plain_weights(model, base.architecture, ranks):
             assert torch.empty(base.shapes[name], device="meta")[rows].shape == target.shape, name

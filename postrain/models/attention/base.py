@@ -72,6 +72,10 @@ class Attention(ABC):
         """Returns the attention of a model that ends after `count` layers. Fields that list layers must be cut."""
         return self
 
+    def fewest_layers(self) -> int:
+        """Returns how many of the model's first layers it takes to have every kind of layer."""
+        return 1
+
     # Parallel layouts. A fault is a clause for the user, such as "3 does not divide the 8 heads", or None.
 
     @property
@@ -96,6 +100,10 @@ class Attention(ABC):
     @abstractmethod
     def cache_bytes_per_token(self, layers: int, tp: int, value_bytes: int, gpu: bool) -> int:
         """Returns what a token takes in a sampler rank's KV cache, over all `layers`."""
+
+    def cache_bytes_per_sequence(self, tp: int, value_bytes: int, gpu: bool) -> int:
+        """Returns what a sequence takes in that cache whatever its length, such as a recurrent state."""
+        return 0
 
     @abstractmethod
     def activation_bytes(self, batch: MicroBatch) -> ActivationBytes:

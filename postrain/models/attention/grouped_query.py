@@ -1,4 +1,4 @@
-"""Grouped-query attention (GQA), as in Qwen3, Granite and GLM-4.5."""
+"""Grouped-query attention (GQA), as in Qwen3, Granite, GLM-4.5 and MiniMax."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,19 +17,22 @@ class GroupedQueryAttention(Attention):
     softmax_scale: float | None = None  # None means 1 / sqrt(head_dim)
     qkv_bias: bool = False
     rotary_share: float = 1.0  # of each head
+    norm_across_heads: bool = False  # whether `qk_norm` takes all heads as one vector
+    output_gate: bool = False  # `q_proj` has a gate after each head's query, whose sigmoid weights the head's output
 
     def projections(self, parent: str, hidden: int, layer: int) -> Iterator[Projection]:
-        queries = self.heads * self.head_dim
+        queries = self.heads * self.head_dim * (2 if self.output_gate else 1)
         keys = self.kv_heads * self.head_dim
         yield Projection(parent, "q_proj", queries, hidden, target="q_proj", split="rows", fused="qkv")
         for leaf in ("k_proj", "v_proj"):
             yield Projection(
                 parent, leaf, keys, hidden, target=leaf, split="rows", fused="qkv", max_shards=self.kv_heads
             )
-        yield Projection(parent, "o_proj", hidden, queries, target="o_proj", split="columns")
+        yield Projection(parent, "o_proj", hidden, self.output_width, target="o_proj", split="columns")
 
     def plain_tensors(self, hidden: int, layer: int) -> Shapes:
-        norms = dict.fromkeys(("q_norm.weight", "k_norm.weight"), (self.head_dim,)) if self.qk_norm else {}
+        heads = {"q": self.heads, "k": self.kv_heads} if self.norm_across_heads else {"q": 1, "k": 1}
+        norms = {f"{side}_norm.weight": (count * self.head_dim,) for side, count in heads.items() if self.qk_norm}
         biased = [p for p in self.projections("", hidden, layer) if self.qkv_bias and p.fused]
         return {**norms, **{f"{projection.leaf}.bias": (projection.out_features,) for projection in biased}}
 
@@ -56,7 +59,7 @@ class GroupedQueryAttention(Attention):
         keys = self._local_key_width(batch.tp)
         core = 2 * (queries + keys) * batch.attention_value_bytes
         normed = 4 * (queries + keys) * self.qk_norm
-        inputs = (batch.hidden + queries) * batch.value_bytes
+        inputs = (batch.hidden + queries * (3 if self.output_gate else 1)) * batch.value_bytes
         return ActivationBytes(kept=batch.tokens * (core + normed + inputs), working=2 * batch.tokens * core)
 
     @property

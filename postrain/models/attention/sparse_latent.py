@@ -1,4 +1,4 @@
-"""Latent attention made sparse by an indexer: DeepSeek sparse attention (DSA), as in GLM-5."""
+"""Latent attention made sparse by an indexer: DeepSeek sparse attention (DSA), as in GLM-5 and DeepSeek-V3.2."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -24,6 +24,7 @@ class SparseLatentAttention(LatentAttention):
     index_dim: int
     index_topk: int
     has_indexer: tuple[bool, ...]  # for each layer
+    index_rope_interleaved: bool = True  # whether the indexer rotates neighbours, or the two halves of its rotary part
 
     def projections(self, parent: str, hidden: int, layer: int) -> Iterator[Projection]:
         yield from super().projections(parent, hidden, layer)

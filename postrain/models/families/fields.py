@@ -3,11 +3,16 @@
 from typing import Any
 
 from postrain.errors import PostrainError
+from postrain.models.attention.latent import Yarn
 from postrain.models.experts import Experts
 
 FOLDED_TARGETS = {
     "kv_b_proj": "vLLM folds this weight into attention, where it cannot be relied on to apply an adapter"
 }
+INDEXER_TARGETS = dict.fromkeys(
+    ("wq_b", "wk", "weights_proj"),
+    "the indexer only picks keys, so it gets no gradient, and vLLM ignores part of an adapter on it",
+)
 # transformers assumes these; vLLM reads them from the config, and has other defaults.
 SIGMOID_ROUTING = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
 
@@ -20,10 +25,11 @@ def require(config: Any, **expected: Any) -> None:
             raise PostrainError(f"config.json has {key}={actual}; postrain runs {config.model_type} with {value} only.")
 
 
-def common_fields(config: Any, *, bias: bool = False, yarn: bool = False) -> dict[str, Any]:
+def common_fields(config: Any, *, bias: bool = False, yarn: bool = False, dense: bool = True) -> dict[str, Any]:
     """Returns the fields of `Architecture` that every family's config spells alike.
 
     Biases in attention and YaRN are refused, unless the family says that it describes them.
+    Without `dense`, the family has no dense MLP, and the experts' width stands in for that one's.
     """
     require(config, hidden_act="silu", mlp_bias=False, use_sliding_window=False)
     if not bias:
@@ -39,7 +45,7 @@ def common_fields(config: Any, *, bias: bool = False, yarn: bool = False) -> dic
         "hidden": config.hidden_size,
         "vocab": config.vocab_size,
         "max_positions": config.max_position_embeddings,
-        "dense_width": config.intermediate_size,
+        "dense_width": config.intermediate_size if dense else config.moe_intermediate_size,
         "norm_eps": config.rms_norm_eps,
         "rope_theta": rope["rope_theta"],
         "tied_embeddings": config.tie_word_embeddings,
@@ -64,6 +70,34 @@ def sigmoid_experts(config: Any, dense_layers: int) -> Experts:
         groups=config.n_group,
         top_groups=config.topk_group,
     )
+
+
+def yarn_of(rope: dict[str, Any]) -> Yarn | None:
+    """Returns the YaRN settings in a config's `rope_parameters`, if it has any."""
+    if rope.get("rope_type") != "yarn":
+        return None
+    # Otherwise transformers, vLLM and Megatron each fill in or ignore something else.
+    stated = all(rope.get(key) for key in ("factor", "mscale", "mscale_all_dim"))
+    if not stated or rope.get("attention_factor") or not rope.get("truncate", True):
+        raise PostrainError(
+            "config.json: YaRN needs factor, mscale and mscale_all_dim, and no attention_factor or truncate."
+        )
+    betas = rope.get("beta_fast") or 32, rope.get("beta_slow") or 1
+    return Yarn(
+        rope["factor"], rope["original_max_position_embeddings"], *betas, rope["mscale"], rope["mscale_all_dim"]
+    )
+
+
+def leading_dense_layers(config: Any) -> int:
+    """Counts the layers without experts in `mlp_layer_types`, which must all come first."""
+    dense: int = config.mlp_layer_types.count("dense")
+    require(config, mlp_layer_types=["dense"] * dense + ["sparse"] * (config.num_hidden_layers - dense))
+    return dense
+
+
+def indexer_fields(config: Any) -> dict[str, Any]:
+    """Returns the sizes that `SparseLatentAttention` adds to latent attention."""
+    return {"index_heads": config.index_n_heads, "index_dim": config.index_head_dim, "index_topk": config.index_topk}
 
 
 def latent_fields(config: Any) -> dict[str, Any]:

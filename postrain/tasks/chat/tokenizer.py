@@ -10,11 +10,11 @@ from typing import Any
 
 from postrain.errors import PostrainError, first_line
 from postrain.samples import Completion
-from postrain.support.files import read_json
 from postrain.tasks.chat.messages import Messages
 from postrain.tasks.chat.switches import Switches
 from postrain.tasks.chat.template import MARKER_PATTERN, Arguments, ChatTemplate, marker
 from postrain.tasks.chat.template_columns import SPECIAL_COLUMNS, ordinary_advice
+from postrain.tasks.chat.tokenizer_files import load_tokenizer, stop_ids
 
 __all__ = ["Messages", "Tokenizer"]
 
@@ -45,19 +45,8 @@ class Tokenizer:
     """
 
     def __init__(self, folder: Path, template_args: Mapping[str, Any]) -> None:
-        from transformers import AutoTokenizer
-
-        if not any((folder / name).exists() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")):
-            raise PostrainError(f"{folder} has no tokenizer. Copy the base model's tokenizer files there.")
-        try:
-            self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        except Exception as error:  # tokenizers raises plain Exceptions
-            raise PostrainError(f"The tokenizer in {folder} does not load: {first_line(error)}") from None
-        # Each of these files may know an end-of-sequence id that the others lack.
-        declared = [read_json(path) for name in ("", "generation_") if (path := folder / f"{name}config.json").exists()]
-        found = [self._tokenizer.eos_token_id, *(config.get("eos_token_id") for config in declared)]
-        ids = {token for entry in found for token in (entry if isinstance(entry, list) else [entry])}
-        self.stop_ids = tuple(sorted(token for token in ids if token is not None))
+        self._tokenizer = load_tokenizer(folder)
+        self.stop_ids = stop_ids(folder, self._tokenizer)
         self._lock = threading.Lock()
 
         added = self._tokenizer.added_tokens_decoder.items()

@@ -16,9 +16,10 @@ def _bind_sizes(name, buffer, tensor, sizes):
         raise RuntimeError(f"{name} takes {buffer.name} as contiguous {buffer.dtype} {wanted}, not {tensor.shape}.")
 
 
-def _kernel(name, program, results, *tensors):
+def _kernel(name, program, results, *arguments):
+    tensors = [argument for argument in arguments if isinstance(argument, torch.Tensor)]
     require_on_device(name, tensors)
-    buffers = [program.buffer_map[parameter] for parameter in program.params]
+    buffers = [program.buffer_map[parameter] for parameter in program.params if parameter in program.buffer_map]
     outputs = [buffers[index] for index in results]
     inputs = [buffer for buffer in buffers if not any(buffer.same_as(output) for output in outputs)]
     sizes = {}

@@ -104,6 +104,11 @@ class _Driver:
         return GPUTarget("cuda", 10 * int(os.environ["SIMULATED_GPU_MAJOR"]), 32)
 
 
+def skip_autotuning(autotuner):
+    """No kernel takes any time here, so each gets the first of its configurations."""
+    autotuner.Autotuner._bench = lambda *_args, **_kwargs: [1.0, 1.0, 1.0]
+
+
 def install(jit):
     from triton.runtime.driver import driver
 

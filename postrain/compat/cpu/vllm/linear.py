@@ -4,16 +4,15 @@ from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
-import torch
 from torch import Tensor
 from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
 from vllm.model_executor.kernels.linear import EmulationNvFp4LinearKernel
 from vllm.model_executor.kernels.linear.nvfp4.base import NvFp4LinearLayerConfig
 from vllm.model_executor.layers import utils
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
-from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.layers.quantization import modelopt
 
+from postrain.compat.vllm import compute_logits_as_the_trainer
 from postrain.nvfp4.codec import Packed, Weight
 from postrain.nvfp4.groups import one_group
 from postrain.nvfp4.ops import grouped_lora, linear
@@ -69,14 +68,9 @@ def _router_logits(gate: Any, x: Tensor) -> Any:
     return gate._return(linear(x, gate.weight, gate.out_dtype))
 
 
-def _vocabulary_logits(_processor: Any, head: Any, hidden: Tensor, _bias: None) -> Tensor:
-    """Returns float32 logits. vLLM's own way to them would convert the whole matrix at every step."""
-    return linear(hidden, head.weight, torch.float32)
-
-
 def install() -> None:
     """Sends every dense product through the trainer's `linear`, so that both engines round alike."""
     modelopt.init_nvfp4_linear_kernel = lambda **_: PackedLinearKernel(NvFp4LinearLayerConfig())
     utils.dispatch_cpu_unquantized_gemm = _use_plain_weight
     GateLinear.forward = _router_logits
-    LogitsProcessor._apply_head = _vocabulary_logits
+    compute_logits_as_the_trainer()

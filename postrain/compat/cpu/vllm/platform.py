@@ -57,12 +57,13 @@ class TorchCpuPlatform(CpuPlatform):
     def pre_register_and_update(cls, parser: Any = None) -> None:
         """Applies the patches that must be in place before vLLM checks its config."""
         from vllm.config import VllmConfig
-        from vllm.model_executor.layers.quantization.modelopt import ModelOptNvFp4Config
+        from vllm.model_executor.layers.quantization.modelopt import ModelOptMixedPrecisionConfig, ModelOptNvFp4Config
         from vllm.model_executor.models import registry
 
         # Of what this refuses, postrain asks for routed experts only, which `routes` adds.
         VllmConfig._get_standalone_cpu_model_runner_unsupported_features = lambda _self: []
         # vLLM refuses float32, in which a test can compare logprobs exactly.
         ModelOptNvFp4Config.get_supported_act_dtypes = lambda _self: [torch.bfloat16, torch.float32]
+        ModelOptMixedPrecisionConfig.get_supported_act_dtypes = lambda _self: [torch.bfloat16, torch.float32]
         # vLLM inspects a model's class in a second interpreter, to keep CUDA out of this one. That takes up to 20 s.
         registry._run_in_subprocess = lambda inspect: inspect()

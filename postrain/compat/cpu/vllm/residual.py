@@ -4,20 +4,23 @@ from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
-from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 
 
 def _rms_norm(norm: Any, x: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
     total = x.float() if residual is None else x.float() + residual
-    out = F.rms_norm(total, total.shape[-1:], norm.weight.float(), norm.variance_epsilon).to(norm.weight.dtype)
+    weight = norm.weight.float() + isinstance(norm, GemmaRMSNorm)  # that one is zero-centered
+    out = F.rms_norm(total, total.shape[-1:], weight, norm.variance_epsilon).to(norm.weight.dtype)
     return out if residual is None else (out, total)
 
 
 def upcast_embeddings(model: Any) -> None:
     """Makes the embedding return float32, as its output is the first layer's residual."""
-    model.model.embed_tokens.register_forward_hook(lambda _module, _inputs, out: out.float())
+    text_model = getattr(model, "language_model", model)
+    text_model.model.embed_tokens.register_forward_hook(lambda _module, _inputs, out: out.float())
 
 
 def install() -> None:
-    """Replaces vLLM's RMS norm, which also adds the residual, and rounds that sum to the model's type."""
+    """Replaces vLLM's RMS norms, which also add the residual, and round that sum to the model's type."""
     RMSNorm.forward_native = _rms_norm
+    GemmaRMSNorm.forward_native = _rms_norm

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from postrain.compat.cpu.vllm import experts, linear, residual, routes, runner_ops, sparse_attention
+from postrain.compat.cpu.vllm import delta_net, experts, linear, residual, routes, runner_ops, sparse_attention
 
 
 class TorchCpuWorker(CPUWorker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        for module in (runner_ops, linear, experts, sparse_attention, residual, routes):
+        for module in (runner_ops, linear, experts, sparse_attention, delta_net, residual, routes):
             module.install()
         super().__init__(*args, **kwargs)
 

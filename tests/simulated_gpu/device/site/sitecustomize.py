@@ -14,6 +14,7 @@ PARTS = {
     "torch.distributed._symmetric_memory": "peers:imagine_symmetric_memory",
     "torch.nn.attention.bias": "cuda_only:allow_causal_bias",
     "triton.runtime.jit": "triton_kernels:install",
+    "triton.runtime.autotuner": "triton_kernels:skip_autotuning",
     "tilelang.jit": "tilelang_kernels:install",
     "vllm.distributed.parallel_state": "peers:imagine_vllms_peers",
     "vllm.distributed.device_communicators.cuda_wrapper": "vllm_kernels:use_this_runtime",
