@@ -4,7 +4,7 @@ UV := .tools/bin/uv
 READY := .venv/.installed
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install install-gpu quickstart smoke test lint lock check-image check-kernels check-slurm check-full-size check-coverage
+.PHONY: install install-gpu quickstart smoke test lint lock check-image check-kernels check-slurm check-full-size check-families check-coverage
 
 install: $(READY)
 
@@ -40,6 +40,9 @@ check-slurm: $(READY)
 
 check-full-size: $(READY)
 	$(SLOW) tests/slow/test_full_size.py $(ARGS)
+
+check-families: $(READY)
+	$(SLOW) tests/slow/test_families.py $(ARGS)
 
 check-coverage: $(READY)
 	rm -f .venv/lines

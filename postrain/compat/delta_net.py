@@ -27,10 +27,9 @@ def _delta_rule_pack(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, cu_seqlens: Tensor, **_: Any
 ) -> tuple[Tensor, None]:
     empty = torch.zeros(1, v.shape[2], k.shape[3], v.shape[3])
-    parts = _sequences(cu_seqlens, q, k, v, g, beta)
-    return torch.cat([delta_rule.delta_rule(q, k, v, g, beta, empty)[0] for q, k, v, g, beta in parts], 1).to(
-        v.dtype
-    ), None
+    sequences = _sequences(cu_seqlens, q, k, v, g, beta)
+    outputs = [delta_rule.delta_rule(q, k, v, g, beta, empty)[0] for q, k, v, g, beta in sequences]
+    return torch.cat(outputs, 1).to(v.dtype), None
 
 
 def _gpu_kernels() -> tuple[Callable[..., Any], ...]:

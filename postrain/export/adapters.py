@@ -41,15 +41,15 @@ def _fused(adapter: StoredAdapter) -> Iterator[tuple[str, Tensor]]:
             yield tensor_key(module, "B"), b.permute(1, 2, 0).flatten(1)
         else:
             for projection, pair in adapted:
-                yield from (
-                    (tensor_key(spelled(projection.name), side), value[0]) for side, value in zip("AB", pair, strict=True)
-                )
+                module = spelled(projection.name)
+                yield from ((tensor_key(module, side), value[0]) for side, value in zip("AB", pair, strict=True))
 
 
 def write_for_peft(folder: Path, adapter: StoredAdapter, base_model: str) -> None:
     spec = adapter.spec
     dense = {factor.projection.name for factor in spec.factors.values() if not factor.projection.experts}
-    config = peft_config(spec, base_model) | {"target_modules": sorted(map(spec.architecture.naming.modules.theirs, dense))}
+    targets = sorted(map(spec.architecture.naming.modules.theirs, dense))
+    config = peft_config(spec, base_model) | {"target_modules": targets}
     if "experts" in spec.targets:
         gate_up = r"experts\.gate_up_proj"
         config |= {

@@ -68,14 +68,14 @@ class Merge:
         # Stock vLLM gives siblings one global scale, so those that are not quantized anew must come to share it.
         kept = self._nvfp4 and not any(factors)
         fusable = siblings[0].name not in self._unfusable
+        stored_format = self._base.weight_format(siblings[0].weight_name())
+        belongs_in_nvfp4 = stored_format is NVFP4 if self._quantized else siblings[0].experts > 0
+        packed = self._nvfp4 and belongs_in_nvfp4 and (fusable or not kept)
         for expert in range(siblings[0].experts or 1):
-            stored = [read_for_engine(self._base, p, expert) if kept else self._base.read(p.weight_name(expert)) for p in siblings]
-            was_packed = format_of(stored[0]) is NVFP4
-            packed = self._nvfp4 and (fusable or not kept) and (was_packed if self._quantized else siblings[0].experts > 0)
-            if kept and fusable and format_of(stored[0]).quantized:
-                yield stored
+            if kept and fusable and stored_format.quantized:
+                yield [read_for_engine(self._base, projection, expert) for projection in siblings]
                 continue
-            before = list(map(_values, stored))
+            before = [_values(self._base.read(projection.weight_name(expert))) for projection in siblings]
             changes = [self._change(pair, expert) for pair in factors]
             exact = [weight + change for weight, change in zip(before, changes, strict=True)]
             scale = global_scale_for(*exact) if packed else None

@@ -83,7 +83,8 @@ class ModelFootprint:
     def _weights(self, projection: Projection, ways: int) -> Counter[str]:
         height = (projection.experts or 1) * projection.out_features
         width = projection.in_features
-        shape = (height, width // ways) if projection.split == "columns" and not projection.experts else (height // ways, width)
+        by_columns = projection.split == "columns" and not projection.experts
+        shape = (height, width // ways) if by_columns else (height // ways, width)
         weight_format = self.formats(projection.weight_name())
         kind = PACKED if weight_format.quantized else UNQUANTIZED
         return Counter({kind: weight_format.nbytes(*shape, self.value_bytes)})

@@ -18,10 +18,8 @@ def base_weights(model: Any) -> dict[str, Weight]:
     """Returns the model's weights by name. Codes and scales make one weight, unless a kernel rearranged them."""
     weights: dict[str, Any] = dict(model.named_parameters())
     for name, codes in list(weights.items()):
-        scale_names = [
-            f"{name}_scale",
-            f"{name}_global_scale" if f"{name}_global_scale" in weights else f"{name}_scale_2",
-        ]
+        renamed = f"{name}_global_scale"  # as vLLM's kernels for dense layers have it
+        scale_names = [f"{name}_scale", renamed if renamed in weights else f"{name}_scale_2"]
         if codes.dtype == torch.float8_e4m3fn and name.endswith(".weight"):
             weights[name] = Fp8(codes, weights.pop(scale_names[0]))
         if codes.dtype == torch.uint8 and all(scale in weights for scale in scale_names):

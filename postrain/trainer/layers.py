@@ -125,9 +125,8 @@ class Linear(nn.Module):
         self.split = split if context.ranks.layout.tp > 1 else "none"
         self.interleave = interleave
         self.dtype = context.dtype
-        sizes = (
-            zip(projections, (height for each in self.frozen for height in each.heights), strict=True) if biased else ()
-        )
+        heights = [height for frozen in self.frozen for height in frozen.heights]
+        sizes = zip(projections, heights, strict=True) if biased else ()
         self.biases = nn.ParameterDict([(p.leaf, torch.empty(height, dtype=context.dtype)) for p, height in sizes])
 
     @property

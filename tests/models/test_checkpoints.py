@@ -13,7 +13,6 @@ from postrain.models import folders
 from postrain.models.quantize import quantize_model
 from postrain.models.weights import BaseWeights, needed_files
 from postrain.nvfp4 import modelopt
-from postrain.nvfp4.codec import quantize
 from postrain.support.files import draft_of
 from tests.support.models import rewrite, stack_experts_as_granite
 from tests.support.reference import stored_tensors
@@ -93,13 +92,6 @@ def test_a_config_that_cannot_be_run_is_refused(models, tmp_path, settings, mess
     folder = rewrite(models("glm", "experts"), tmp_path / "model", change_config=lambda config: config.update(settings))
     with pytest.raises(PostrainError, match=message):
         BaseWeights(folder)
-
-
-def test_separately_scaled_gate_and_up_are_refused_with_the_fix(models, tmp_path):
-    louder = quantize(4 * stored_tensors(models("glm", "bf16"))[UP])
-    folder = rewrite(models("glm", "experts"), tmp_path / "m", lambda t: t.update(modelopt.stored_tensors(UP, louder)))
-    with pytest.raises(PostrainError, match=r"experts.3.up_proj.weight have different global scales.*quantize"):
-        BaseWeights(folder).check_fused_scales()
 
 
 def test_a_failed_quantization_leaves_nothing_and_overwrites_nothing(models, tmp_path):

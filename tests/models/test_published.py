@@ -69,12 +69,16 @@ def test_deltanets_state_survives_chunked_prefill_and_the_prefix_cache(models):
     config = make_config("qwen3.6", **settings, algo__routing_replay=True)
     spec = spec_for(folder, config)
     adapter = random_adapter(spec)
-    prompts = [sample.prompt_ids for sample in random_samples(((190, 1), (1, 1), (None, 1), (150, 1)), opening=range(99))]
+    prompts = [
+        sample.prompt_ids for sample in random_samples(((190, 1), (1, 1), (None, 1), (150, 1)), opening=range(99))
+    ]
     requests = [Request(prompt, seed) for seed, prompt in enumerate(prompts * 2)]
     decoding = Decoding(0.7, 1.0, 12, ())
     ((completions,),) = on_samplers("sample", config, folder, [(adapter, requests, decoding)])
     assert sampling_error(folder, spec, adapter, requests, completions, decoding).max() < 1e-4
-    samples = [replace(SAMPLES[0], prompt_ids=r.prompt_ids, completion=c) for r, c in zip(requests, completions, strict=True)]
+    samples = [
+        replace(SAMPLES[0], prompt_ids=r.prompt_ids, completion=c) for r, c in zip(requests, completions, strict=True)
+    ]
     assert on_trainers("metrics", config, folder, adapter, samples)[0]["mismatch/routes"] == 0
 
 
@@ -90,7 +94,9 @@ def saved(models, tmp_path_factory):
         spec = spec_for(base, config)
         adapter = random_adapter(spec)
         run.begin(config, 0)
-        on_trainers("save_and_score", config, base, adapter, run.checkpoint(1), BaseWeights(base).fingerprint(), SAMPLES)
+        on_trainers(
+            "save_and_score", config, base, adapter, run.checkpoint(1), BaseWeights(base).fingerprint(), SAMPLES
+        )
         pairs = [(sample.prompt_ids, sample.completion.ids) for sample in SAMPLES]
         logprobs = reference_for(base).logprobs(pairs, per_expert_names(spec, adapter), spec.scale)
         return run, spec, adapter, torch.cat(logprobs).detach()
@@ -155,4 +161,7 @@ def test_quantizing_a_multimodal_model_keeps_its_names_and_its_vision_tower(mode
     assert any(".visual." in name for name in before)
     assert all(torch.equal(after[name], value) for name, value in before.items() if ".experts." not in name)
     assert after["model.language_model.layers.3.mlp.experts.7.up_proj.weight"].dtype == torch.uint8
-    assert "model.visual.merger.linear_fc1" in json.loads((tmp_path / "out/config.json").read_text())["quantization_config"]["ignore"]
+    assert (
+        "model.visual.merger.linear_fc1"
+        in json.loads((tmp_path / "out/config.json").read_text())["quantization_config"]["ignore"]
+    )

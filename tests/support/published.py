@@ -94,7 +94,11 @@ PUBLISHED = {
     ),
 }
 # What no publisher has yet, in llm-compressor's form: the formats the other way round, and FP8 scales for each row.
-PUBLISHED["qwen-compressed"] = (*PUBLISHED["qwen3.6"][:2], rf"{_EXPERTS}|_attn\.\w*proj(?!_[ab])", r"shared_expert\.|lm_head")
+PUBLISHED["qwen-compressed"] = (
+    *PUBLISHED["qwen3.6"][:2],
+    rf"{_EXPERTS}|_attn\.\w*proj(?!_[ab])",
+    r"shared_expert\.|lm_head",
+)
 PUBLISHED["glm-compressed"] = (*PUBLISHED["glm-5.3"][:2], _EXPERTS, r"self_attn\.\w*proj|wq_b")
 
 
@@ -127,7 +131,9 @@ def _nvfp4(matrix, compressed):
     packed = quantize(matrix)
     if compressed:
         names = ("weight_packed", "weight_scale", "weight_global_scale", "input_global_scale")
-        return zip(names, (packed.codes, packed.block_scales, 1 / packed.global_scale[None], torch.ones(1)), strict=True)
+        return zip(
+            names, (packed.codes, packed.block_scales, 1 / packed.global_scale[None], torch.ones(1)), strict=True
+        )
     names = ("weight", "weight_scale", "weight_scale_2", "input_scale")
     return zip(names, (packed.codes, packed.block_scales, packed.global_scale, torch.tensor(0.002)), strict=True)
 
@@ -140,7 +146,9 @@ def _fp8(matrix, compressed):
 
 def _declaration(modules, compressed):
     if not compressed:
-        layers = {re.sub(r"(experts)\.\d+\..*", r"\1", m): {"quant_algo": algo} for algo in modules for m in modules[algo]}
+        layers = {
+            re.sub(r"(experts)\.\d+\..*", r"\1", m): {"quant_algo": algo} for algo in modules for m in modules[algo]
+        }
         return {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
     weights = {
         "NVFP4": {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16},
