@@ -14,9 +14,9 @@ from torch import Tensor
 
 from postrain.nvfp4 import cpu_kernels
 from postrain.nvfp4.buffers import decode_buffer
-from postrain.nvfp4.codec import CPU_TILE_VALUES, Packed, Weight
+from postrain.nvfp4.codec import CPU_TILE_VALUES, Packed
 from postrain.nvfp4.groups import Groups
-from postrain.nvfp4.marlin import EngineWeight, MarlinPacked
+from postrain.nvfp4.marlin import GroupedWeight, MarlinPacked
 
 NATIVE_BF16 = torch.cpu._is_avx512_bf16_supported()
 USE_LIBRARY = NATIVE_BF16 and not cpu_kernels.PAIRS
@@ -55,7 +55,7 @@ def _matrix(tensor: Tensor) -> tuple[int, int, int]:
     return tensor.data_ptr(), _BITS[tensor.dtype], tensor.shape[-1] * tensor.element_size()
 
 
-def _multiply(mode: int, x: Tensor, weight: Weight, spans: Tensor, out: Tensor) -> None:
+def _multiply(mode: int, x: Tensor, weight: Packed | Tensor, spans: Tensor, out: Tensor) -> None:
     x = _in_words(x)
     scales = _ONE
     factors = _ONE
@@ -78,7 +78,7 @@ def decode(codes: Tensor, block_scales: Tensor, out: Tensor) -> None:
     cpu_kernels.decode(*sources, address, bits, _ONE.data_ptr(), _scratch(), _threads())
 
 
-def _tiles(weight: Weight, expert: int) -> Iterator[tuple[slice, Tensor]]:
+def _tiles(weight: Packed | Tensor, expert: int) -> Iterator[tuple[slice, Tensor]]:
     """Yields stretches of one expert's rows in bfloat16, without the global scale. Each is valid until the next."""
     _, height, width = weight.shape
     if isinstance(weight, Tensor):
@@ -92,7 +92,7 @@ def _tiles(weight: Weight, expert: int) -> Iterator[tuple[slice, Tensor]]:
         yield rows, tile
 
 
-def _library_product(mode: int, x: Tensor, weight: Weight, expert: int, out: Tensor) -> None:
+def _library_product(mode: int, x: Tensor, weight: Packed | Tensor, expert: int, out: Tensor) -> None:
     scale = weight.global_scale[expert] if isinstance(weight, Packed) else 1
     if mode == cpu_kernels.FORWARD:
         for rows, tile in _tiles(weight, expert):
@@ -104,7 +104,7 @@ def _library_product(mode: int, x: Tensor, weight: Weight, expert: int, out: Ten
     torch.mul(total, scale, out=out)
 
 
-def _product(mode: int, x: Tensor, weight: EngineWeight, groups: Groups, out_dtype: torch.dtype) -> Tensor:
+def _product(mode: int, x: Tensor, weight: GroupedWeight, groups: Groups, out_dtype: torch.dtype) -> Tensor:
     if isinstance(weight, MarlinPacked):
         raise TypeError("Only a GPU multiplies by weights in Marlin's layout. On a CPU, use the checkpoint's layout.")
     columns = weight.shape[1 if mode == cpu_kernels.FORWARD else 2]
@@ -120,24 +120,24 @@ def _product(mode: int, x: Tensor, weight: EngineWeight, groups: Groups, out_dty
     return out.to(out_dtype)
 
 
-def matmul(x: Tensor, weight: EngineWeight, groups: Groups, out_dtype: torch.dtype) -> Tensor:
+def matmul(x: Tensor, weight: GroupedWeight, groups: Groups, out_dtype: torch.dtype) -> Tensor:
     """`x @ W.T` for each group."""
     return _product(cpu_kernels.FORWARD, x, weight, groups, out_dtype)
 
 
-def input_grad(grad: Tensor, weight: EngineWeight, groups: Groups, out_dtype: torch.dtype) -> Tensor:
+def input_grad(grad: Tensor, weight: GroupedWeight, groups: Groups, out_dtype: torch.dtype) -> Tensor:
     """`grad @ W` for each group."""
     return _product(cpu_kernels.INPUT_GRAD, grad, weight, groups, out_dtype)
 
 
-def add_matmul(outs: Sequence[Tensor], x: Tensor, weight: EngineWeight, groups: Groups) -> None:
+def add_matmul(outs: Sequence[Tensor], x: Tensor, weight: GroupedWeight, groups: Groups) -> None:
     """Adds `x @ W.T` for each group to `outs`, which lie side by side."""
     parts = matmul(x, weight, groups, x.dtype).split([out.shape[1] for out in outs], 1)
     for out, part in zip(outs, parts, strict=True):
         out.add_(part)
 
 
-def add_input_grad(out: Tensor, grad: Tensor, weight: EngineWeight, groups: Groups) -> None:
+def add_input_grad(out: Tensor, grad: Tensor, weight: GroupedWeight, groups: Groups) -> None:
     """Adds `grad @ W` for each group to `out`."""
     out.add_(input_grad(grad, weight, groups, out.dtype))
 

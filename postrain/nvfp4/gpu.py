@@ -16,7 +16,7 @@ from torch import Tensor
 from postrain.nvfp4.buffers import decode_buffer
 from postrain.nvfp4.codec import BLOCK, GPU_BUFFER_VALUES, Packed
 from postrain.nvfp4.groups import Groups
-from postrain.nvfp4.marlin import TILE_ROWS, EngineWeight, MarlinPacked
+from postrain.nvfp4.marlin import TILE_ROWS, GroupedWeight, MarlinPacked
 from postrain.nvfp4.marlin_kernels import marlin_decode_kernel, marlin_fused_kernel
 from postrain.nvfp4.triton_kernels import decode_kernel, fused_kernel
 
@@ -123,7 +123,7 @@ def _decoded_products(
         yield rows, _library(x[rows], matrices, ends[run] - rows.start, out_dtype, forward), scales[rows, None]
 
 
-def _multiply(x: Tensor, weight: EngineWeight, groups: Groups, out_dtype: torch.dtype, forward: bool) -> Tensor:
+def _multiply(x: Tensor, weight: GroupedWeight, groups: Groups, out_dtype: torch.dtype, forward: bool) -> Tensor:
     if isinstance(weight, Tensor) and len(x):
         return _library(x, weight, groups.ends(x.device), out_dtype, forward).to(out_dtype)
     out = x.new_empty(len(x), weight.shape[1 if forward else 2], dtype=out_dtype)
@@ -137,7 +137,7 @@ def _multiply(x: Tensor, weight: EngineWeight, groups: Groups, out_dtype: torch.
     return out
 
 
-def _add_product(outs: Sequence[Tensor], x: Tensor, weight: EngineWeight, groups: Groups, forward: bool) -> None:
+def _add_product(outs: Sequence[Tensor], x: Tensor, weight: GroupedWeight, groups: Groups, forward: bool) -> None:
     """Adds within the pass that applies the global scales, or within a plain matrix's GEMM, where there is one."""
     if not len(x):
         return
@@ -153,22 +153,22 @@ def _add_product(outs: Sequence[Tensor], x: Tensor, weight: EngineWeight, groups
             out.add_(part)
 
 
-def matmul(x: Tensor, weight: EngineWeight, groups: Groups, out_dtype: torch.dtype) -> Tensor:
+def matmul(x: Tensor, weight: GroupedWeight, groups: Groups, out_dtype: torch.dtype) -> Tensor:
     """`x @ W.T` for each group."""
     return _multiply(x.contiguous(), weight, groups, out_dtype, forward=True)
 
 
-def input_grad(grad: Tensor, weight: EngineWeight, groups: Groups, out_dtype: torch.dtype) -> Tensor:
+def input_grad(grad: Tensor, weight: GroupedWeight, groups: Groups, out_dtype: torch.dtype) -> Tensor:
     """`grad @ W` for each group."""
     return _multiply(grad.to(out_dtype).contiguous(), weight, groups, out_dtype, forward=False)
 
 
-def add_matmul(outs: Sequence[Tensor], x: Tensor, weight: EngineWeight, groups: Groups) -> None:
+def add_matmul(outs: Sequence[Tensor], x: Tensor, weight: GroupedWeight, groups: Groups) -> None:
     """Adds `x @ W.T` for each group to `outs`, which lie side by side."""
     _add_product(outs, x.contiguous(), weight, groups, forward=True)
 
 
-def add_input_grad(out: Tensor, grad: Tensor, weight: EngineWeight, groups: Groups) -> None:
+def add_input_grad(out: Tensor, grad: Tensor, weight: GroupedWeight, groups: Groups) -> None:
     """Adds `grad @ W` for each group to `out`."""
     _add_product([out], grad.contiguous(), weight, groups, forward=False)
 

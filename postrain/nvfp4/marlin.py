@@ -122,6 +122,7 @@ class MarlinPacked:
 
 # A weight as an engine holds it. A checkpoint has only `Weight`s.
 EngineWeight = Weight | MarlinPacked
+GroupedWeight = Packed | MarlinPacked | Tensor  # what a device's kernels multiply by, which `fp8.py` widens FP8 to
 
 
 def _code_values(pairs: Tensor) -> Tensor:
