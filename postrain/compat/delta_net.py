@@ -32,7 +32,10 @@ def _delta_rule_pack(
     return torch.cat(outputs, 1).to(v.dtype), None
 
 
-def _gpu_kernels() -> tuple[Callable[..., Any], ...]:
+def kernels_for(cpu: bool) -> tuple[Callable[..., Any], ...]:
+    """Returns the convolution, the L2 norm and the delta rule."""
+    if cpu:
+        return _convolve_pack, delta_rule.l2norm, _delta_rule_pack
     if sys.modules.get("fla", True) is None:  # see `hide_unused_libraries`
         del sys.modules["fla"]
     from fla.modules.convolution import causal_conv1d
@@ -48,8 +51,6 @@ class DeltaNet(gdn.GatedDeltaNet):
     gate_params_dtype = torch.float32  # of `A_log` and `dt_bias`, whose exponential would magnify their rounding
 
     def __init__(self, *, config: Any, **megatron: Any) -> None:
-        on_cpu = config.use_cpu_initialization
-        kernels = (_convolve_pack, delta_rule.l2norm, _delta_rule_pack) if on_cpu else _gpu_kernels()
-        gdn.causal_conv1d, common.l2norm, gdn.chunk_gated_delta_rule = kernels
+        gdn.causal_conv1d, common.l2norm, gdn.chunk_gated_delta_rule = kernels_for(config.use_cpu_initialization)
         common.HAVE_FLA = True
         super().__init__(config=config, **megatron)

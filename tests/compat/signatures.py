@@ -81,6 +81,7 @@ VLLM = {
     f"{_PLATFORM}.pre_register_and_update": "parser",
     "vllm.config:VllmConfig._get_standalone_cpu_model_runner_unsupported_features": "self",
     f"{_LAYERS}.quantization.modelopt:ModelOptNvFp4Config.get_supported_act_dtypes": "self",
+    f"{_LAYERS}.quantization.modelopt:ModelOptMixedPrecisionConfig.get_supported_act_dtypes": "self",
     "vllm.model_executor.models.registry:_run_in_subprocess": "fn",
     f"{_WORKER}.init_device": "self",
     f"{_WORKER}.load_model": "self load_dummy_weights",
@@ -109,6 +110,7 @@ VLLM = {
     f"{_LAYERS}.fused_moe.router.gate_linear:GateLinear._return": "self output",
     f"{_LAYERS}.logits_processor:LogitsProcessor._apply_head": "self lm_head hidden_states embedding_bias",
     f"{_LAYERS}.layernorm:RMSNorm.forward_native": "self x residual",
+    f"{_LAYERS}.layernorm:GemmaRMSNorm.forward_native": "self x residual",
     f"{_NVFP4_KERNEL}.process_weights_after_loading": "self layer",
     f"{_NVFP4_KERNEL}.apply_weights": "self layer x bias",
     f"{_PUNICA}.update_metadata": "self mapping lora_index_to_id max_loras vocab_size kwargs",
@@ -150,6 +152,8 @@ VLLM = {
     f"{_DEEPSEEK}:per_token_group_quant_fp8": (
         "x group_size eps dtype column_major_scales tma_aligned_scales out_q use_ue8m0"
     ),
+    f"{_LAYERS}.mamba.ops.cpu.gdn_attention:register_cpu_gdn_attention_ops": "",
+    f"{_LAYERS}.mamba.ops.cpu.gdn_attention:cpu_gdn_attention_core": "mixed_qkv b a core_attn_out layer_name",
     # The CPU runner's C++ operations, to which these functions pass their arguments in order.
     "vllm._cpu_ops:gather_block_table_cpu": "block_table output idx_mapping num_blocks num_reqs_padded",
     "vllm._cpu_ops:compute_slot_mapping_cpu": (
@@ -181,6 +185,10 @@ VALUES = {
     f"{_TRANSFORMER}.multi_latent_attention.QuantizedTensor",
     f"{_TRANSFORMER}.moe.moe_utils.te_general_gemm",
     "megatron.core.pipeline_parallel.schedules.torch",
+    "megatron.core.ssm.gated_delta_net.common.HAVE_FLA",
+    "megatron.core.ssm.gated_delta_net.common.l2norm",
+    "megatron.core.ssm.gated_delta_net.gdn.causal_conv1d",
+    "megatron.core.ssm.gated_delta_net.gdn.chunk_gated_delta_rule",
     "torch._dynamo.config.disable",
     "torch.set_num_threads",
     "torch.storage._load_from_bytes",

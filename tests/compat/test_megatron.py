@@ -2,6 +2,7 @@
 
 import importlib
 import pickle
+import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -125,6 +126,16 @@ def test_sparse_attention_runs_its_forward_kernel_again_for_the_same_gradients_u
     keep_sparse_attention_output()
     torch.testing.assert_close(kernels_run(), megatrons, rtol=0, atol=0)
     assert launched == ["forward", "backward"]
+
+
+@isolated
+def test_deltanet_looks_up_the_kernels_that_are_replaced_and_its_own_fallback_takes_no_packs():
+    package = "megatron.core.ssm.gated_delta_net"
+    assert calls(f"{package}.gdn", "causal_conv1d")
+    assert "self.gated_delta_rule = chunk_gated_delta_rule" in source(f"{package}.gdn:GatedDeltaNet")
+    assert re.search(r"\bl2norm\b", source(f"{package}.gdn:GatedDeltaNet._prepare_input_for_gated_delta_rule"))
+    assert "if not HAVE_FLA:" in source(f"{package}.common")
+    assert "cu_seqlens is not supported" in source(f"{package}.gdn:torch_chunk_gated_delta_rule")
 
 
 @isolated

@@ -47,6 +47,8 @@ def test_vllm_still_calls_what_is_patched():
         "_apply_head": f"{LAYERS}.logits_processor",
         "do_kv_cache_update": f"{LAYERS}.attention.attention",
         "record_logical_topk_ready": f"{LAYERS}.mla",
+        "register_cpu_gdn_attention_ops": f"{LAYERS}.mamba.gdn.qwen_gdn_linear_attn",
+        "cpu_gdn_attention_core": f"{LAYERS}.mamba.gdn.qwen_gdn_linear_attn",
         "DeepseekV32IndexerCache": "vllm.model_executor.models.deepseek_v2",
         "SparseAttnIndexer": "vllm.model_executor.models.deepseek_v2",
         "per_token_group_quant_fp8": "vllm.model_executor.models.deepseek_v2",

@@ -9,6 +9,7 @@ from tests.support.kernels import (
     COUNTS,
     check_all_adapted_products,
     check_decoding,
+    check_fp8_products,
     check_lora,
     check_products,
     random_weight,
@@ -68,6 +69,12 @@ def test_packed_weights_with_their_adapters_match(path, monkeypatch, dtype):
 @DTYPES
 def test_plain_weights_with_their_adapters_match(dtype):
     check_all_adapted_products("cuda", dtype, packed=False)
+
+
+@DTYPES
+def test_fp8_weights_with_their_adapters_match(monkeypatch, dtype):
+    monkeypatch.setattr("postrain.nvfp4.fp8.HEAD_STRETCH_VALUES", 96 * 32)
+    check_fp8_products("cuda", dtype)
 
 
 def test_no_product_waits_for_the_device(path, monkeypatch):

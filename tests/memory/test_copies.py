@@ -152,6 +152,15 @@ def test_among_weights_of_zeros_only_the_shape_of_experts_makes_a_copy(dtype):
     assert finder.original_of(torch.ones_like(experts)) is None
 
 
+def test_a_widened_fp8_weight_is_a_copy_and_other_values_of_its_shape_are_not():
+    torch.manual_seed(100)
+    values, others = (50 * torch.randn(2, 128, HIDDEN)).to(torch.float8_e4m3fn)
+    finder = CopyFinder({"dense": values})
+    assert finder.original_of((values.float() * torch.rand(128, 1)).bfloat16()) == "dense"
+    assert finder.original_of(values.T.contiguous()) == "dense"
+    assert finder.original_of(others.bfloat16()) is None
+
+
 def test_the_audit_counts_a_cloned_marlin_layer_and_no_graph_buffer():
     weights, stored = make_model("marlin")
     stored.clear()

@@ -6,6 +6,7 @@ import pytest
 
 from postrain.models import read_architecture
 from postrain.models.architecture import constants
+from tests.support.full_size import QWEN3_6, write_config
 from tests.support.models import CONFIGS
 
 _GROUPED = {"heads": 4, "kv_heads": 2, "rotary_share": 1.0}
@@ -26,3 +27,10 @@ def test_each_kind_of_attention_keeps_the_names_that_checkpoints_store(tmp_path,
     found = constants(read_architecture(tmp_path))
     stored = {name: value for name, value in found.items() if name.startswith("attention.")}
     assert stored == {f"attention.{name}": value for name, value in ATTENTION[family].items()}
+
+
+def test_deltanet_keeps_the_names_that_checkpoints_store(tmp_path):
+    found = constants(read_architecture(write_config(tmp_path, QWEN3_6)))
+    stored = {name.partition(".")[2]: value for name, value in found.items() if name.startswith("attention.")}
+    full = {"heads": 16, "kv_heads": 2, "head_dim": 256, "rotary_share": 0.25}
+    assert stored == full | {"key_heads": 16, "value_heads": 32, "key_dim": 128, "value_dim": 128, "conv_width": 4}

@@ -18,6 +18,7 @@ from tests.support.kernels import (
     COUNTS,
     check_all_adapted_products,
     check_decoding,
+    check_fp8_products,
     check_lora,
     check_products,
     decoded,
@@ -87,6 +88,12 @@ def test_lora_and_its_gradients(dtype, shared):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_weight_with_its_adapters_and_their_gradients(dtype, packed):
     check_all_adapted_products("cpu", dtype, packed)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_fp8_weight_of_several_stretches(monkeypatch, dtype):
+    monkeypatch.setattr("postrain.nvfp4.fp8.CPU_TILE_VALUES", 96 * 32)
+    check_fp8_products("cpu", dtype)
 
 
 def check_a_rank_without_tokens():

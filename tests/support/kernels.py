@@ -3,9 +3,9 @@
 import torch
 
 from postrain.nvfp4.adapted import adapted_linear
-from postrain.nvfp4.codec import Packed
+from postrain.nvfp4.codec import Fp8, Packed
 from postrain.nvfp4.groups import Groups
-from postrain.nvfp4.ops import dequantize, grouped_linear, grouped_lora
+from postrain.nvfp4.ops import dequantize, grouped_linear, grouped_lora, head_logits
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 COUNTS = [0, 1, 7, 0, 200, 2, 40, 0]  # more rows than one task or tile takes, and empty experts at either end
@@ -112,6 +112,28 @@ def check_all_adapted_products(device, dtype, packed):
     for siblings in SIBLINGS.values():
         for experts in (1, len(COUNTS)):
             check_adapted_products(device, dtype, packed, siblings, experts)
+
+
+def check_fp8_products(device, dtype):
+    """Compares a head's logits, and a dense layer with an adapter and its gradients. Each row has another scale."""
+    torch.manual_seed(0)
+    values = (100 * torch.randn(1, 72, 96)).clamp(-448, 448).to(torch.float8_e4m3fn)
+    scales = torch.rand(1, 72) / 100
+    matrix = values[0].float() * scales.T
+    weight = Fp8(values.to(device), scales.to(device))
+    inputs = [torch.randn(shape) / 4 for shape in ((50, 96), (1, 5, 96), (1, 72, 5))]
+    (x, a, b), ours = ([t.to(place, copy=True).requires_grad_() for t in inputs] for place in ("cpu", device))
+    logits = head_logits(ours[0].to(dtype), Fp8(weight.values[0], weight.row_scales[0]))
+    (out,) = adapted_linear(ours[0].to(dtype), weight, [72], [tuple(ours[1:])], Groups([50]), 1.5)
+    assert (logits.dtype, out.dtype) == (torch.float32, dtype)
+    got = torch.cat([logits, out])
+    want = torch.cat([x @ matrix.T, x @ (matrix + 1.5 * b[0] @ a[0]).T])
+    grad = torch.randn(want.shape)
+    want.backward(grad)
+    got.backward(grad.to(device))
+    assert_near(got.detach(), want.detach(), dtype)
+    for mine, theirs in zip(ours, (x, a, b), strict=True):
+        assert_near(mine.grad, theirs.grad, dtype)
 
 
 def check_decoding(device):
