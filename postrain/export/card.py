@@ -45,8 +45,9 @@ def verdict(figures: Mapping[str, float]) -> list[str]:
 
 def _usage(form: str, spec: AdapterSpec, base: str) -> str:
     if form == "vllm":
-        shared = " --enable-moe-shared-loras" * spec.shared_outer
-        options = f"--enable-lora --max-lora-rank {spec.served_rank}{shared} --lora-modules policy=."
+        layout = " --enable-moe-shared-loras" * spec.shared_outer
+        layout += " --enable-mixed-moe-lora-format" * spec.architecture.naming.vllm_expects_stacked_adapters
+        options = f"--enable-lora --max-lora-rank {spec.served_rank}{layout} --lora-modules policy=."
         return f"vllm serve {shlex.quote(base)} {options}"
     if form == "peft":
         auto_class = "AutoModelForImageTextToText" if spec.architecture.naming.wrapper else "AutoModelForCausalLM"

@@ -22,7 +22,8 @@ class Merge:
     """Adds an adapter to a base's weights as they are written, and measures how much of it survives rounding.
 
     Without `nvfp4` the projections come out in bfloat16. With it, those that the base has in NVFP4 are quantized
-    again, and of a 16-bit base the routed experts are. FP8 ones stay as they are, or are bfloat16 if they are adapted.
+    again, and of a 16-bit base the routed experts are.
+    FP8 weights always become bfloat16, as stock vLLM would round their inputs to FP8, which training did not do.
     """
 
     def __init__(self, base: BaseWeights, adapter: StoredAdapter | None, nvfp4: bool) -> None:
@@ -47,7 +48,8 @@ class Merge:
         architecture = self._base.architecture
         for name in architecture.plain_tensors():
             weight = self._base.read(name)
-            yield name, weight if self._nvfp4 or isinstance(weight, Tensor) else _values(weight).bfloat16()
+            kept = isinstance(weight, Tensor) or (self._nvfp4 and format_of(weight) is NVFP4)
+            yield name, weight if kept else _values(weight).bfloat16()
         stacked_names = {ours: theirs for theirs, ours in architecture.stored_suffixes.items()}
         for siblings in architecture.siblings():
             experts = self._experts(siblings)
@@ -72,7 +74,7 @@ class Merge:
         belongs_in_nvfp4 = stored_format is NVFP4 if self._quantized else siblings[0].experts > 0
         packed = self._nvfp4 and belongs_in_nvfp4 and (fusable or not kept)
         for expert in range(siblings[0].experts or 1):
-            if kept and fusable and stored_format.quantized:
+            if kept and fusable and stored_format is NVFP4:
                 yield [read_for_engine(self._base, projection, expert) for projection in siblings]
                 continue
             before = [_values(self._base.read(projection.weight_name(expert))) for projection in siblings]

@@ -37,6 +37,7 @@ class Naming:
     wrapper: str | None = None  # the `model_type` of a multimodal model around the text model
     vision: tuple[str, ...] = ()  # prefixes of that model's other tensors, which only exports read
     vllm_takes_adapters: bool = True  # in its class for that model; the sampler uses the text model's
+    vllm_expects_stacked_adapters: bool = False  # for the experts, unless it is told otherwise
 
     def served(self, name: str) -> str:
         """Returns a weight's name for vLLM's class of the text model alone."""

@@ -14,7 +14,8 @@ from postrain.nvfp4.formats import WeightFormat, format_of
 from postrain.support.files import read_json, write_json
 
 # What a model needs beside its weights and config: tokenizer, chat template, generation settings and licence.
-COMPANION_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "LICENSE*")
+# postrain never runs a model's code, but other programs need it to load an export.
+COMPANION_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.py", "LICENSE*")
 _PREDICTION_LAYERS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
 
 

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from postrain.memory.audit import audit
 from postrain.memory.copies import CopyFinder
-from postrain.nvfp4.codec import quantize
+from postrain.nvfp4.codec import Fp8, quantize
 from postrain.sampler.weights import base_weights
 from tests.support.reference import decode
 
@@ -155,7 +155,7 @@ def test_among_weights_of_zeros_only_the_shape_of_experts_makes_a_copy(dtype):
 def test_a_widened_fp8_weight_is_a_copy_and_other_values_of_its_shape_are_not():
     torch.manual_seed(100)
     values, others = (50 * torch.randn(2, 128, HIDDEN)).to(torch.float8_e4m3fn)
-    finder = CopyFinder({"dense": values})
+    finder = CopyFinder({"dense": Fp8(values, torch.ones(128))})
     assert finder.original_of((values.float() * torch.rand(128, 1)).bfloat16()) == "dense"
     assert finder.original_of(values.T.contiguous()) == "dense"
     assert finder.original_of(others.bfloat16()) is None

@@ -1,6 +1,7 @@
 """The newer families, from tiny checkpoints in their published names and formats, against transformers in float32."""
 
 import json
+import re
 from dataclasses import replace
 from functools import cache
 
@@ -90,7 +91,8 @@ def saved(models, tmp_path_factory):
     def save(family):
         run = RunFolder(tmp_path_factory.mktemp("run"))
         base = models(family, "published")
-        config = config_for(family, 2, model__path=str(base), run__dir=str(run.path), data__train="none")
+        settings = {"model__path": str(base), "run__dir": str(run.path), "data__train": "none"}
+        config = config_for(family, 2, **settings, lora__expert_layout="shared_outer")
         spec = spec_for(base, config)
         adapter = random_adapter(spec)
         run.begin(config, 0)
@@ -117,7 +119,8 @@ def assert_starts_a_run(folder, spec, adapter):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_one_worker_resumes_the_checkpoint_of_two(models, saved, family):
     run, _, adapter, _ = saved(family)
-    (state,) = on_trainers("train", make_config(family), models(family, "published"), [], {"resume": run.checkpoint(1)})
+    config = make_config(family, lora__expert_layout="shared_outer")
+    (state,) = on_trainers("train", config, models(family, "published"), [], {"resume": run.checkpoint(1)})
     torch.testing.assert_close(state["adapter"], adapter, atol=0, rtol=0)
 
 
@@ -127,14 +130,20 @@ def test_stock_vllm_serves_the_export(saved, tmp_path, family):
     notes = export(run.path, tmp_path / "adapter", "vllm")
     assert "different global scales" in notes[0]
     assert_starts_a_run(tmp_path / "adapter", spec, adapter)
-    text_only = {"language_model_only": True} if family in WRAPPED else {}
+    options = {"language_model_only": True} if family in WRAPPED else {}
     if family == "kimi-k2.6":
         assert "takes no adapters" in notes[1]
         export(run.path, tmp_path / "merged", "bf16", measure=False)
-        assert (in_vllm(tmp_path / "merged", **text_only) - want).abs().median() < 0.02
-    else:
-        export(run.path, out := tmp_path / "out", "vllm", with_base=True)
-        torch.testing.assert_close(in_vllm(out / "base", out, max_lora_rank=8, **text_only), want, atol=1e-3, rtol=0)
+        assert (in_vllm(tmp_path / "merged", **options) - want).abs().median() < 0.02
+        return
+    export(run.path, out := tmp_path / "out", "vllm", with_base=True)
+    options |= {
+        flag.replace("-", "_"): True for flag in re.findall(r"--(enable-m\S+)", (out / "README.md").read_text())
+    }
+    errors = (in_vllm(out / "base", out, max_lora_rank=8, **options) - want).abs()
+    print(family, errors.median(), errors.max())
+    # In the others, the export rounds FP8 weights or dense siblings to bfloat16.
+    assert errors.max() < 1e-4 if family == "minimax-m2.5" else errors.median() < 0.01
 
 
 @pytest.mark.parametrize("family", FAMILIES)

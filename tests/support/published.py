@@ -28,6 +28,8 @@ _DEEPSEEK |= {
     "n_group": 1,
     "topk_group": 1,
     "first_k_dense_replace": 1,
+    "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid",
     "rope_scaling": _YARN,
 }
 _QWEN = _SMALL | {
@@ -53,6 +55,12 @@ _QWEN = _SMALL | {
 }
 _QWEN_VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
 _KIMI_VISION = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+_KIMI_IMAGES = {
+    "merge_kernel_size": 2,
+    "temporal_merge_kernel_size": 4,
+    "image_mean": [0.5] * 3,
+    "image_std": [0.5] * 3,
+}
 _EXPERTS = r"\.experts\.\d+\."
 
 # For each: the class, its config, and the modules that are NVFP4 and FP8.
@@ -170,6 +178,8 @@ def write_unquantized(folder, name):
         tensors = {key.replace(saved, released): value for key, value in tensors.items()}
     save_file({key: value.clone() for key, value in tensors.items()}, folder / "model.safetensors", {"format": "pt"})
     write_tokenizer(folder)
+    if name == "kimi-k2.6":  # stock vLLM reads this even for text
+        (folder / "preprocessor_config.json").write_text(json.dumps({"media_proc_cfg": _KIMI_IMAGES}))
     saved = json.loads((folder / "config.json").read_text())
     saved["architectures"] = [class_name.replace("Kimi_K25", "KimiK25")]
     (folder / "config.json").write_text(json.dumps(saved))

@@ -3,7 +3,7 @@
 import importlib
 import os
 from dataclasses import replace
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import torch
 
@@ -160,6 +160,12 @@ def gpu_engine_config(config, folder):
     }
 
 
+def _text_positions(positions, _prefill_positions, _delta, slots, bounds, _prefill_lengths, computed):
+    """Stands in for a C++ operation that vLLM's wheel lacks. Text has one position on all of M-RoPE's axes."""
+    for slot, start, stop in zip(slots, bounds, bounds[1:], strict=False):
+        positions[:, start:stop] = computed[slot] + torch.arange(stop - start)
+
+
 def stock_logprobs(exports, texts):
     """With vLLM's own loader and settings, for (model folder, adapter folder or None, further arguments)."""
     from vllm import LLM, SamplingParams
@@ -167,8 +173,10 @@ def stock_logprobs(exports, texts):
 
     model, adapter, arguments = exports
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    torch.ops._C.prepare_mrope_positions_cpu = _text_positions
     small = {"max_model_len": 128, "kv_cache_memory_bytes": 1 << 24, "enforce_eager": True}
-    llm = LLM(str(model), dtype="float32", enable_lora=bool(adapter), **small, **arguments)
+    with patch("postrain.compat.cpu.vllm.linear.compute_logits_as_the_trainer"):
+        llm = LLM(str(model), dtype="float32", enable_lora=bool(adapter), **small, **arguments)
     outputs = llm.generate(
         [{"prompt_token_ids": ids} for ids in texts],
         SamplingParams(max_tokens=1, prompt_logprobs=0),

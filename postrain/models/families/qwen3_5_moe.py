@@ -11,14 +11,20 @@ from postrain.models.families.fields import common_fields, head_dim, require
 from postrain.models.naming import Naming, Spelling
 
 _WRAPPED = Spelling(prefixes={"model.": "model.language_model."})
+_NAMING = Naming(
+    stored=_WRAPPED,
+    modules=_WRAPPED,
+    wrapper="qwen3_5_moe",
+    vision=("model.visual.",),
+    vllm_expects_stacked_adapters=True,
+)
 _LAYER_TYPES = ("linear_attention", "full_attention")
 
 
 def describe(config: Any) -> Architecture:
     text = describe_text(config.text_config)
-    naming = Naming(stored=_WRAPPED, modules=_WRAPPED, wrapper="qwen3_5_moe", vision=("model.visual.",))
     overrides = text.vllm_overrides | {"tie_word_embeddings": config.tie_word_embeddings}
-    return replace(text, naming=naming, tied_embeddings=config.tie_word_embeddings, vllm_overrides=overrides)
+    return replace(text, naming=_NAMING, tied_embeddings=config.tie_word_embeddings, vllm_overrides=overrides)
 
 
 def describe_text(config: Any) -> Architecture:
