@@ -45,10 +45,14 @@ def run_tests(launcher, arguments, environment, folder):
 
 def test_the_tests_of_the_kernels_and_the_trainer_pass_without_vllm_or_ray(card, tmp_path):
     """Triton's interpreter would take hours for the largest weights."""
-    arguments = ["tests/gpu/test_kernels.py", "tests/gpu/test_trainer.py", "-k", "not (1536 or 4096 or fused-296)"]
+    files = [f"tests/gpu/test_{name}.py" for name in ("kernels", "trainer", "delta_net")]
+    arguments = [*files, "-k", "not (1536 or 4096 or fused-296)"]
     passed, others = run_tests(WITHOUT_VLLM_OR_RAY, arguments, card | ALL_VALUES, tmp_path)
-    assert others == {"test_the_sparse_attention_kernels_are_close_to_transformers": NO_VALUES}
-    assert len(passed) >= 23
+    assert others == {
+        "test_the_sparse_attention_kernels_are_close_to_transformers": NO_VALUES,
+        "test_deltanets_kernels_are_close_to_the_cpus": "AssertionError: the values differ from the CPU's",
+    }
+    assert len(passed) >= 25
 
 
 def test_the_tests_of_the_sampler_pass_up_to_the_values_of_vllms_kernels(card, tmp_path):

@@ -18,6 +18,7 @@ from postrain.nvfp4.codec import BLOCK, Packed
 from postrain.nvfp4.groups import Groups
 from postrain.nvfp4.marlin import MarlinPacked
 from tests.simulated_gpu.checkpoints import write_glm, write_qwen
+from tests.support.delta_net import output_and_gradients
 
 GLM_RECIPES = ["glm_nvfp4", "glm_nvfp4_h100"]  # the others have the trainer of glm_nvfp4
 RECIPES = dict.fromkeys(GLM_RECIPES, write_glm) | {"qwen3_30b_nvfp4": write_qwen}
@@ -141,7 +142,7 @@ def tilelang_kernels(capability):
 
         def launch(*inputs):
             launched[function.func.orig_func.__name__] = kernel
-            return results_of(kernel.prim_func, function.out_idx or (), inputs)
+            return results_of(kernel.prim_func, function.out_idx, inputs) if function.out_idx else None
 
         return launch
 
@@ -189,3 +190,30 @@ def test_the_sparse_attention_kernels_compile(recipe, recipes, capability, tilel
         assert shared <= SHARED_MEMORY_BYTES
         assert kernel.target.attrs["arch"] == f"sm_{capability}a"
         assert kernel.execution_backend_spec.enable_device_compile, "nvcc did not run."
+
+
+@pytest.fixture(scope="module")
+def delta_net_kernels():
+    """Imported before Triton is told of a card, about which flash-linear-attention would then ask the driver."""
+    from postrain.compat.delta_net import kernels_for
+
+    return kernels_for(cpu=False)
+
+
+def test_deltanets_kernels_compile(delta_net_kernels, triton_kernels, tilelang_kernels, monkeypatch):
+    """At Qwen3.6's widths, each with the first of the settings among which Triton would choose by timing them."""
+    from fla.utils import _device
+    from triton.runtime.autotuner import Autotuner
+
+    monkeypatch.setattr(_device, "get_all_max_shared_mem", lambda: [SHARED_MEMORY_BYTES])
+    _device.check_shared_mem.cache_clear()
+    monkeypatch.setattr(Autotuner, "prune_configs", lambda self, _: self.configs[:1])
+    monkeypatch.setattr(Autotuner, "_bench", lambda *_, **__: [0, 0, 0])
+    tilelang_kernels.clear()
+    output_and_gradients(delta_net_kernels, "cpu", torch.bfloat16, heads=32, width=128)
+    print(sorted({kernel.name for kernel in triton_kernels}), list(tilelang_kernels))
+    assert len({kernel.name for kernel in triton_kernels}) >= 10
+    assert max(kernel.metadata.shared for kernel in triton_kernels) <= SHARED_MEMORY_BYTES
+    (backward,) = tilelang_kernels.values()
+    (function,) = backward.artifact.device_mod.functions.values()
+    assert int(function.attrs["dyn_shared_memory_buf"]) <= SHARED_MEMORY_BYTES
