@@ -52,7 +52,7 @@ def _usage(form: str, spec: AdapterSpec, base: str) -> str:
     if form == "peft":
         auto_class = "AutoModelForImageTextToText" if spec.architecture.naming.wrapper else "AutoModelForCausalLM"
         return f'model = PeftModel.from_pretrained({auto_class}.from_pretrained({base!r}), ".")'
-    return "vllm serve ."
+    return "vllm serve ." + " --trust-remote-code" * spec.architecture.naming.vllm_needs_code
 
 
 def model_card(

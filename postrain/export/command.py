@@ -16,6 +16,7 @@ from postrain.hydra_config import saved_config
 from postrain.models.sibling_scales import factor_multipliers, unfusable
 from postrain.models.weights import BaseWeights
 from postrain.models.writing import require_empty, write_model
+from postrain.nvfp4.formats import FP8
 from postrain.orchestrator.model_info import ModelInfo
 from postrain.store.checkpoints import read_manifest
 from postrain.store.run_folder import run_and_checkpoint
@@ -27,6 +28,11 @@ _DIFFERENT_SCALES = (
     "In this base, matrices that vLLM fuses have different global scales. vLLM applies one to all, and so serves "
     "another model than was trained. `python -m postrain export --with-base` writes a base that it serves correctly."
 )
+_FP8 = (
+    "This base has FP8 weights, whose inputs vLLM rounds to FP8, which training did not do. "
+    "`python -m postrain export --with-base` writes a base that has them in bfloat16."
+)
+_NO_CODE = "vLLM needs the base model's .py files, which postrain does not download. Copy them beside config.json."
 _NO_LORA = (
     "vLLM's class for this multimodal model takes no adapters. To serve the trained model, export it as nvfp4 or bf16."
 )
@@ -85,13 +91,16 @@ def export(source: Path, destination: Path, form: str, with_base: bool = False, 
                     "This adapter was trained on NVFP4 weights, and gives other logprobs on the unquantized model. "
                     "`python -m postrain export --with-base` writes the base that it was trained on."
                 ]
-            elif multipliers or unfusable(base):
-                notes = [_DIFFERENT_SCALES]
+            else:
+                notes = [_DIFFERENT_SCALES] * bool(multipliers or unfusable(base))
+                notes += [_FP8] * (FP8 in base.matrix_formats().values())
             if form == "peft":
                 write_for_peft(draft, adapter, base_name)
             else:
                 write_for_vllm(draft, adapter, base_name, multipliers if with_base else {})
                 notes += [_NO_LORA] * (not base.architecture.naming.vllm_takes_adapters)
+        if form in MERGED and base.architecture.naming.vllm_needs_code and not any(draft.glob("*.py")):
+            notes.append(_NO_CODE)
         metrics = next((line for line in run.read_metrics() if line["step"] == step), {"step": step})
         card = model_card(form, config, spec, "./base" if with_base else base_name, metrics, notes)
         (draft / "README.md").write_text(card, encoding="utf-8")

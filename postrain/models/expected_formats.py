@@ -28,8 +28,10 @@ def expected_formats(
 
     @cache
     def lookup(name: str) -> WeightFormat[Any]:
-        module = architecture.naming.stored.theirs(name).removesuffix(".weight")
-        return declared.format_of(module, named_only=name in usually_plain)
+        spellings = architecture.naming.stored.all_theirs(name)
+        return declared.format_of(
+            [each.removesuffix(".weight") for each in spellings], named_only=name in usually_plain
+        )
 
     require_usable_formats(folder, architecture, lookup, [HEAD, EMBEDDING], experts=1)
     return lookup

@@ -13,13 +13,21 @@ class Spelling:
 
     prefixes: dict[str, str] = field(default_factory=dict)  # ours to theirs, at the start of a name
     parts: dict[str, str] = field(default_factory=dict)  # and anywhere in it
+    other_prefixes: dict[str, str] = field(default_factory=dict)  # what some checkpoints have in place of `prefixes`
 
     def theirs(self, name: str) -> str:
         return _translated(name, self.prefixes, self.parts)
 
+    def all_theirs(self, name: str) -> set[str]:
+        """Returns every name that a checkpoint may have for this one."""
+        return {self.theirs(name), _translated(name, self.other_prefixes | self.prefixes, self.parts)}
+
     def ours(self, name: str) -> str:
-        prefixes, parts = ({theirs: ours for ours, theirs in table.items()} for table in (self.prefixes, self.parts))
-        return _translated(name, prefixes, parts)
+        return _translated(name, _inverse(self.other_prefixes) | _inverse(self.prefixes), _inverse(self.parts))
+
+
+def _inverse(table: dict[str, str]) -> dict[str, str]:
+    return {theirs: ours for ours, theirs in table.items()}
 
 
 def _translated(name: str, prefixes: dict[str, str], parts: dict[str, str]) -> str:
@@ -37,6 +45,7 @@ class Naming:
     wrapper: str | None = None  # the `model_type` of a multimodal model around the text model
     vision: tuple[str, ...] = ()  # prefixes of that model's other tensors, which only exports read
     vllm_takes_adapters: bool = True  # in its class for that model; the sampler uses the text model's
+    vllm_needs_code: bool = False  # the model's own Python files, for its tokenizer
     vllm_expects_stacked_adapters: bool = False  # for the experts, unless it is told otherwise
 
     def served(self, name: str) -> str:

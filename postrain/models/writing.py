@@ -14,8 +14,7 @@ from postrain.nvfp4.formats import WeightFormat, format_of
 from postrain.support.files import read_json, write_json
 
 # What a model needs beside its weights and config: tokenizer, chat template, generation settings and licence.
-# postrain never runs a model's code, but other programs need it to load an export.
-COMPANION_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.py", "LICENSE*")
+COMPANION_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "LICENSE*")
 _PREDICTION_LAYERS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
 
 
@@ -30,7 +29,8 @@ def write_model(base: BaseWeights, folder: Path, weights: Iterable[tuple[str, We
     The config is changed to say which weights are quantized, and that there are no multi-token prediction layers.
     """
     folder.mkdir()
-    for path in (path for pattern in COMPANION_FILES for path in base.folder.glob(pattern)):
+    patterns = [*COMPANION_FILES, *(["*.py"] if base.architecture.naming.vllm_needs_code else [])]
+    for path in (path for pattern in patterns for path in base.folder.glob(pattern)):
         if path.name != "hf_quant_config.json":
             shutil.copyfile(path, folder / path.name)
     formats: dict[str, WeightFormat[Any]] = {}

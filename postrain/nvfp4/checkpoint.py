@@ -16,7 +16,8 @@ from postrain.nvfp4.weight_files import StoredTensors
 
 ALL = slice(None)
 # Calibration for quantized activations and KV caches. postrain keeps both in the model's type.
-_UNUSED = ("input_scale", "input_global_scale", "k_scale", "v_scale", "q_scale", "k_bias", "v_bias")
+_CALIBRATION = ("input_scale", "input_global_scale", "k_scale", "v_scale", "q_scale", "k_bias", "v_bias")
+_UNUSED = (*_CALIBRATION, "inv_freq")  # RoPE's frequencies follow from the config
 
 
 class Checkpoint:

@@ -25,13 +25,13 @@ _EVERY_LINEAR = "Linear"
 _REQUANTIZE = "Use an NVFP4 checkpoint, or make one from the bf16 model with `python -m postrain quantize`."
 
 
-def _matches(patterns: Iterable[str], module: str) -> bool:
-    def matches(pattern: str) -> bool:
+def _matches(patterns: Iterable[str], names: Sequence[str]) -> bool:
+    def matches(pattern: str, module: str) -> bool:
         if pattern.startswith("re:"):
             return re.match(pattern.removeprefix("re:"), module) is not None
         return module.startswith(f"{pattern}.") or fnmatchcase(module, pattern)
 
-    return any(map(matches, patterns))
+    return any(matches(pattern, name) for pattern in patterns for name in names)
 
 
 @dataclass(frozen=True)
@@ -41,11 +41,11 @@ class Declared:
     targets: dict[str, list[str]]
     ignored: Sequence[str]
 
-    def format_of(self, module: str, named_only: bool = False) -> WeightFormat[Any]:
-        """Returns a module's format. With `named_only`, a scheme for all linear layers does not count."""
-        if _matches(self.ignored, module):
+    def format_of(self, names: Sequence[str], named_only: bool = False) -> WeightFormat[Any]:
+        """Returns the format of the module with any of these names. With `named_only`, "Linear" does not count."""
+        if _matches(self.ignored, names):
             return PLAIN
-        named = [scheme for scheme, patterns in self.targets.items() if _matches(patterns, module)]
+        named = [scheme for scheme, patterns in self.targets.items() if _matches(patterns, names)]
         general = [scheme for scheme, patterns in self.targets.items() if _EVERY_LINEAR in patterns and not named_only]
         return next((_FORMATS[scheme] for scheme in (*named, *general)), PLAIN)
 
@@ -74,7 +74,8 @@ def _mixed_targets(settings: dict[str, Any]) -> dict[str, list[str]]:
 
 def declared_quantization(folder: Path) -> Declared | None:
     """Returns the checkpoint's quantization settings, if it has any. It refuses all but NVFP4, alone or with FP8."""
-    settings = read_json(folder / "config.json").get("quantization_config")
+    config = read_json(folder / "config.json")
+    settings = config.get("quantization_config", (config.get("text_config") or {}).get("quantization_config"))
     if settings is None and (folder / "hf_quant_config.json").exists():
         settings = read_json(folder / "hf_quant_config.json")
     if settings is None:

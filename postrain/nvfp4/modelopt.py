@@ -31,7 +31,9 @@ def _modules(weight_names: Iterable[str]) -> list[str]:
     modules = {re.sub(r"(\.experts)\.\d+\..*", r"\1", name.removesuffix(".weight")) for name in weight_names}
     # For Qwen3's dense layers, vLLM does not know which two modules make up the fused one.
     fused = {name.replace(".gate_proj", ".gate_up_proj") for name in modules}
-    return sorted(modules | fused)
+    # vLLM looks up MiniMax's experts under another name than it loads them by.
+    renamed = {name.replace(".block_sparse_moe.experts", ".mlp.experts") for name in modules}
+    return sorted(modules | fused | renamed)
 
 
 def quantization_config(formats: Mapping[str, WeightFormat[Any]]) -> dict[str, Any]:

@@ -72,3 +72,11 @@ def test_a_mix_that_cannot_run_is_refused_by_name_from_the_config(tmp_path, modu
     config["quantization_config"]["quantized_layers"][module] = {"quant_algo": scheme}
     with pytest.raises(PostrainError, match=cause):
         footprint(tmp_path, "glm_5_3_nvfp4", config=config)
+
+
+def test_a_scheme_that_is_declared_in_the_text_models_config_is_refused_too(tmp_path):
+    config = copy.deepcopy(RECIPES["kimi_k2_6_nvfp4"])
+    del config["quantization_config"]
+    config["text_config"]["quantization_config"] = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
+    with pytest.raises(PostrainError, match="quantized as pack-quantized"):
+        footprint(tmp_path, "kimi_k2_6_nvfp4", config=config)

@@ -13,13 +13,14 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from postrain.adapter.peft import AdapterFile
 from postrain.export.command import export
+from postrain.models.expected_formats import expected_formats
 from postrain.models.quantize import quantize_model
 from postrain.models.weights import BaseWeights
 from postrain.samples import Decoding, Request
 from postrain.store.run_folder import RunFolder
 from tests.export.test_export import SAMPLES, in_transformers, in_vllm
 from tests.sampler import test_sampler
-from tests.support.models import make_config, random_adapter, random_samples, spec_for
+from tests.support.models import make_config, random_adapter, random_samples, rewrite, spec_for
 from tests.support.parity import assert_matches_in_float32, expected, sampling_error
 from tests.support.ranks import on_samplers, on_trainers
 from tests.support.reference import per_expert_names, reference_for, stored_tensors
@@ -28,6 +29,7 @@ from tests.trainer import test_parity
 FAMILIES = ["glm-5.3", "qwen3.6", "kimi-k2.6", "minimax-m2.5", "deepseek-v3.2"]
 WRAPPED = {"qwen3.6", "kimi-k2.6"}
 CASES = [(family, ranks) for family in FAMILIES for ranks in (1, 2)] + [("qwen-compressed", 2), ("glm-compressed", 2)]
+CASES += [("minimax-compressed", 1)]
 
 
 def config_for(family, ranks, **overrides):
@@ -129,11 +131,13 @@ def test_stock_vllm_serves_the_export(saved, tmp_path, family):
     run, spec, adapter, want = saved(family)
     notes = export(run.path, tmp_path / "adapter", "vllm")
     assert "different global scales" in notes[0]
+    assert any("FP8" in note for note in notes) == (family in ("glm-5.3", "qwen3.6"))
     assert_starts_a_run(tmp_path / "adapter", spec, adapter)
     options = {"language_model_only": True} if family in WRAPPED else {}
     if family == "kimi-k2.6":
         assert "takes no adapters" in notes[1]
-        export(run.path, tmp_path / "merged", "bf16", measure=False)
+        assert ".py files" in export(run.path, tmp_path / "merged", "bf16", measure=False)[-1]
+        assert "--trust-remote-code" in (tmp_path / "merged/README.md").read_text()
         assert (in_vllm(tmp_path / "merged", **options) - want).abs().median() < 0.02
         return
     export(run.path, out := tmp_path / "out", "vllm", with_base=True)
@@ -141,7 +145,6 @@ def test_stock_vllm_serves_the_export(saved, tmp_path, family):
         flag.replace("-", "_"): True for flag in re.findall(r"--(enable-m\S+)", (out / "README.md").read_text())
     }
     errors = (in_vllm(out / "base", out, max_lora_rank=8, **options) - want).abs()
-    print(family, errors.median(), errors.max())
     # In the others, the export rounds FP8 weights or dense siblings to bfloat16.
     assert errors.max() < 1e-4 if family == "minimax-m2.5" else errors.median() < 0.01
 
@@ -174,3 +177,28 @@ def test_quantizing_a_multimodal_model_keeps_its_names_and_its_vision_tower(mode
         "model.visual.merger.linear_fc1"
         in json.loads((tmp_path / "out/config.json").read_text())["quantization_config"]["ignore"]
     )
+
+
+def test_kimi_k2_5s_names_and_a_stored_rotary_table_give_the_same_base(models, tmp_path):
+    def rename(tensors):
+        for name in list(tensors):
+            tensors[name.replace("language_model.model.layers", "language_model.layers")] = tensors.pop(name)
+        tensors["language_model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(8)
+
+    def declare(config):
+        ignored = [f"language_model.layers.{name}*" for name in ("0.", "*.self_attn", "*.shared_experts")]
+        config["quantization_config"] = {"quant_algo": "NVFP4", "ignore": ignored}
+
+    source = models("kimi-k2.6", "published")
+    base = BaseWeights(rewrite(source, tmp_path / "model", rename, declare))
+    assert base.fingerprint() == BaseWeights(source).fingerprint()
+    planned = expected_formats(base.folder, base.architecture, None, quantize=False)
+    assert {name: planned(name) for name in base.matrix_formats()} == base.matrix_formats()
+
+
+def test_qwens_text_model_loads_as_transformers_saves_it_alone(models, tmp_path):
+    source = models("qwen3.6", "unquantized")
+    AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).save_pretrained(tmp_path)
+    base = BaseWeights(tmp_path)
+    assert base.architecture.naming.wrapper is None
+    assert base.fingerprint() == BaseWeights(source).fingerprint()

@@ -16,8 +16,8 @@ TWO_RANKS = ("trainer.workers=2", "trainer.tp=2", "trainer.ep=2", "rollout.tp=2"
 def test_it_learns_the_smoke_task_across_a_resume_at_another_layout(models, tmp_path, family):
     run = tmp_path / "run"
     settings = (f"model.path={models(family, 'published')}", f"lora.targets=[{','.join(ALL_TARGETS[family])}]")
-    smoke(run, *settings, "run.steps=11")
-    assert "Resuming from" in smoke(run, *settings, *TWO_RANKS, "run.steps=12")
+    smoke(run, *settings, "run.steps=23")
+    assert "Resuming from" in smoke(run, *settings, *TWO_RANKS, "run.steps=24")
     before, *steps = lines(run / "metrics.jsonl")
     print(family, before["eval/reward"], steps[-1]["eval/reward"], max(line["mismatch/abs"] for line in steps))
     assert steps[-1]["eval/reward"] > before["eval/reward"] + 0.25

@@ -98,7 +98,7 @@ ALL_TARGETS = {
 ALL_TARGETS |= dict.fromkeys(("deepseek", "glm4"), ALL_TARGETS["glm"])
 ALL_TARGETS |= dict.fromkeys(("glm-5.3", "glm-compressed", "kimi-k2.6", "deepseek-v3.2"), ALL_TARGETS["glm"])
 ALL_TARGETS |= dict.fromkeys(("qwen3.6", "qwen-compressed"), ALL_TARGETS["glm"][:3])
-ALL_TARGETS["minimax-m2.5"] = ALL_TARGETS["granite"]
+ALL_TARGETS |= dict.fromkeys(("minimax-m2.5", "minimax-compressed"), ALL_TARGETS["granite"])
 
 
 def rewrite(source, destination, change_tensors=None, change_config=None):

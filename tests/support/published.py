@@ -108,6 +108,7 @@ PUBLISHED["qwen-compressed"] = (
     r"shared_expert\.|lm_head",
 )
 PUBLISHED["glm-compressed"] = (*PUBLISHED["glm-5.3"][:2], _EXPERTS, r"self_attn\.\w*proj|wq_b")
+PUBLISHED["minimax-compressed"] = (*PUBLISHED["minimax-m2.5"][:2], _EXPERTS, r"self_attn\.\w_proj")
 
 
 def _randomize(model):

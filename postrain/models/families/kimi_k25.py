@@ -9,11 +9,15 @@ from postrain.models.families.fields import require
 from postrain.models.naming import Naming, Spelling
 
 _NAMING = Naming(
-    stored=Spelling(prefixes={"model.": "language_model.model.", "lm_head.": "language_model.lm_head."}),
+    stored=Spelling(
+        prefixes={"model.": "language_model.model.", "lm_head.": "language_model.lm_head."},
+        other_prefixes={"model.layers.": "language_model.layers."},  # in NVIDIA's K2.5
+    ),
     modules=Spelling(prefixes={"model.": "model.language_model."}),
     wrapper="kimi_k25",
     vision=("vision_tower.", "mm_projector."),
     vllm_takes_adapters=False,
+    vllm_needs_code=True,
 )
 
 

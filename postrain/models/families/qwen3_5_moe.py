@@ -18,6 +18,7 @@ _NAMING = Naming(
     vision=("model.visual.",),
     vllm_expects_stacked_adapters=True,
 )
+_TEXT_NAMING = Naming(stored=Spelling(other_prefixes=_WRAPPED.prefixes))  # transformers keeps them when it saves
 _LAYER_TYPES = ("linear_attention", "full_attention")
 
 
@@ -64,6 +65,7 @@ def describe_text(config: Any) -> Architecture:
             shared_gate=True,
         ),
         zero_centered_norms=True,
+        naming=_TEXT_NAMING,
         vllm_overrides={
             "architectures": ["Qwen3_5MoeForCausalLM"],
             "rope_parameters": rope,

@@ -30,6 +30,7 @@ from postrain.tasks.data.sources import Source
 
 Row = dict[str, Any]
 _ROWS_FOR_SCHEMA = 256
+_KIMI_TOOLS = "tools_ts_str"
 _has_verl_answers: WeakKeyDictionary[Source, bool] = WeakKeyDictionary()
 
 
@@ -107,6 +108,11 @@ def _notices(content: str | Messages, arguments: Row, config: Config, tokenizer:
     notices = []
     if "documents" in arguments and "documents" not in tokenizer.template.variables:
         notices.append("The model does not see the column documents, as its chat template has no place for them.")
+    if "tools" in arguments and _KIMI_TOOLS in tokenizer.template.variables and _KIMI_TOOLS not in arguments:
+        notices.append(
+            "The model sees the tools as JSON. Its own tokenizer, which postrain does not run, would give them as "
+            f"TypeScript. To train on that, put the text into the row's chat_template_kwargs as {_KIMI_TOOLS}."
+        )
     if config.data.system_prompt not in (None, content[0]["content"]):
         notices.append("data.system_prompt is not used where a row has a system message of its own.")
     return notices

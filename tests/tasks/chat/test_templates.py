@@ -116,6 +116,14 @@ def test_a_column_that_only_shares_a_name_stays_a_column_and_gets_one_notice(cha
     assert not model.task(rows, data__template_args={name: None}).notices
 
 
+def test_a_template_that_would_take_its_tools_from_the_models_own_code_gets_a_notice(chat):
+    form = replace(KIMI, template=KIMI.template.replace("(tools | tojson)", "(tools_ts_str or tools | tojson)"))
+    (notice,) = chat(form).task([{"messages": ASK, "tools": TOOLS}]).notices
+    assert "TypeScript" in notice
+    row = {"messages": ASK, "tools": TOOLS, "chat_template_kwargs": {"tools_ts_str": "type weather = (city) => any"}}
+    assert not chat(form).task([row]).notices
+
+
 def test_an_empty_column_gets_no_notice(chat):
     model = chat(GRANITE)
     row = {"messages": ASK, "tools": "[]", "images": [], "documents": float("nan"), "chat_template_kwargs": None}
