@@ -21,7 +21,7 @@ def _kernel(results):
 
 
 @_kernel
-def _cute_kernel(*_args, **_kwargs):
+def _in_place(*_args, **_kwargs):
     """Writes into a tensor that it is given."""
 
 
@@ -59,10 +59,11 @@ def use_this_runtime(wrapper):
 
 def install(_worker):
     from cutlass import cute
-    from flashinfer import decode, prefill
+    from flashinfer import decode, prefill, rope
     from vllm.utils import deep_gemm
 
-    cute.compile = lambda *_args, **_kwargs: _cute_kernel
+    cute.compile = lambda *_args, **_kwargs: _in_place
+    rope.apply_rope_with_cos_sin_cache_inplace = _in_place
     prefill.trtllm_ragged_attention_deepseek = _ragged_attention
     decode.trtllm_batch_decode_with_kv_cache_mla = _latent_attention
     library = SimpleNamespace(
