@@ -9,6 +9,7 @@ import functools
 import time
 
 import torch
+from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map, tree_map_only
 
@@ -117,7 +118,7 @@ class Device(TorchDispatchMode):
         result = operator(*args, **kwargs)
         if launches.count.value != before and any(tensor.is_cuda for tensor in tensors_in(args, result)):
             _stand_in(operator, args, kwargs, result)
-        elif operator.overloadpacket in _UNINITIALIZED and result.is_cuda:
+        elif operator.overloadpacket in _UNINITIALIZED and result.is_cuda and not isinstance(result, FakeTensor):
             launch(clear, result)  # for the kernels that will not fill it
         return result
 

@@ -71,6 +71,12 @@ def sample_for_all_ranks(data_parallel):
     data_parallel.DataParallelRanks.is_mine = lambda *_: True
 
 
+def train_for_all_ranks(policy):
+    """The first data-parallel replica also takes the samples of the others."""
+    plan_packs = policy.plan_packs
+    policy.plan_packs = lambda samples, tokens, _replicas, share: plan_packs(samples, tokens, 1, share)
+
+
 def answer_for_all_ranks(samplers):
     """In the opening checks, the other ranks' logprobs and completions are the first's."""
     score = samplers.SamplerGroup.score

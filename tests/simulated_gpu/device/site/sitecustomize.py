@@ -22,6 +22,7 @@ PARTS = {
     "postrain.cluster.host": "peers:imagine_actors",
     "postrain.cluster.samplers": "peers:answer_for_all_ranks",
     "postrain.sampler.data_parallel": "peers:sample_for_all_ranks",
+    "postrain.trainer.policy": "peers:train_for_all_ranks",
     "postrain.trainer.checkpoint": "peers:imagine_shards",
 }
 
