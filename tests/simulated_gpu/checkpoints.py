@@ -3,6 +3,8 @@
 import json
 import shutil
 
+import numpy as np
+
 from postrain.models import folders
 from tests.support import full_size, glm_5_2
 
@@ -57,6 +59,17 @@ def write_glm(folder):
 
 def write_for_recipe(folder, recipe, layers):
     return _add_tokenizer(full_size.write_first_layers(folder, full_size.RECIPES[recipe], layers))
+
+
+def prefer_first_experts(folder):
+    """Routers of zeros give every expert the same score. This breaks such ties for the experts of the one real rank."""
+    for path in folder.glob("*.safetensors"):
+        with path.open("r+b") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            data = file.tell()
+            for entry in (header[name] for name in header if name.endswith("correction_bias")):
+                file.seek(data + entry["data_offsets"][0])
+                file.write(np.linspace(1e-4, 0, entry["shape"][0], dtype=np.float32))
 
 
 def write_qwen(folder):

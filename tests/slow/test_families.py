@@ -28,6 +28,7 @@ def test_kimis_recipe_trains_on_six_simulated_b200s(tmp_path):
     (tmp_path / "driver").mkdir()
     node = Node(build_driver(tmp_path / "driver"), tmp_path / "node", B200, 6, engine_ranks=6)
     model = checkpoints.write_for_recipe(tmp_path / "model", "kimi_k2_6_nvfp4", layers=3)
+    checkpoints.prefer_first_experts(model)
     run = train(tmp_path / "job", node.environment(), "kimi_k2_6_nvfp4", model, "run.rehearsal=true")
     require_learning(run, steps=2)
     assert node.peak_bytes() <= max(run.memory["plan"]["device_bytes"].values())
