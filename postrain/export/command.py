@@ -82,7 +82,8 @@ def export(source: Path, destination: Path, form: str, with_base: bool = False, 
         else:
             draft.mkdir()
             notes = []
-            multipliers = factor_multipliers(base, range(base.architecture.experts.count), spec.layers, _HOST)
+            experts = range(base.architecture.experts.count)
+            multipliers = factor_multipliers(base, experts, spec.layers, _HOST) if form == "vllm" else {}
             if with_base:
                 base_name = str(destination / "base")
                 write_model(base, draft / "base", Merge(base, None, form == "vllm" and base.quantized).weights())

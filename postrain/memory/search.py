@@ -11,7 +11,7 @@ from postrain.memory.footprint import PACKED, ModelFootprint
 from postrain.memory.hardware import Hardware
 from postrain.memory.plan import Plan, plan_of
 from postrain.memory.step_time import StepTime, step_time, update_seconds
-from postrain.models.layout import Layout, layout_fault, rollout_fault
+from postrain.models.layout import Layout, divisors, layout_fault, rollout_fault
 
 TIE = 0.2  # about the width of the range that a trace gives for an update's time
 LAYOUT_KEYS = (
@@ -167,10 +167,6 @@ def _powers_of_two(most: int) -> list[int]:
     return [1 << power for power in range(most.bit_length())]
 
 
-def _divisors(count: int) -> list[int]:
-    return [size for size in range(1, count + 1) if count % size == 0]
-
-
 def _rank_counts(hardware: Hardware, devices: int) -> list[int]:
     """Returns the numbers of ranks that are worth trying for an engine: parts of a node, and whole nodes."""
     node = hardware.devices_per_node
@@ -185,7 +181,7 @@ def _trainers(
     node = hardware.devices_per_node
     for workers in _rank_counts(hardware, devices):
         for pp in sorted({1, max(1, workers // node)}):
-            for tp, ep in product(_powers_of_two(min(node, workers)), _divisors(workers // pp)):
+            for tp, ep in product(_powers_of_two(min(node, workers)), divisors(workers // pp)):
                 if layout_fault(architecture, Layout(workers, tp, ep, pp)):
                     continue
                 trainer = replace(settings, workers=workers, tp=tp, ep=ep, pp=pp)
@@ -198,7 +194,7 @@ def _rollouts(model: ModelFootprint, hardware: Hardware, devices: int) -> Iterat
     """Yields the valid layouts that fit by themselves, and in which every DP rank gets a group."""
     settings = model.config.rollout
     for total in _rank_counts(hardware, devices):
-        for tp, dp in product(_powers_of_two(min(hardware.devices_per_node, total)), _divisors(total)):
+        for tp, dp in product(_powers_of_two(min(hardware.devices_per_node, total)), divisors(total)):
             if total % (tp * dp) or total // tp > settings.prompts_per_step:
                 continue
             rollout = replace(

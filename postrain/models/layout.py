@@ -59,6 +59,10 @@ def tensor_parallel_fault(architecture: Architecture, tp: int) -> str | None:
     return None
 
 
+def divisors(count: int) -> list[int]:
+    return [size for size in range(1, count + 1) if count % size == 0]
+
+
 def layout_fault(architecture: Architecture, layout: Layout) -> str | None:
     """Says why the trainer cannot use this layout, or returns None."""
     for key, size in (("tp", layout.tp), ("ep", layout.ep)):
@@ -79,11 +83,7 @@ def nearest_layouts(architecture: Architecture, wanted: Layout) -> list[Layout]:
         return sum((ours != theirs) + abs(math.log2(ours / theirs)) for ours, theirs in pairs)
 
     counts = {wanted.workers, wanted.pp * math.lcm(wanted.tp, wanted.ep), *(2**i for i in range(9))}
-    layouts = [
-        Layout(workers, *sizes)
-        for workers in sorted(counts)
-        for sizes in product([size for size in range(1, workers + 1) if workers % size == 0], repeat=3)
-    ]
+    layouts = [Layout(workers, *sizes) for workers in sorted(counts) for sizes in product(divisors(workers), repeat=3)]
     found: list[Layout] = []
     for layout in sorted(layouts, key=distance):
         if len(found) < 3 and layout_fault(architecture, layout) is None:

@@ -17,6 +17,7 @@ from postrain.nvfp4.buffers import decode_buffer
 from postrain.nvfp4.codec import CPU_TILE_VALUES, Packed
 from postrain.nvfp4.groups import Groups
 from postrain.nvfp4.marlin import GroupedWeight, MarlinPacked
+from postrain.nvfp4.outputs import add_columns
 
 NATIVE_BF16 = torch.cpu._is_avx512_bf16_supported()
 USE_LIBRARY = NATIVE_BF16 and not cpu_kernels.PAIRS
@@ -132,9 +133,7 @@ def input_grad(grad: Tensor, weight: GroupedWeight, groups: Groups, out_dtype: t
 
 def add_matmul(outs: Sequence[Tensor], x: Tensor, weight: GroupedWeight, groups: Groups) -> None:
     """Adds `x @ W.T` for each group to `outs`, which lie side by side."""
-    parts = matmul(x, weight, groups, x.dtype).split([out.shape[1] for out in outs], 1)
-    for out, part in zip(outs, parts, strict=True):
-        out.add_(part)
+    add_columns(outs, matmul(x, weight, groups, x.dtype))
 
 
 def add_input_grad(out: Tensor, grad: Tensor, weight: GroupedWeight, groups: Groups) -> None:

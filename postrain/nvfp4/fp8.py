@@ -13,6 +13,7 @@ from postrain.nvfp4.buffers import decode_buffer
 from postrain.nvfp4.codec import CPU_TILE_VALUES, HEAD_STRETCH_VALUES, Fp8
 from postrain.nvfp4.devices import backend
 from postrain.nvfp4.groups import Groups
+from postrain.nvfp4.outputs import add_columns
 
 
 def _widened(weight: Fp8, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
@@ -45,9 +46,7 @@ def input_grad(grad: Tensor, weight: Fp8, groups: Groups, out_dtype: torch.dtype
 
 def add_matmul(outs: Sequence[Tensor], x: Tensor, weight: Fp8, groups: Groups) -> None:
     """Adds `x @ W.T` to `outs`, which lie side by side."""
-    parts = matmul(x, weight, groups, x.dtype).split([out.shape[1] for out in outs], 1)
-    for out, part in zip(outs, parts, strict=True):
-        out.add_(part)
+    add_columns(outs, matmul(x, weight, groups, x.dtype))
 
 
 def add_input_grad(out: Tensor, grad: Tensor, weight: Fp8, groups: Groups) -> None:

@@ -18,6 +18,7 @@ from postrain.nvfp4.codec import BLOCK, GPU_BUFFER_VALUES, Packed
 from postrain.nvfp4.groups import Groups
 from postrain.nvfp4.marlin import TILE_ROWS, GroupedWeight, MarlinPacked
 from postrain.nvfp4.marlin_kernels import marlin_decode_kernel, marlin_fused_kernel
+from postrain.nvfp4.outputs import add_columns
 from postrain.nvfp4.triton_kernels import decode_kernel, fused_kernel
 
 BLOCKS_PER_PROGRAM = 256
@@ -149,8 +150,7 @@ def _add_product(outs: Sequence[Tensor], x: Tensor, weight: GroupedWeight, group
             for out, part in zip(outs, product.split(widths, 1), strict=True):
                 out[rows].addcmul_(part, scales)
     else:
-        for out, part in zip(outs, _multiply(x, weight, groups, x.dtype, forward).split(widths, 1), strict=True):
-            out.add_(part)
+        add_columns(outs, _multiply(x, weight, groups, x.dtype, forward))
 
 
 def matmul(x: Tensor, weight: GroupedWeight, groups: Groups, out_dtype: torch.dtype) -> Tensor:
