@@ -64,9 +64,14 @@ def evaluate(arguments: argparse.Namespace) -> None:
     else:
         with redirect_stdout(sys.stderr):
             config = evaluation.config_of_run(Path(first), others)
-    config = changed(config, {"checks.longest_step": False} | ({"lora.init_from": None} if arguments.base else {}))
+    if arguments.base:
+        config = changed(config, {"lora.init_from": None})
     with Session() as session, redirect_stdout(sys.stderr):
-        result = evaluation.evaluate(session, config, arguments.samples, arguments.threshold)
+        if arguments.against is None:
+            result = evaluation.evaluate(session, config, arguments.samples, arguments.threshold)
+        else:
+            against = None if arguments.against == "base" else Path(arguments.against)
+            result = evaluation.compare(session, config, against, arguments.samples, arguments.threshold)
     say(json.dumps(result, indent=2) if arguments.json else evaluation.as_text(result))
 
 
@@ -86,7 +91,7 @@ def report(arguments: argparse.Namespace) -> None:
     """Write report.html into the folder of a run or a sweep."""
     from postrain.report.page import write_report
 
-    say(f"Wrote {write_report(arguments.folder.expanduser().resolve())}")
+    say(f"Wrote {write_report(arguments.folder.expanduser().resolve(), arguments.steps)}")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -107,6 +112,8 @@ def _parser() -> argparse.ArgumentParser:
     parsers[evaluate].add_argument("--samples", type=int, help="for each prompt; rollout.group_size by default")
     parsers[evaluate].add_argument("--threshold", type=float, default=1.0, help="the reward that passes (default 1)")
     parsers[evaluate].add_argument("--base", action="store_true", help="without the adapter")
+    against = "compare with `base`, or with another run, checkpoint or adapter, on the same prompts"
+    parsers[evaluate].add_argument("--against", metavar="OTHER", help=against)
     parsers[export].add_argument("source", type=Path, help="a run's folder, for its newest checkpoint, or a checkpoint")
     parsers[export].add_argument("destination", type=Path, help="a new or empty folder")
     form = parsers[export].add_mutually_exclusive_group()
@@ -119,6 +126,8 @@ def _parser() -> argparse.ArgumentParser:
     for command in (plan, evaluate):
         parsers[command].add_argument("--json", action="store_true", help="print the result as JSON")
     parsers[report].add_argument("folder", type=Path, help="run.dir of a run or a sweep")
+    steps = "show all samples of these steps, instead of some from all over the run"
+    parsers[report].add_argument("--steps", type=int, nargs="+", default=(), metavar="STEP", help=steps)
     return parser
 
 

@@ -148,7 +148,8 @@ class RewardConfig:
     """`reward.*`: the functions that score a completion, and the processes that run them.
 
     `fn` is a built-in's name or `file.py:function`. The values of several are added up, with `weights`. The run stops
-    when more than the share `max_failures` of the samples gets no reward in three batches in a row.
+    when more than the share `max_failures` of the samples gets no reward in three batches in a row. An async function
+    has up to `concurrency` calls under way.
     """
 
     fn: Any = "exact_match"
@@ -156,20 +157,53 @@ class RewardConfig:
     answer_column: str | None = None
     pattern: str | None = None
     workers: int = limited(4, AtLeast(1))
+    concurrency: int = limited(64, AtLeast(1))
     timeout_s: float = limited(60.0, AtLeast(0.01))
     max_failures: float = limited(0.1, AtLeast(0), AtMost(1))
 
 
 @dataclass
-class EnvConfig:
-    """`env.*`: an environment that replies to the model, which makes an episode last several turns.
+class JudgeConfig:
+    """`judge.*`: the model that `reward.fn=judge` asks, on an OpenAI-compatible server at `url`.
 
-    `cls` is `file.py:Class`. Without it, an episode is one completion.
+    It scores each sample from 0 to `max_score` by the `rubric`, which is a text or a file. Its key is the value of the
+    environment variable `key_variable`. `request` has more fields for each request, and `patience_s` is how long the
+    server may be away.
+    """
+
+    url: str | None = limited(None, NotBlank())
+    model: str | None = limited(None, NotBlank())
+    rubric: str | None = limited(None, NotBlank())
+    max_score: float = limited(10.0, Positive())
+    key_variable: str = "JUDGE_API_KEY"
+    request: dict[str, Any] = field(default_factory=dict)
+    patience_s: float = limited(600.0, AtLeast(0))
+
+
+@dataclass
+class EnvConfig:
+    """`env.*`: what replies to the model, which makes an episode last several turns.
+
+    That is an environment `cls`, the functions in `tools`, or an `agent` that calls an endpoint at `host` and `port`.
+    Each is named as `file.py:name`. Without any, an episode is one completion. `concurrency` limits the episodes that
+    are under way. The parsers have vLLM's names, and are by default those of the model's family.
     """
 
     cls: str | None = None
+    tools: Any = None  # one name or a list
+    agent: str | None = limited(None, NotBlank())
     max_turns: int = limited(8, AtLeast(1))
     timeout_s: float = limited(60.0, AtLeast(0.01))
+    concurrency: int | None = limited(None, AtLeast(1))
+    tool_parser: str | None = None
+    reasoning_parser: str | None = None
+    host: str = limited("127.0.0.1", NotBlank())
+    port: int = limited(0, AtLeast(0), AtMost(65535))  # 0 takes a free one
+
+    @property
+    def reads_rows(self) -> bool:
+        """Whether the user's code gets each row, and decides what the model sees of it."""
+        return bool(self.cls or self.agent)
 
 
 @dataclass
@@ -292,10 +326,15 @@ class WandbConfig:
 
 @dataclass
 class CheckpointConfig:
-    """`checkpoint.*`: saves `every` so many steps (0: only at the end), and keeps the newest `keep` (0: all)."""
+    """`checkpoint.*`: saves `every` so many steps (0: only at the end), and keeps the newest `keep` (0: all).
+
+    With `best`, it also saves and keeps the step at which that metric is highest, or with `best_is=min` lowest.
+    """
 
     every: int = limited(10, AtLeast(0))
     keep: int = limited(3, AtLeast(0))
+    best: str | None = limited(None, NotBlank())
+    best_is: str = limited("max", OneOf("max", "min"))
 
 
 @dataclass
@@ -361,6 +400,7 @@ class Config:
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
     data: DataConfig = field(default_factory=DataConfig)
     reward: RewardConfig = field(default_factory=RewardConfig)
+    judge: JudgeConfig = field(default_factory=JudgeConfig)
     env: EnvConfig = field(default_factory=EnvConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
@@ -402,6 +442,13 @@ def changed(config: Config, values: Mapping[str, Any]) -> Config:
         section, _, name = key.rpartition(".")
         setattr(value_of(result, section), name, value)
     return result
+
+
+def without_trainer(config: Config) -> Config:
+    """Returns the settings for engines that only sample, with their devices to themselves. No user can type them."""
+    unshared = {"cluster.colocate": False, "cluster.share_base": False, "cluster.offload": False}
+    unused = {"algo.routing_replay": False, "rollout.max_staleness": 0, "checks.longest_step": False}
+    return changed(config, {"trainer.workers": 0} | unshared | unused)
 
 
 def flattened(section: Any, prefix: str = "") -> dict[str, Any]:

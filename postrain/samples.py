@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, Protocol
 
 import numpy as np
@@ -71,15 +72,22 @@ class Completion:
 
 @dataclass(frozen=True)
 class Sample:
-    """One episode as the trainer gets it. Its length counts the prompt too."""
+    """One sequence as the trainer gets it, which is a whole episode but for some agents'. Its length has the prompt."""
 
     prompt_ids: list[int]
     completion: Completion
     advantage: float
     kl_advantage: float = 0.0  # the part of `advantage` that comes from a KL penalty in the reward
+    continues: bool = False  # it is of the same episode as the sample before
 
     def __len__(self) -> int:
         return len(self.prompt_ids) + len(self.completion.ids)
+
+
+def by_episode(samples: Sequence[Sample]) -> list[range]:
+    """Returns the indices of each episode's samples."""
+    starts = [index for index, sample in enumerate(samples) if not sample.continues]
+    return [range(*ends) for ends in pairwise([*starts, len(samples)])]
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from postrain.store.events import read_events
 from postrain.store.run_folder import folder_of
 
 # Settings that loaded engines, their memory plan and their checks do not depend on.
-_FREE_SECTIONS = ("run", "optim", "algo", "guard", "wandb", "checkpoint", "data", "reward", "env")
+_FREE_SECTIONS = ("run", "optim", "algo", "guard", "wandb", "checkpoint", "data", "reward", "judge", "env")
 _FREE_KEYS = (
     "lora.init_from",
     "cluster.restarts",
@@ -72,11 +72,14 @@ class Session:
         self._running = None
         self._stack.close()
 
-    def load(self, job: Job) -> RunningEngines:
+    def load(self, job: Job, needs_trainer: bool = True) -> RunningEngines:
         """Returns engines for the job: those that run already if they fit, and otherwise new ones."""
         settings = _engine_settings(job.config)
-        if self._running is None or self._running[0] != settings:
+        fits = self._running and self._running[0] == settings and (self._running[1].has_trainer or not needs_trainer)
+        if self._running is None or not fits:
             self._stop_engines()
+            if not needs_trainer:
+                job.leave_out_trainer()
             self._running = settings, self._launch(job)
         job.require_base(self._running[1].fingerprint)
         job.use_sampler_layout(self._running[1].engines.config.rollout)
@@ -104,7 +107,7 @@ class Session:
                 for checkpoint in folder.checkpoints().values():
                     remove_checkpoint(checkpoint)
             job = Job(config)
-            with closing(job.task.reward):
+            with closing(job.task):
                 self._train(job)
 
     def _train(self, job: Job) -> None:

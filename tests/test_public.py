@@ -18,6 +18,7 @@ PYTHON = {
     "postrain.config.Config": [],
     "postrain.config.changed": ["config", "values"],
     "postrain.errors.PostrainError": None,
+    "postrain.evaluation.compare": ["session", "config", "against", "samples", "threshold"],
     "postrain.evaluation.config_of_run": ["path", "overrides"],
     "postrain.evaluation.evaluate": ["session", "config", "samples", "threshold"],
     "postrain.export.command.export": ["source", "destination", "form", "with_base", "measure"],
@@ -42,9 +43,11 @@ export RUN DEST --for vllm
 export RUN DEST --merge bf16 --no-measure
 export RUN DEST --merge nvfp4
 report RUN
+report RUN --steps 1 2
+evaluate RUN --against base
 """
 EXPERIMENTS = "smoke quickstart second_largest calculator qwen3_30b_nvfp4 glm_nvfp4 glm_nvfp4_2node"
-EXPERIMENTS += " glm_nvfp4_h200 glm_nvfp4_h100"
+EXPERIMENTS += " glm_nvfp4_h200 glm_nvfp4_h100 tools agent"
 
 
 @pytest.mark.parametrize("name", PYTHON)

@@ -18,6 +18,7 @@ from postrain.orchestrator.job import Job
 from postrain.store.checkpoints import Manifest, Progress, SavedPart, file_checksum, read_manifest, write_manifest
 from postrain.store.run_folder import RunFolder
 from postrain.tasks.user_code import describe
+from tests.support.judge_server import JudgeServer, by_length
 from tests.support.models import add_own_code, make_config, random_adapter, spec_for
 from tests.support.stored import STORED_RUN, stored_config
 
@@ -103,3 +104,26 @@ def test_secrets_reach_neither_the_saved_config_nor_the_console_nor_wandb(tmp_pa
     assert not [secret for secret in secrets if secret in text]
     assert "reward/mean" in text
     assert "eos_token: end" in text
+
+
+@pytest.mark.parametrize("key", ["env.tools", "env.agent"])
+def test_someone_elses_run_chooses_no_tool_agent_or_address(tmp_path, key):
+    run = RunFolder(shutil.copytree(STORED_RUN, tmp_path / "run"))
+    listening = ["env.host=0.0.0.0", "env.port=80"] if key == "env.agent" else []
+    run.begin(stored_config(run.path, f"{key}=theirs.py:f", *listening), 2)
+    with pytest.raises(PostrainError, match=rf"theirs\.py:f, which you have not run before.* add {key}"):
+        config_of_run(run.path, [])
+    env = config_of_run(run.path, [f"{key}=theirs.py:f"]).env
+    assert (env.host, env.port) == ("127.0.0.1", 0)
+
+
+def test_someone_elses_run_does_not_choose_where_a_key_goes(tmp_path):
+    run = RunFolder(shutil.copytree(STORED_RUN, tmp_path / "run"))
+    with JudgeServer(by_length) as server:
+        judge = ("reward.fn=judge", f"judge.url={server.url}", "judge.model=any", "judge.rubric=Any.")
+        run.begin(config := stored_config(run.path, *judge), 2)
+        with pytest.raises(PostrainError, match=r"the key in JUDGE_API_KEY, to http.* add judge\.url"):
+            config_of_run(run.path, [])
+        assert config_of_run(run.path, [judge[1]]).judge.url == server.url
+        Job(config)
+    assert config_of_run(run.path, []).judge.url == server.url

@@ -16,9 +16,10 @@ _LARGEST = sys.float_info.max
 def overlong_share(length: int, max_tokens: int, overlong_tokens: int) -> float:
     """Returns the share of DAPO's overlong penalty that a completion of `length` tokens gets.
 
-    It rises from 0 to 1 over the last `overlong_tokens` of the `max_tokens` that a completion may have.
+    It rises from 0 to 1 over the last `overlong_tokens` of the `max_tokens` that a completion may have. An agent's
+    episode can be longer, and then gets the whole penalty.
     """
-    return max(0.0, 1 - (max_tokens - length) / overlong_tokens) if overlong_tokens else 0.0
+    return max(0.0, 1 - max(0, max_tokens - length) / overlong_tokens) if overlong_tokens else 0.0
 
 
 class Advantage(NamedTuple):

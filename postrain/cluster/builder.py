@@ -11,8 +11,10 @@ from postrain.cluster.calls import Actor, Call, call_hosts
 from postrain.cluster.engines import Engines, threads_of
 from postrain.cluster.expert_sharing import map_experts, unmap_lost_experts
 from postrain.cluster.host import RankSetup
+from postrain.cluster.pulse import loaded_share
 from postrain.errors import PostrainError
 from postrain.memory.plan import CacheLimits, Plan
+from postrain.support.progress import progress
 
 
 @dataclass(frozen=True)
@@ -27,12 +29,18 @@ class Builder:
 
     def build(self, empty: Sequence[Actor[Any]]) -> None:
         """Builds whole process groups. The samplers end up with the memory of any shared GPUs."""
+        with progress(
+            "Loading the weights", lambda: (sum(loaded_share(each.place.pulse) for each in empty), len(empty))
+        ):
+            self._build(empty)
+
+    def _build(self, empty: Sequence[Actor[Any]]) -> None:
         engines = self.engines
         cluster = engines.config.cluster
         trainers = engines.trainers.actors
         loading = engines.wait.for_loading()
         self._require_shared_files(empty)
-        new_trainers = trainers[0] in empty
+        new_trainers = any(trainer in empty for trainer in trainers)
         if self.shares_experts and not new_trainers:
             unmap_lost_experts(engines, empty)
         if cluster.colocate and not new_trainers:
@@ -52,11 +60,11 @@ class Builder:
         if self.shares_experts:
             map_experts(engines, empty)
         engines.hand_to_samplers()
-        if trainers[0].place.gpu is None and not cluster.address:
+        if trainers and trainers[0].place.gpu is None and not cluster.address:
             with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
                 engines.samplers.share_weights(Path(folder))
                 engines.trainers.share_weights(Path(folder))
-        if engines.weight_sync.uses_collective:
+        if trainers and engines.weight_sync.uses_collective:
             engines.weight_sync.open_channel(self._rendezvous)
 
     def _require_shared_files(self, actors: Sequence[Actor[Any]]) -> None:

@@ -1,6 +1,7 @@
 """Heartbeats, by which the driver tells a frozen actor from a busy one.
 
 A thread in each actor counts seconds into Ray's key-value store. A busy actor answers no call, but its count goes on.
+Beside the count stands the share of its weights that the actor has loaded.
 """
 
 import itertools
@@ -12,6 +13,7 @@ from ray.exceptions import RayError
 
 from postrain.compat.ray import kv_get, kv_put
 from postrain.errors import PostrainError, first_line
+from postrain.support.progress import LOADING
 
 _BEAT_S = 1.0
 
@@ -22,7 +24,7 @@ def start_beating(key: str) -> None:
     def beat() -> None:
         for count in itertools.count():
             with suppress(RayError):
-                kv_put(key, str(count))
+                kv_put(key, f"{count} {LOADING.done / (LOADING.total or 1)}")
             time.sleep(_BEAT_S)
 
     threading.Thread(target=beat, daemon=True).start()
@@ -34,3 +36,11 @@ def last_beat(key: str, timeout: float) -> bytes | None:
         return kv_get(key, timeout)
     except RayError as error:
         raise PostrainError(f"Ray's head does not answer: {first_line(error)}") from None
+
+
+def loaded_share(key: str) -> float:
+    """Returns the share of its weights that an actor has loaded, or 0 if Ray's head does not say at once."""
+    with suppress(PostrainError):
+        if beat := last_beat(key, _BEAT_S):
+            return float(beat.split()[1])
+    return 0.0

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from postrain.adapter.spec import Probe
 from postrain.cluster.calls import Actor
 from postrain.cluster.group import ActorGroup
 from postrain.cluster.placement import Placement
@@ -74,6 +75,9 @@ class SamplerGroup(ActorGroup["Sampler"]):
     def score(self, texts: list[list[int]]) -> list[list[list[float]]]:
         """Returns every rank's logprobs for the texts, as `[ranks, texts, tokens - 1]`."""
         return self.run(lambda rank: rank.score(texts))
+
+    def load_stored(self, version: int, source: Path | Probe | None) -> None:
+        self.run(lambda rank: rank.load_stored(version, source))
 
     def release(self) -> None:
         self.run(lambda rank: rank.release())

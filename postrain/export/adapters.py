@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from postrain.adapter.peft import CONFIG_FILE, WEIGHTS_FILE, factor_tensors, fused_module, peft_config, tensor_key
-from postrain.export.stored import StoredAdapter
+from postrain.store.stored_adapter import StoredAdapter
 from postrain.support.files import write_json
 from postrain.support.tensor_files import write_tensors
 

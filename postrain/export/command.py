@@ -11,7 +11,6 @@ from postrain.export import effect
 from postrain.export.adapters import write_for_peft, write_for_vllm
 from postrain.export.card import model_card, verdict
 from postrain.export.merge import Merge
-from postrain.export.stored import StoredAdapter
 from postrain.hydra_config import saved_config
 from postrain.models.sibling_scales import factor_multipliers, unfusable
 from postrain.models.weights import BaseWeights
@@ -20,6 +19,7 @@ from postrain.nvfp4.formats import FP8
 from postrain.orchestrator.model_info import ModelInfo
 from postrain.store.checkpoints import read_manifest
 from postrain.store.run_folder import run_and_checkpoint
+from postrain.store.stored_adapter import StoredAdapter
 from postrain.support.files import staged, write_json
 
 MERGED = ("bf16", "nvfp4")

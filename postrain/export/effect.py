@@ -15,8 +15,8 @@ import torch.distributed as dist
 import postrain
 from postrain.config import Config, TrainerConfig, changed
 from postrain.errors import PostrainError
-from postrain.export.stored import StoredAdapter
 from postrain.samples import Completion, Sample
+from postrain.store.stored_adapter import StoredAdapter
 
 _MOST_TOKENS = 4096
 _LONGEST = 1024

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from postrain.export.stored import StoredAdapter
 from postrain.models.projection import Projection
 from postrain.models.sibling_scales import read_for_engine, unfusable
 from postrain.models.weights import BaseWeights
 from postrain.nvfp4.codec import Weight, global_scale_for, quantize
 from postrain.nvfp4.formats import NVFP4, format_of
+from postrain.store.stored_adapter import StoredAdapter
 
 
 def _values(weight: Weight) -> Tensor:

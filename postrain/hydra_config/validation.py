@@ -7,11 +7,18 @@ depend on each other.
 import math
 import re
 
-from postrain.config import Config, listed, value_of
+from postrain.config import Config, EnvConfig, JudgeConfig, listed, value_of
 from postrain.errors import PostrainError
 from postrain.support.limits import check_limits
 
 _SCHEDULES = ("optim.schedule", "optim.weight_decay_schedule", "algo.kl.schedule", "algo.entropy.schedule")
+_KEYS_OF_SOME_EPISODES = {
+    "concurrency": ("cls", "tools", "agent"),
+    "tool_parser": ("tools", "agent"),
+    "reasoning_parser": ("tools", "agent"),
+    "host": ("agent",),
+    "port": ("agent",),
+}
 
 
 def validate(config: Config) -> None:
@@ -25,6 +32,8 @@ def validate(config: Config) -> None:
         raise PostrainError("rollout.max_staleness needs cluster.colocate=false: both sides then compute at once.")
     if not config.lora.refuse_unserved and not config.checks.serving:
         raise PostrainError("lora.refuse_unserved=false needs checks.serving=true, or a target could go unserved.")
+    if config.checkpoint.best_is != "max" and not config.checkpoint.best:
+        raise PostrainError("checkpoint.best_is needs a metric in checkpoint.best.")
     if config.rollout.batch_tokens < config.rollout.max_sequences:
         raise PostrainError("rollout.batch_tokens must be at least rollout.max_sequences.")
     if config.algo.minibatches > config.rollout.prompts_per_step:
@@ -32,6 +41,8 @@ def validate(config: Config) -> None:
     if (config.algo.overlong_tokens or 0) > config.rollout.max_tokens:
         raise PostrainError("algo.overlong_tokens must be at most rollout.max_tokens.")
     _validate_task(config)
+    _validate_episodes(config)
+    _validate_judge(config)
     _validate_schedules(config)
 
 
@@ -49,8 +60,8 @@ def _validate_task(config: Config) -> None:
     reward = config.reward
     if not listed(data.train):
         raise PostrainError("data.train is empty.")
-    if not listed(reward.fn) and not config.env.cls:
-        raise PostrainError("reward.fn may be empty only where env.cls gives the rewards.")
+    if not listed(reward.fn) and not config.env.reads_rows:
+        raise PostrainError("reward.fn may be empty only where env.cls or env.agent gives the rewards.")
     for key, names, weights in (("data", "train", data.weights), ("reward", "fn", reward.weights)):
         count = len(listed(value_of(config, f"{key}.{names}")))
         if weights is not None and (len(weights) != count or not all(map(math.isfinite, weights))):
@@ -64,3 +75,29 @@ def _validate_task(config: Config) -> None:
         re.compile(reward.pattern or "")
     except re.error as error:
         raise PostrainError(f"reward.pattern is not a regular expression: {error}.") from None
+
+
+def _validate_episodes(config: Config) -> None:
+    env = config.env
+    kinds = [name for name in ("cls", "tools", "agent") if getattr(env, name)]
+    if len(kinds) > 1:
+        raise PostrainError(f"env.{kinds[0]} and env.{kinds[1]} are two kinds of episode. Set one of them to null.")
+    for key, users in _KEYS_OF_SOME_EPISODES.items():
+        if getattr(env, key) != getattr(EnvConfig(), key) and not set(kinds) & set(users):
+            raise PostrainError(f"env.{key} needs {' or '.join(f'env.{user}' for user in users)}.")
+
+
+def _validate_judge(config: Config) -> None:
+    judge = config.judge
+    if "judge" not in listed(config.reward.fn):
+        if judge != JudgeConfig():
+            raise PostrainError("The settings in judge.* need judge among reward.fn.")
+        return
+    if missing := [key for key in ("url", "model", "rubric") if getattr(judge, key) is None]:
+        raise PostrainError(f"reward.fn=judge needs judge.{missing[0]}.")
+    if not re.match(r"https?://[^/]", judge.url or ""):
+        raise PostrainError("judge.url must be the server's base URL, such as http://127.0.0.1:8000/v1.")
+    if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", judge.key_variable):  # the message must not repeat a key
+        raise PostrainError("judge.key_variable must name an environment variable, in capitals, and not hold the key.")
+    if taken := judge.request.keys() & {"model", "messages", "stream", "n"}:
+        raise PostrainError(f"judge.request cannot set {min(taken)}, which postrain itself decides.")

@@ -15,6 +15,7 @@ from postrain.nvfp4.formats import FormatLookup
 
 PHASES = ("load", "rollout", "train", "sync", "save")
 Phases = dict[str, Counter[str]]
+_NO_TRAINER: Phases = {phase: Counter() for phase in PHASES}  # in an evaluation
 
 # Allowances, not measurements: a CUDA context with library workspaces, NCCL's buffers, and vLLM's CUDA graphs.
 _CUDA_CONTEXT = 2 * GB
@@ -220,7 +221,8 @@ def _host(model: ModelFootprint, hardware: Hardware, trainer: Phases, rollout: P
     samplers = min(per_node, config.rollout.workers * config.rollout.ranks)
     adapter = model.adapter_values() * model.value_bytes
     # Ray's object store keeps the pages of the adapter that is saved, and a checkpoint is written during any phase.
-    resident = _DRIVER_AND_RAY + 2 * adapter + model.checkpoint_bytes() + _route_bytes(model)
+    saving = 2 * adapter + model.checkpoint_bytes() if trainers else 0
+    resident = _DRIVER_AND_RAY + saving + _route_bytes(model)
     if not model.gpu:
         own = {phase: trainers * trainer[phase].total() + samplers * rollout[phase].total() for phase in PHASES}
         return {phase: resident + own[phase] for phase in PHASES}
@@ -240,7 +242,11 @@ def plan_of(model: ModelFootprint, hardware: Hardware) -> Plan:
     config = model.config
     rollout = config.rollout
     stage_layers = pipeline_stages(model.architecture, config.trainer.pp)
-    stages = [_trainer(model, layers, i) for i, layers in enumerate(stage_layers)]
+    stages = (
+        [_trainer(model, layers, i) for i, layers in enumerate(stage_layers)]
+        if config.trainer.workers
+        else [_NO_TRAINER] * len(stage_layers)
+    )
     groups = -(-rollout.prompts_per_step // (rollout.workers * rollout.dp))  # a group stays on one DP rank
     sequences = min(rollout.max_sequences, max(groups * rollout.group_size, -(-config.eval.size // rollout.dp)))
     one = _sequence_bytes(model)

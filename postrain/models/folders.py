@@ -8,7 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from postrain.errors import PostrainError, first_line
+from postrain.errors import PostrainError
+from postrain.models.download import download
 from postrain.models.quantize import quantize_model
 from postrain.models.tiny import TINY_GLM, TINY_QWEN, write_random_model
 from postrain.models.weights import BaseWeights, has_weights, needed_files
@@ -16,6 +17,7 @@ from postrain.models.writing import COMPANION_FILES
 from postrain.support.cache import cache_folder, leave, note_of
 from postrain.support.files import locking, remove_drafts
 from postrain.support.heap import return_free_memory
+from postrain.support.progress import progress
 from postrain.support.tensor_files import verify_tensors
 
 TINY = "tiny-glm"
@@ -38,12 +40,9 @@ def locate(path: str, weights: bool = True, layers: int | None = None) -> Path:
         return _cached(f"{path}-{hashlib.sha256(repr(config).encode()).hexdigest()[:12]}", partial(_make_tiny, config))
     if path.startswith(("/", ".", "~")) or folder.exists() or path.count("/") != 1:
         raise PostrainError(f"{path} is neither a model folder nor a hub name such as owner/model.")
-    from huggingface_hub.utils import disable_progress_bars
-
-    with disable_progress_bars():
-        folder = _download(path, list(COMPANION_FILES))
+    folder = download(path, list(COMPANION_FILES), is_large=False)
     if weights and not has_weights(folder, layers):
-        return _download(path, [*COMPANION_FILES, *(file.name for file in needed_files(folder, layers))])
+        return download(path, [*COMPANION_FILES, *(file.name for file in needed_files(folder, layers))], is_large=True)
     return folder
 
 
@@ -68,7 +67,13 @@ def verify_weights(folder: Path, layers: int | None = None) -> None:
             leave(note)
 
     with ThreadPoolExecutor() as threads:
-        list(threads.map(verify, needed_files(folder, layers)))
+        checks = [threads.submit(verify, path) for path in needed_files(folder, layers)]
+        with progress("Checking the weights", lambda: (sum(each.done() for each in checks), len(checks)), "files"):
+            try:
+                for check in checks:
+                    check.result()
+            finally:
+                threads.shutdown(wait=False, cancel_futures=True)
 
 
 def _cached(name: str, make: Callable[[Path], None]) -> Path:
@@ -88,12 +93,3 @@ def _make_tiny(config: dict[str, Any], target: Path) -> None:
     with tempfile.TemporaryDirectory() as source:
         write_random_model(Path(source), config)
         quantize_model(Path(source), target)
-
-
-def _download(name: str, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(name, allow_patterns=patterns))
-    except (OSError, ValueError) as error:
-        raise PostrainError(f"{name} is not a folder, and the hub did not serve it: {first_line(error)}") from None

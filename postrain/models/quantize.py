@@ -1,16 +1,14 @@
 """Turns a 16-bit model into a ModelOpt NVFP4 checkpoint, one fused group of matrices at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-
-from rich.console import Console
-from rich.progress import track
 
 from postrain.errors import PostrainError
 from postrain.models.weights import BaseWeights
 from postrain.models.writing import require_empty, write_model
 from postrain.nvfp4.codec import BLOCK, Weight, global_scale_for, quantize
 from postrain.support.files import staged
+from postrain.support.progress import Tally, progress
 
 
 def quantize_model(source: Path, destination: Path, scope: str = "experts") -> None:
@@ -33,13 +31,14 @@ def quantize_model(source: Path, destination: Path, scope: str = "experts") -> N
         if base.shapes[name][1] % BLOCK:
             raise PostrainError(f"{name} has {base.shapes[name][1]} inputs; NVFP4 needs a multiple of {BLOCK}.")
     plain = sorted(base.shapes.keys() - {name for group in groups for name in group})
-    with staged(destination) as draft:
-        write_model(base, draft, _convert(base, plain, groups))
+    tally = Tally()
+    with staged(destination) as draft, progress("Quantizing to NVFP4", tally):
+        write_model(base, draft, _convert(base, plain, tally.over(groups)))
 
 
-def _convert(base: BaseWeights, plain: list[str], groups: list[list[str]]) -> Iterator[tuple[str, Weight]]:
+def _convert(base: BaseWeights, plain: list[str], groups: Iterable[list[str]]) -> Iterator[tuple[str, Weight]]:
     yield from ((name, base.read(name)) for name in plain)
-    for group in track(groups, description="Quantizing to NVFP4", console=Console(stderr=True)):
+    for group in groups:
         weights = [base.read_plain(name) for name in group]
         global_scale = global_scale_for(*weights)
         if not global_scale.isfinite():

@@ -10,9 +10,11 @@ from statistics import fmean
 
 from postrain.errors import PostrainError, with_notes
 from postrain.signals import CTRL_C_STATUS, Interrupted
+from postrain.support.progress import duration, line_cleared
 from postrain.support.redaction import redacted
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+SET_REWARD = re.compile(r"eval/(?!rewards/)([^/]+)/reward")  # the metric of one held-out set
 _COLUMNS = (
     ("reward", "reward/mean", "6.3f"),
     ("entropy", "entropy", "5.2f"),
@@ -34,7 +36,7 @@ def printable(text: str) -> str:
 def say(text: str) -> None:
     """Prints a message for the user. It works in any encoding, and does not raise if the output is closed."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    with suppress(OSError):  # Ctrl-C also ends the `tee` that reads this, and the run must still save
+    with line_cleared(), suppress(OSError):  # Ctrl-C also ends the `tee` that reads this, and the run must still save
         print(printable(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
@@ -61,13 +63,6 @@ def figure(value: float, spec: str) -> str:
     return format(value, spec if abs(value) < 1e6 else ".2e")
 
 
-def duration(seconds: float) -> str:
-    """Formats a time span as `3m07s` or `2h05m`."""
-    minutes = round(seconds) // 60
-    hours = round(seconds) // 3600
-    return f"{hours}h{minutes % 60:02d}m" if hours else f"{minutes}m{round(seconds) % 60:02d}s"
-
-
 class StepLines:
     """Prints a line for each step: the main metrics, and the time left at the pace of the last ten steps."""
 
@@ -86,4 +81,7 @@ class StepLines:
             ]
         if "eval/reward" in metrics:
             parts.append(f"held-out {figure(metrics['eval/reward'], '.3f')}")
+        sets = {match[1]: value for key, value in metrics.items() if (match := SET_REWARD.fullmatch(key))}
+        if len(sets) > 1:
+            parts.append(f"({', '.join(f'{name} {figure(value, ".3f")}' for name, value in sets.items())})")
         say("  ".join(parts))

@@ -14,7 +14,7 @@ from postrain import signals
 from postrain.algo.recipe import objective_of
 from postrain.cluster.engines import Engines
 from postrain.cluster.faults import ActorLost, is_trainer
-from postrain.orchestrator.collector import Batch, Collector
+from postrain.orchestrator.collector import Batch, Collector, Evaluation
 from postrain.orchestrator.recovery import Recovery
 from postrain.orchestrator.scheduler import SamplingAbandoned
 from postrain.orchestrator.starting_point import StartingPoint
@@ -63,10 +63,10 @@ class BatchSource:
         self._progress = progress
         self.with_ready_samplers(sync_if_due)
 
-    def evaluate(self) -> Metrics:
-        """Returns the `eval/` metrics of the newest adapter."""
+    def evaluate(self) -> Evaluation:
+        """Evaluates the newest adapter."""
 
-        def sync_and_evaluate() -> Metrics:
+        def sync_and_evaluate() -> Evaluation:
             self._sync()
             return self._collector.evaluate(self._progress.step)
 

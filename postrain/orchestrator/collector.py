@@ -1,8 +1,8 @@
 """Samples and scores the groups of episodes for one step, or for one evaluation."""
 
+import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
 from itertools import batched
 
 from postrain import signals
@@ -10,13 +10,18 @@ from postrain.cluster.object_store import StoredRoutes
 from postrain.cluster.samplers import Replica
 from postrain.config import Config
 from postrain.monitor.console import say
-from postrain.orchestrator.episodes import EpisodeFunction, SamplingPolicy, episode_function
+from postrain.orchestrator.episodes import SamplingPolicy, episode_function
+from postrain.orchestrator.eval_metrics import eval_metrics
+from postrain.orchestrator.sample_records import Record, eval_records
 from postrain.orchestrator.scheduler import sample_episodes
-from postrain.samples import Decoding, derive_seed
+from postrain.samples import Completion, Decoding, derive_seed
+from postrain.support.progress import progress
 from postrain.support.timing import Metrics, timed
 from postrain.tasks.data.rows import Prompt
 from postrain.tasks.episode import Episode
 from postrain.tasks.scoring.arguments import TrainerState, trainer_state
+from postrain.tasks.scoring.arrivals import survivors
+from postrain.tasks.sequences import TokenSequence
 from postrain.tasks.summary import Group, agrees, summarize
 from postrain.tasks.task import Task
 
@@ -33,6 +38,14 @@ class Batch:
 
 
 @dataclass(frozen=True)
+class Evaluation:
+    """The held-out prompts' samples, as the lines of their file, and the `eval/` metrics."""
+
+    records: list[Record]
+    metrics: Metrics
+
+
+@dataclass(frozen=True)
 class Collector:
     """Draws prompts, has the replicas sample episodes on them with the adapter that they hold, and scores those."""
 
@@ -40,6 +53,8 @@ class Collector:
     task: Task
     replicas: Sequence[Replica]
     check_stop: Callable[[], None] = signals.raise_if_pending  # raises to end the sampling
+    # The seconds that the last sampling took, by its label. Episodes end in bursts, so their count tells no time left.
+    _last_seconds: dict[str, float] = field(default_factory=dict)
 
     def collect(self, step: int, position: int, resample: int) -> Batch:
         """Returns a step's batch, from the prompts after `position`.
@@ -65,7 +80,8 @@ class Collector:
             if sum(not agrees(group) for group in sampled) >= rollout.prompts_per_step:
                 break
         kept = sorted(sampled, key=agrees)[: rollout.prompts_per_step] if attempt else sampled
-        completions = [episode.completion for group in sampled for episode in group if not episode.failure]
+        episodes = [episode for group in sampled for episode in survivors(group)]
+        completions = [sequence.completion for episode in episodes for sequence in episode.sequences]
         metrics = summarize(sampled) | {
             "prompts/sampled": len(sampled),
             "prompts/too_long": too_long,
@@ -74,17 +90,14 @@ class Collector:
         }
         return Batch(kept, position, metrics | times)
 
-    def evaluate(self, finished_steps: int) -> Metrics:
-        """Returns the `eval/` metrics of one episode on each held-out prompt."""
+    def evaluate(self, finished_steps: int) -> Evaluation:
+        """Samples and scores one episode on each held-out prompt."""
         times = Metrics()
+        prompts = self.task.prompts
         with timed(times, "eval"):
             state = self._trainer_state(finished_steps)
-            groups = self.sample_groups(
-                self.task.prompts.held_out, 1, self.config.eval.temperature, EVALUATION, state, {}
-            )
-            summary = summarize(groups)
-        names = {"reward": "reward/mean", "length": "length/mean", "failed": "reward/failed"}
-        return times | {f"eval/{name}": summary[key] for name, key in names.items()}
+            groups = self.sample_groups(prompts.held_out, 1, self.config.eval.temperature, EVALUATION, state, {})
+        return Evaluation(eval_records(groups, prompts), times | eval_metrics(prompts, groups))
 
     def sample_groups(
         self,
@@ -105,11 +118,24 @@ class Collector:
         rollout = self.config.rollout
         decoding = Decoding(temperature, rollout.top_p, rollout.max_tokens, self.task.tokenizer.stop_ids)
         training = occasion != EVALUATION
-        episode = partial(_with_routes_put_away, episode_function(self.task, decoding, count), training)
+        play = episode_function(self.task, decoding, count)
+        ended: list[int] = []
+
+        async def episode(policy: SamplingPolicy, prompt: Prompt, seed: int) -> Episode:
+            played = await play(policy, prompt, seed)
+            ended.append(seed)
+            return _with_routes_put_away(played, training)
+
+        label = "Sampling" if training else "Evaluating"
         with self.task.reward.scoring(len(prompts), state, training, warn=say) as scoring:
-            with timed(times, "rollout"):
+            began = time.monotonic()
+            with (
+                timed(times, "rollout"),
+                progress(label, lambda: (len(ended), count), "episodes", self._last_seconds.get(label)),
+            ):
                 sample_episodes(self.replicas, episode, seeded, scoring.add_group, self.check_stop)
-            with timed(times, "reward"):
+            self._last_seconds[label] = time.monotonic() - began
+            with timed(times, "reward"), progress("Scoring", lambda: (scoring.answered(), count), "samples"):
                 groups: list[Group] = [*scoring.finish()]
         if failures := [episode.failure for group in groups for episode in group if episode.failure]:
             say(f"{len(failures)} of {count} samples have no reward, and are left out. {failures[0]}")
@@ -120,11 +146,12 @@ class Collector:
         return trainer_state(self.config, finished_steps, epoch)
 
 
-async def _with_routes_put_away(
-    play: EpisodeFunction, training: bool, policy: SamplingPolicy, prompt: Prompt, seed: int
-) -> Episode:
-    """Plays an episode, and moves its routes into the object store, or drops them if nothing trains on it."""
-    episode = await play(policy, prompt, seed)
-    routes = episode.completion.routes
-    kept = StoredRoutes(routes) if training and routes is not None else None
-    return replace(episode, completion=replace(episode.completion, routes=kept))
+def _with_routes_put_away(episode: Episode, training: bool) -> Episode:
+    """Moves an episode's routes into the object store, or drops them if nothing trains on it."""
+
+    def put_away(completion: Completion) -> Completion:
+        routes = completion.routes
+        return replace(completion, routes=StoredRoutes(routes) if training and routes is not None else None)
+
+    more = tuple(TokenSequence(ids, put_away(completion)) for ids, completion in episode.more_sequences)
+    return replace(episode, completion=put_away(episode.completion), more_sequences=more)

@@ -3,6 +3,7 @@
 A coroutine knows nothing of batches or replicas. `scheduler.py` runs many at once, and batches their calls.
 """
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
@@ -29,9 +30,22 @@ EpisodeFunction = Callable[[SamplingPolicy, Prompt, int], Awaitable[Episode]]  #
 
 def episode_function(task: Task, decoding: Decoding, episodes: int) -> EpisodeFunction:
     """Returns the kind of episode that the config asks for, ready for one batch of so many episodes."""
-    if task.config.env.cls:
-        return partial(multi_turn, task, decoding, EnvironmentFailures(episodes))
-    return partial(single_turn, task, decoding)
+    env = task.config.env
+    episode: EpisodeFunction = partial(single_turn, task, decoding)
+    if env.cls:
+        episode = partial(multi_turn, task, decoding, Failures(episodes))
+    elif env.tools:
+        episode = partial(with_tools, task, decoding)
+    elif env.agent:
+        episode = partial(with_agent, task, decoding, Failures(episodes))
+    return partial(_in_turn, asyncio.Semaphore(env.concurrency), episode) if env.concurrency else episode
+
+
+async def _in_turn(
+    places: asyncio.Semaphore, episode: EpisodeFunction, policy: SamplingPolicy, prompt: Prompt, seed: int
+) -> Episode:
+    async with places:
+        return await episode(policy, prompt, seed)
 
 
 async def single_turn(task: Task, decoding: Decoding, policy: SamplingPolicy, prompt: Prompt, seed: int) -> Episode:
@@ -41,7 +55,7 @@ async def single_turn(task: Task, decoding: Decoding, policy: SamplingPolicy, pr
 
 
 async def multi_turn(
-    task: Task, decoding: Decoding, failures: "EnvironmentFailures", policy: SamplingPolicy, prompt: Prompt, seed: int
+    task: Task, decoding: Decoding, failures: "Failures", policy: SamplingPolicy, prompt: Prompt, seed: int
 ) -> Episode:
     """The model and `env.cls` take turns, until the environment ends the episode or its tokens run out."""
     conversation = task.conversation(prompt, seed)
@@ -59,7 +73,31 @@ async def multi_turn(
     return conversation.episode()
 
 
-class EnvironmentFailures:
+async def with_tools(task: Task, decoding: Decoding, policy: SamplingPolicy, prompt: Prompt, seed: int) -> Episode:
+    """The model calls the functions of `env.tools`, until it answers without a call or its tokens run out."""
+    use = task.tool_use(prompt, seed)
+    has_turn = True
+    while has_turn:
+        turn = await policy.sample(use.context, replace(decoding, max_tokens=use.room), use.turn_seed)
+        has_turn = await use.answer(turn)
+    return use.episode()
+
+
+async def with_agent(
+    task: Task, decoding: Decoding, failures: "Failures", policy: SamplingPolicy, prompt: Prompt, seed: int
+) -> Episode:
+    """`env.agent` calls the model through the endpoint, as often and with whichever messages it likes."""
+
+    async def sample(ids: list[int], max_tokens: int, turn_seed: int) -> Completion:
+        return await policy.sample(ids, replace(decoding, max_tokens=max_tokens), turn_seed)
+
+    episode = await task.agent.play(prompt, seed, sample, warn=say)
+    if episode.failure:
+        failures.report(episode.failure)
+    return episode
+
+
+class Failures:
     """Reports a batch's first failed episode at once, and ends a run whose `step` has only ever failed."""
 
     def __init__(self, episodes: int) -> None:
@@ -67,11 +105,14 @@ class EnvironmentFailures:
         self._count = 0
         self._in_step = 0
 
-    def record(self, conversation: Conversation) -> None:
+    def report(self, failure: str | None) -> None:
         self._count += 1
-        self._in_step += conversation.has_turns
         if self._count == 1:
-            say(f"An episode has failed, and is left out. {conversation.failure}")
+            say(f"An episode has failed, and is left out. {failure}")
+
+    def record(self, conversation: Conversation) -> None:
+        self.report(conversation.failure)
+        self._in_step += conversation.has_turns
         # The shortest turns end first, and may be the only ones that `step` fails on. So a few prove nothing.
         if conversation.is_hopeless(self._in_step / self._episodes):
             raise PostrainError(

@@ -1,10 +1,11 @@
 """Everything about a run that can be checked before a weight is loaded."""
 
 from postrain import signals
-from postrain.config import Config, RolloutConfig
+from postrain.config import Config, RolloutConfig, without_trainer
 from postrain.errors import PostrainError
 from postrain.models import folders
 from postrain.monitor.console import say
+from postrain.orchestrator.best_checkpoint import require_set
 from postrain.orchestrator.held_out import describe_held_out
 from postrain.orchestrator.model_info import ModelInfo
 from postrain.orchestrator.resume import changes_since, require_same_data, show_changes
@@ -41,6 +42,7 @@ class Job:
         if start.resume:
             require_same_data(start.resume, self.data_fingerprint, changes)
         self._check_prompts(start.progress)
+        require_set(self.config.checkpoint, self.task.prompts)
         self.start = start.with_trained_prompts(self.task.tokenizer)
         describe_held_out(self.task.prompts, self.start)
 
@@ -76,6 +78,10 @@ class Job:
         """Raises if the checkpoint that the job starts from was trained on other weights than those loaded."""
         if (origin := self.start.origin) and origin.manifest:
             self.model.require_base_of(origin.folder, origin.manifest, fingerprint)
+
+    def leave_out_trainer(self) -> None:
+        """Makes `launched` plan and start the samplers alone."""
+        self.model.config = without_trainer(self.model.config)
 
     def use_sampler_layout(self, layout: RolloutConfig) -> None:
         """Takes over the layout that the samplers really have, which `ModelInfo.fall_back_to_tp` may have changed."""

@@ -67,6 +67,7 @@ class Loop:
         if rollback := self.guard.resume():
             return Rollback(rollback)
         self._evaluate_start()
+        self.checkpointer.link_best()
         for step in range(self.progress.step + 1, self.config.run.steps + 1):
             recipe = Recipe.at(self.config, step)  # this step's learning rate, KL coefficient and so on
             times = Metrics()
@@ -99,7 +100,8 @@ class Loop:
             if rollback := self.guard.act(findings):
                 return Rollback(rollback)
             self.source.with_ready_samplers(self.services.audit_once)
-            if self._is_due(self.config.checkpoint.every):
+            self.checkpointer.check_metric(metrics)
+            if self._is_due(self.config.checkpoint.every) or self.checkpointer.is_best(step):
                 self.checkpointer.begin(self.progress)
         self.checkpointer.finish(wait=True)
         return Finished()
@@ -112,15 +114,17 @@ class Loop:
         if not self.job.task.prompts.held_out:
             return {}
         self.deadline.require_time("eval")
-        metrics = self.source.evaluate()
-        self.deadline.record(metrics)
-        return metrics
+        evaluation = self.source.evaluate()
+        self.log.write_eval_samples(self.progress.step, evaluation)
+        self.deadline.record(evaluation.metrics)
+        return evaluation.metrics
 
     def _evaluate_start(self) -> None:
         """Evaluates before the first step, or makes up an evaluation that the attempt before was cut short in."""
         step = self.progress.step
         if step == 0 or self.job.folder.awaits_evaluation(step):
-            self.log.write_evaluation(step, self._evaluate())
+            self.log.write_evaluation(step, metrics := self._evaluate())
+            self.checkpointer.check_metric(metrics)
             if step:  # without a checkpoint, the next job would evaluate again
                 self.job.note_progress()
 

@@ -52,7 +52,8 @@ class ModelInfo:
         """Returns the run's memory plan on this hardware, and a verdict for the user on whether it fits."""
         model = self.footprint(hardware)
         plan = plan_of(model, hardware)
-        return plan, verdict(plan, remedies(model, hardware) if plan.faults() else [])
+        is_training = self.config.trainer.workers > 0  # the remedies are for layouts with a trainer
+        return plan, verdict(plan, remedies(model, hardware) if plan.faults() and is_training else [])
 
     def fall_back_to_tp(self, hardware: Hardware) -> str | None:
         """Makes a preset `rollout.dp` tensor parallelism, on the same devices, if only that fits. Returns a notice.

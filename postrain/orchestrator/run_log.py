@@ -2,18 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from postrain.algo.recipe import Recipe
 from postrain.monitor.console import StepLines
 from postrain.monitor.wandb_log import WandbLog
-from postrain.orchestrator.collector import Batch
+from postrain.orchestrator.collector import Batch, Evaluation
+from postrain.orchestrator.sample_records import sample_records
 from postrain.samples import Sample
 from postrain.store.run_folder import RunFolder
 from postrain.support.timing import Metrics
-from postrain.tasks.episode import Episode
-from postrain.tasks.scoring.reward import ScoredEpisode
-from postrain.tasks.summary import Group
 
 Samples = Sequence[Sequence[Sample]]  # by group
 
@@ -26,6 +23,9 @@ class RunLog:
 
     def write_samples(self, step: int, batch: Batch, samples: Samples) -> None:
         self._folder.log_samples(step, sample_records(batch.groups, samples))
+
+    def write_eval_samples(self, step: int, evaluation: Evaluation) -> None:
+        self._folder.log_eval_samples(step, evaluation.records)
 
     def upload_samples(self, step: int, batch: Batch, samples: Samples) -> None:
         self._wandb.log_samples(step, sample_records(batch.groups, samples))
@@ -51,32 +51,3 @@ def step_metrics(batch: Batch, recipe: Recipe, samples: Samples, update: Metrics
     tokens = sum(len(sample) for group in samples for sample in group)
     speed = {"tokens_per_s/train": tokens / times["time/train"]}
     return batch.metrics | recipe.metrics() | finite | {"not_finite": int(finite != update)} | times | speed
-
-
-def sample_records(groups: Sequence[Group], samples: Samples) -> list[dict[str, Any]]:
-    """Returns the lines of a step's file in `samples/`. An episode that has failed has no sample and no advantage."""
-    advantages = (sample.advantage for group in samples for sample in group)
-    return [_record(each, None if each.failure else next(advantages)) for group in groups for each in group]
-
-
-def _record(episode: Episode, advantage: float | None) -> dict[str, Any]:
-    completion = episode.completion
-    record: dict[str, Any] = {
-        "prompt": episode.prompt.content,
-        "completion": episode.text,
-        "prompt_ids": episode.prompt.ids,
-        "completion_ids": completion.ids,
-        "logprobs": completion.logprobs,
-        "reward": episode.reward,
-        "rewards": episode.parts,
-        "advantage": advantage,
-        "finish_reason": completion.finish_reason,
-        "policy_version": completion.policy_version,
-    }
-    if completion.mask is not None:
-        record |= {"messages": episode.messages, "mask": list(map(int, completion.mask))}
-    if completion.replaced:
-        record["sampled_ids"] = completion.labels
-    if isinstance(episode, ScoredEpisode) and episode.info:
-        record["info"] = episode.info
-    return record | ({"failure": episode.failure} if episode.failure else {})

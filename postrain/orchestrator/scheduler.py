@@ -69,7 +69,8 @@ class ReplicaScheduler:
             steps = _STEPS_OTHERWISE if all_are_sampling else _STEPS_WHILE_EPISODES_WAIT
             ended = await loop.run_in_executor(self._threads, self._replica.generate, new, steps, self._check_stop)
             for number, completion in ended.items():
-                self._unanswered.pop(number).set_result(completion)
+                if not (answer := self._unanswered.pop(number)).cancelled():  # an agent may stop waiting
+                    answer.set_result(completion)
             if not self._unanswered:
                 self._has_requests.clear()
             await asyncio.sleep(0)  # so that those episodes end, or ask again, before the next call

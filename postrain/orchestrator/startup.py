@@ -20,7 +20,7 @@ from postrain.memory.share_base import shares_experts
 from postrain.monitor.console import say
 from postrain.orchestrator.checks.environment import check_kernel_files, check_sampler_imports, check_versions
 from postrain.orchestrator.checks.memory import audit_memory, check_longest_step
-from postrain.orchestrator.checks.serving import Served, check_serving
+from postrain.orchestrator.checks.serving import Served, check_sampler_alone, check_serving
 from postrain.orchestrator.checks.stages import Stage
 from postrain.orchestrator.job import Job
 from postrain.support.files import writing
@@ -36,6 +36,10 @@ class RunningEngines:
     fingerprint: str  # of the base's weights
     served: list[Served] = field(default_factory=list)
     memory_report: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def has_trainer(self) -> bool:
+        return bool(self.engines.trainers.actors)
 
     def audit(self, job: Job, moment: str) -> None:
         """Holds each process's memory against the plan, and adds that to the run's memory.json under `moment`."""
@@ -53,7 +57,7 @@ class RunningEngines:
 def _hardware(engines: Engines) -> Hardware:
     """Returns the smallest of the devices that the job has been given."""
     sides = [Counter(actor.place.node for actor in side.actors) for side in (engines.trainers, engines.samplers)]
-    devices_per_node = max(max(side.values()) for side in sides)
+    devices_per_node = max(count for side in sides for count in side.values())
     found = engines.wait.finish(call_hosts(engines.actors, lambda host: host.hardware(devices_per_node)))
     return min(found, key=lambda hardware: (hardware.gpu_bytes, hardware.host_bytes))
 
@@ -68,7 +72,8 @@ def _fitting_plan(job: Job, hardware: Hardware) -> tuple[Plan, str]:
 @contextmanager
 def launched(job: Job, passed: Callable[[Stage, Any], None] = lambda *_: None) -> Iterator[RunningEngines]:
     """Starts and checks the engines, and stops them after the block. `passed` gets each stage, and what it found."""
-    config = job.config
+    has_trainer = job.model.config.trainer.workers > 0
+    config = job.config if has_trainer else job.model.config
     logs = job.folder.logs
     with writing(job.folder.path):
         logs.mkdir(parents=True, exist_ok=True)
@@ -106,7 +111,9 @@ def launched(job: Job, passed: Callable[[Stage, Any], None] = lambda *_: None) -
         if config.checks.longest_step:
             check_longest_step(job, engines)
             passed(Stage.LONGEST_STEP, None)
-        if config.checks.serving:
+        if config.checks.serving and not has_trainer:
+            check_sampler_alone(job, engines)
+        elif config.checks.serving:
             running.served = check_serving(job, engines)
             passed(Stage.SERVING, running.served)
         yield running

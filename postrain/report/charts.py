@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from postrain.algo.attribution import TERMS
+from postrain.monitor.console import SET_REWARD
 from postrain.report.arms import Arm, Lines
 
 CURVES = {
@@ -21,6 +22,9 @@ CURVES = {
     "clip_share": "Clipped tokens",
     "length/mean": "Completion tokens",
     "length/truncated": "Truncated completions",
+    "tools/calls": "Tool calls per episode",
+    "tools/malformed": "Malformed calls per episode",
+    "tools/errors": "Tool errors per episode",
     "repetition": "Repetition",
     "mismatch/abs": "Sampler/trainer mismatch",
     "mismatch/routes": "Routes that differ",
@@ -50,13 +54,18 @@ def _tidy(axes: Any, title: str) -> None:
 
 
 def draw_curve(axes: Any, arms: Sequence[Arm], key: str) -> None:
-    """Draws one metric of all arms on matplotlib axes. Steps that a rollback undid are dotted."""
+    """Draws one metric of all arms on matplotlib axes. Steps that a rollback undid are dotted.
+
+    A held-out reward has its 95% interval as a band. That of one set has no title, as the set's name is the user's.
+    """
     for number, arm in enumerate(arms):
         steps, values = _points(arm.metrics, key)
         axes.plot(steps, values, color=colour(number), linewidth=1.3, marker="." if len(steps) < 12 else None)
+        steps, lows = _points(arm.metrics, f"{key}_low")
+        axes.fill_between(steps, lows, _points(arm.metrics, f"{key}_high")[1], color=colour(number), alpha=0.15, lw=0)
         for lines in arm.abandoned:
             axes.plot(*_points(lines, key), color=colour(number), linewidth=1.3, linestyle=":")
-    _tidy(axes, CURVES[key])
+    _tidy(axes, CURVES.get(key, ""))
 
 
 def _svg(figure: Figure) -> str:
@@ -69,15 +78,21 @@ def _panel() -> tuple[Figure, Any]:
     return figure, figure.subplots()
 
 
+def _curve(arms: Sequence[Arm], key: str) -> str:
+    figure, axes = _panel()
+    draw_curve(axes, arms, key)
+    return _svg(figure)
+
+
 def curves(arms: Sequence[Arm]) -> dict[str, str]:
     """Returns an SVG chart, by its title, for each metric that some arm has."""
-    drawn = {}
-    for key, title in CURVES.items():
-        if any(arm.last(key) is not None for arm in arms):
-            figure, axes = _panel()
-            draw_curve(axes, arms, key)
-            drawn[title] = _svg(figure)
-    return drawn
+    return {title: _curve(arms, key) for key, title in CURVES.items() if any(arm.last(key) is not None for arm in arms)}
+
+
+def set_curves(arms: Sequence[Arm]) -> dict[str, str]:
+    """Returns an SVG chart of each held-out set's reward, by the set's name."""
+    keys = dict.fromkeys(key for arm in arms for line in arm.metrics for key in line)
+    return {match[1]: _curve(arms, key) for key in keys if (match := SET_REWARD.fullmatch(key))}
 
 
 def gradient_shares(lines: Lines, title: str) -> str:

@@ -14,6 +14,7 @@ from postrain.models.architecture import Architecture
 from postrain.models.sibling_scales import read_for_engine
 from postrain.models.weights import BaseWeights
 from postrain.nvfp4.modelopt import stored_tensors
+from postrain.support.progress import LOADING
 
 LOAD_FORMAT = "postrain"
 # Scales for quantized activations and caches, which the engine allocates but is set up not to use.
@@ -55,7 +56,7 @@ def _tensors(base: BaseWeights, experts: range) -> Iterator[tuple[str, Tensor]]:
     served_name = base.architecture.naming.served
     for name in base.architecture.plain_tensors():
         yield from stored_tensors(served_name(name), base.read(name))
-    for projection in base.architecture.projections():
+    for projection in LOADING.over(list(base.architecture.projections())):
         for expert in experts if projection.experts else [0]:
             name = served_name(projection.weight_name(expert))
             yield from stored_tensors(name, read_for_engine(base, projection, expert))

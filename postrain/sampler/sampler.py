@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from postrain.adapter.channel import Channel, Membership, ShardHeader
-from postrain.adapter.spec import AdapterSpec, Shard
+from postrain.adapter.spec import AdapterSpec, Probe, Shard
 from postrain.compat.cpu import enable_vllm_platform
 from postrain.config import Config
 from postrain.errors import PolicyDiverged
@@ -22,6 +22,7 @@ from postrain.memory.sharing import share
 from postrain.models.sibling_scales import factor_multipliers
 from postrain.models.weights import BaseWeights
 from postrain.sampler.data_parallel import DataParallelRanks
+from postrain.sampler.stored_policy import factor_reader
 from postrain.samples import Completion, Decoding, Request
 from postrain.support.heap import keep_free_memory, return_free_memory
 
@@ -126,6 +127,14 @@ class Sampler:
     def load_adapter(self, version: int, layers: range, *shards: Shard) -> None:
         """Loads the adapter of some layers from the trainer ranks' shards. Nothing can be sampled until all have."""
         self.slot.load(layers, self.slot.spec.assemble(shards, self.slot.experts, layers))
+        self.version = version
+
+    def load_stored(self, version: int, source: Path | Probe | None) -> None:
+        """Loads a whole adapter without a trainer: a checkpoint's, an adapter folder's, a probe, or none at all."""
+        spec = self.slot.spec
+        read = factor_reader(source, spec, self.slot.experts, self.runner.model_config.dtype)
+        for layers in spec.buckets():
+            self.slot.load(layers, {name: read(factor) for name, factor in spec.factors_of(layers).items()})
         self.version = version
 
     def open_channel(self, membership: Membership) -> None:

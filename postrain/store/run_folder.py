@@ -17,7 +17,7 @@ from filelock import Timeout
 from postrain.config import Config
 from postrain.errors import PostrainError
 from postrain.store.checkpoints import is_checkpoint
-from postrain.support.files import flush, locking, read_text, remove, remove_drafts, staged, writing
+from postrain.support.files import draft_of, flush, locking, read_text, remove, remove_drafts, staged, writing
 from postrain.support.redaction import redacted
 
 EVAL_PENDING = "eval/pending"
@@ -53,6 +53,8 @@ class RunFolder:
         self.memory = self.path / "memory.json"
         self.events = self.path / "guard.json"
         self.wandb = self.path / "wandb"
+        self.best = self.path / "best"
+        self._eval = self.path / "eval"
         self._samples = self.path / "samples"
         self._checkpoints = self.path / "checkpoints"
 
@@ -98,16 +100,27 @@ class RunFolder:
         """Returns the folder for this step's checkpoint, whether or not it exists."""
         return self._checkpoints / _name(step)
 
+    def link_best(self, step: int | None) -> None:
+        """Points the link `best` at a step's checkpoint, or removes the link."""
+        with writing(self.best):
+            if step is not None:
+                draft = draft_of(self.best, "link")
+                draft.unlink(missing_ok=True)
+                draft.symlink_to(self.checkpoint(step).relative_to(self.path))
+                draft.replace(self.best)
+            elif self.best.is_symlink():
+                self.best.unlink()
+
     def begin(self, config: Config, step: int) -> None:
         """Prepares the folder to continue after `step`. What was logged since is dropped, as those steps run again."""
-        for folder in (self.path, self.adapter, self._samples, self._checkpoints):
+        for folder in (self.path, self.adapter, self._samples, self._eval, self._checkpoints):
             remove_drafts(folder)
         self.set_aside("damaged", after=step)  # the run would have gone on from them, were they whole
         with staged(self.config) as draft:
             text = yaml.safe_dump(redacted(asdict(config)), sort_keys=False, allow_unicode=True)
             draft.write_text(_HEADER + text, "utf-8")
-        _write_lines(self.metrics, [line for line in self.read_metrics() if step and line["step"] <= step])
-        for number, path in self.sample_files().items():
+        write_lines(self.metrics, [line for line in self.read_metrics() if step and line["step"] <= step])
+        for number, path in (*self.sample_files().items(), *self.eval_files().items()):
             if number > step:
                 path.unlink()
 
@@ -153,23 +166,22 @@ class RunFolder:
         """Adds an evaluation's metrics to the step's line, or gives the step a line if it has none."""
         lines = {line["step"]: line for line in self.read_metrics()}
         if line := {key: value for key, value in lines.get(step, {}).items() if key != EVAL_PENDING} | dict(metrics):
-            _write_lines(self.metrics, (lines | {step: {"step": step, **line}}).values())
+            write_lines(self.metrics, (lines | {step: {"step": step, **line}}).values())
 
     def log_samples(self, step: int, samples: Iterable[Mapping[str, Any]]) -> None:
-        _write_lines(self._samples / f"{_name(step)}.jsonl", samples)
+        write_lines(self._samples / f"{_name(step)}.jsonl", samples)
 
     def sample_files(self) -> dict[int, Path]:
         return _by_step(self._samples)
 
     def read_samples(self, step: int) -> list[dict[str, Any]]:
-        path = self.sample_files()[step]
-        try:
-            samples = list(map(json.loads, read_text(path).splitlines()))
-        except ValueError:
-            samples = [None]
-        if not all(isinstance(each, dict) and each.keys() >= _SAMPLE_KEYS for each in samples):
-            raise PostrainError(f"{path} is damaged. Remove it.")
-        return samples
+        return read_sample_file(self.sample_files()[step])
+
+    def log_eval_samples(self, step: int, samples: Iterable[Mapping[str, Any]]) -> None:
+        write_lines(self._eval / f"{_name(step)}.jsonl", samples)
+
+    def eval_files(self) -> dict[int, Path]:
+        return _by_step(self._eval)
 
     def abandoned(self, rollback: int) -> "RunFolder":
         """Returns the folder that keeps what this rollback undid. Rollbacks count from 1."""
@@ -200,6 +212,8 @@ def run_and_checkpoint(path: Path) -> tuple[RunFolder, Path]:
     """Returns a run and a checkpoint, from the path of either. A run stands for its newest checkpoint."""
     folder = RunFolder(path)
     if is_checkpoint(folder.path):
+        if folder.path.name == "best" and folder.path.is_symlink():  # which a running job may move at any time
+            folder = RunFolder(folder.path.parent / folder.path.readlink())
         if run := next((run for run in map(RunFolder, folder.path.parents[:3]) if run.is_run()), None):
             return run, folder.path
         raise PostrainError(f"{path} is not in the folder of its run, whose config.yaml is needed.")
@@ -211,6 +225,16 @@ def run_and_checkpoint(path: Path) -> tuple[RunFolder, Path]:
     return folder, checkpoints[max(checkpoints)]
 
 
-def _write_lines(path: Path, lines: Iterable[Mapping[str, Any]]) -> None:
+def read_sample_file(path: Path) -> list[dict[str, Any]]:
+    try:
+        samples = list(map(json.loads, read_text(path).splitlines()))
+    except ValueError:
+        samples = [None]
+    if not all(isinstance(each, dict) and each.keys() >= _SAMPLE_KEYS for each in samples):
+        raise PostrainError(f"{path} is damaged. Remove it.")
+    return samples
+
+
+def write_lines(path: Path, lines: Iterable[Mapping[str, Any]]) -> None:
     with staged(path) as draft, draft.open("w", encoding="utf-8") as file:
         file.writelines(json.dumps(line) + "\n" for line in lines)

@@ -43,7 +43,7 @@ def _repetition(ids: list[int]) -> float:
 
 
 def summarize(sampled: Sequence[Group]) -> dict[str, float]:
-    """Returns the `reward/*`, `rewards/*`, `length/*` and `repetition` metrics of scored groups."""
+    """Returns the `reward/*`, `rewards/*`, `length/*`, `tools/*` and `repetition` metrics of scored groups."""
     groups = [scored for group in sampled if (scored := [episode for episode in group if not episode.failure])]
     episodes = [episode for group in groups for episode in group]
     rewards = rewards_of(episodes)
@@ -58,9 +58,10 @@ def summarize(sampled: Sequence[Group]) -> dict[str, float]:
         "reward/zero_variance": fmean(map(agrees, groups)),
         "reward/failed": sum(map(len, sampled)) - len(episodes),
         **{f"rewards/{name}": _mean([each.parts[name] for each in episodes if name in each.parts]) for name in parts},
-        "length/mean": fmean(len(episode.completion.ids) for episode in episodes),
+        "length/mean": fmean(len(episode.completion_ids) for episode in episodes),
         "length/turns": fmean(sum(m["role"] == "assistant" for m in episode.messages) for episode in episodes),
         "length/truncated": fmean(map(fmean, truncated)),
         "length/truncated_error": _standard_error(truncated),
-        "repetition": fmean(_repetition(episode.completion.ids) for episode in episodes),
+        "repetition": fmean(_repetition(episode.completion_ids) for episode in episodes),
+        **{name: fmean(episode.counts[name] for episode in episodes) for name in episodes[0].counts},
     }

@@ -1,18 +1,22 @@
-"""A run's prompts, tokenizer, reward and environment together."""
+"""A run's prompts, tokenizer and reward, with its environment, tools or agent."""
 
 import asyncio
+from functools import partial
 from pathlib import Path
 
 from postrain.config import Config
 from postrain.errors import PostrainError
 from postrain.samples import Completion
+from postrain.tasks.chat.parsers import TurnParser
 from postrain.tasks.chat.tokenizer import Tokenizer
 from postrain.tasks.data.prompts import Prompts
 from postrain.tasks.data.rows import Prompt
-from postrain.tasks.environments.calls import in_a_thread
 from postrain.tasks.environments.conversation import Conversation, EnvironmentClass
 from postrain.tasks.episode import Episode
 from postrain.tasks.scoring.reward import Reward
+from postrain.tasks.tools.tool_use import ToolUse
+from postrain.tasks.tools.toolbox import Toolbox
+from postrain.tasks.user_calls import in_a_thread
 
 
 class Task:
@@ -22,10 +26,25 @@ class Task:
         self.config = config
         self.reward = Reward(config)
         self.tokenizer = Tokenizer(model_folder, config.data.template_args)
+        make_parser = partial(TurnParser, model_folder, self.tokenizer, config.env)
+        if config.env.tools:
+            self._toolbox = Toolbox(config.env)
+            self._parser = make_parser()
+            self.tokenizer.offer_tools(self._toolbox.schemas)
         self.prompts = Prompts(config, self.tokenizer)
         self._notices: dict[str, str] = {}  # each with the first row that it is about
         if config.env.cls:
             self._environment = EnvironmentClass(config.env.cls)
+        if config.env.agent:
+            from postrain.tasks.agents.agent import Agent  # late, as the web libraries take a second to import
+
+            self.agent = Agent(config, self.tokenizer, make_parser)
+
+    def close(self) -> None:
+        """Ends the reward workers, and an agent's endpoint."""
+        self.reward.close()
+        if self.config.env.agent:
+            self.agent.close()
 
     @property
     def notices(self) -> list[str]:
@@ -35,6 +54,10 @@ class Task:
     def conversation(self, prompt: Prompt, seed: int) -> Conversation:
         """Returns a new episode with an instance of `env.cls` of its own."""
         return Conversation(self._environment, self.config, self.tokenizer, prompt, seed)
+
+    def tool_use(self, prompt: Prompt, seed: int) -> ToolUse:
+        """Returns a new episode with the functions of `env.tools`."""
+        return ToolUse(self._toolbox, self._parser, self.tokenizer, self.config, prompt, seed)
 
     def check(self, position: int, count: int) -> tuple[int, int]:
         """Reads the next `count` training prompts, or an epoch if that is less, so that a bad row stops the run now.
@@ -54,10 +77,13 @@ class Task:
                 break
         if self.config.env.cls:
             self._check_reset(drawn.prompts[0])
+        self.reward.check_judge()
         return position - start, too_long
 
     def _check_prompt(self, prompt: Prompt) -> None:
         self.reward.check(prompt)
+        if self.config.env.tools:
+            self._parser.require_tools(self._toolbox.schemas, prompt.content, f"{prompt.where}: env.tools")
         for notice in prompt.notices:
             self._notices.setdefault(notice, prompt.where)
 

@@ -16,6 +16,7 @@ from postrain.models.weights import BaseWeights
 from postrain.nvfp4.checkpoint import ALL
 from postrain.nvfp4.codec import Weight
 from postrain.nvfp4.marlin import EngineWeight
+from postrain.support.progress import LOADING
 from postrain.trainer import kernels
 from postrain.trainer.attention import place_branches
 from postrain.trainer.attention_specs import attention_spec
@@ -124,6 +125,6 @@ def load_weights(model: Any, base: BaseWeights, ranks: Ranks) -> None:
         unfilled.pop(id(target), None)
     if unfilled:
         raise RuntimeError(f"No checkpoint tensor fills {sorted(unfilled.values())}.")
-    for frozen in frozen_weights(model):
+    for frozen in LOADING.over(frozen_weights(model)):
         if not frozen.uses_sampler_weight:
             frozen.load(base)

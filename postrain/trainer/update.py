@@ -8,7 +8,7 @@ from torch import Tensor
 from postrain.algo.attribution import TERMS, shares, squared_norms
 from postrain.algo.loss import Tokens, sequence_weights, token_losses
 from postrain.algo.recipe import Recipe
-from postrain.samples import Sample
+from postrain.samples import Sample, by_episode
 from postrain.trainer.packing import Pack
 from postrain.trainer.policy import Policy
 
@@ -35,7 +35,10 @@ class Minibatch:
         self.recipe = recipe
         config = policy.config
         lengths = [len(sample.completion.sampled) for sample in samples]
-        weights = sequence_weights(lengths, recipe.objective.normalize, config.rollout.max_tokens)
+        episodes = by_episode(samples)  # an episode counts once, however many sequences it has
+        totals = [sum(lengths[index] for index in episode) for episode in episodes]
+        of_episodes = sequence_weights(totals, recipe.objective.normalize, config.rollout.max_tokens)
+        weights = [weight for weight, episode in zip(of_episodes, episodes, strict=True) for _ in episode]
         skip = config.trainer.skip_zero_advantage and not (recipe.kl_in_loss or recipe.entropy)
         needed = [not skip or sample.advantage != 0 for sample in samples]
         if not any(needed):  # one group still measures the mismatch

@@ -16,9 +16,9 @@ from safetensors.torch import load_file, save_file
 from postrain.adapter.peft import AdapterFile, save_adapter
 from postrain.errors import PostrainError
 from postrain.export.adapters import write_for_peft
-from postrain.export.stored import StoredAdapter
 from postrain.hydra_config import parse_overrides
 from postrain.orchestrator.warm_start import find_warm_start
+from postrain.store.stored_adapter import StoredAdapter
 from tests.support.models import make_config, random_adapter, spec_for
 from tests.support.reference import per_expert_names, reference_for
 from tests.support.stored import STORED_RUN

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.stats import binomtest, bootstrap
 
-from postrain.algo.intervals import mean_reward, pass_at
+from postrain.algo.intervals import mean_reward, paired_difference, pass_at
 
 
 def test_pass_at_k_is_the_share_of_subsets_with_a_pass():
@@ -60,3 +60,32 @@ def test_an_interval_covers_the_truth_when_some_prompts_have_more_copies(scale, 
 def test_the_lowest_rewards_that_a_float_can_hold_have_a_mean():
     lowest = -sys.float_info.max
     assert mean_reward([[lowest, lowest], [0.5, 0.5]] * 4).value == pytest.approx(lowest / 2)
+
+
+def test_the_paired_interval_of_right_or_wrong_answers_is_bonett_and_prices():
+    gains, losses, same = 12, 3, 45
+    pairs = [(1.0, 0.0)] * gains + [(0.0, 1.0)] * losses + [(1.0, 1.0)] * same
+    up, down = (gains + 1) / 62, (losses + 1) / 62
+    half = 1.959964 * ((up + down - (up - down) ** 2) / 62) ** 0.5
+    own, others = ([[pair[side]] for pair in pairs] for side in range(2))
+    assert paired_difference(own, others) == pytest.approx((9 / 60, up - down - half, up - down + half))
+    copies = paired_difference(own * 5, others * 5, [*range(60)] * 5)
+    assert copies == pytest.approx(paired_difference(own, others))
+    assert paired_difference(own, own).low < 0 < paired_difference(own, own).high
+
+
+@pytest.mark.parametrize("is_binary", [True, False])
+def test_the_paired_interval_covers_the_true_difference_and_is_narrower_than_each_alone(is_binary):
+    random = np.random.default_rng(0)
+    covered = []
+    for _ in range(400 if is_binary else 60):
+        ease = random.choice([0.02, 0.88], (60, 1))  # which both policies share
+        own, others = (
+            (random.random((60, 4)) < chance if is_binary else chance + 0.1 * random.normal(size=(60, 4))) * 1.0
+            for chance in (ease + 0.1, ease)
+        )
+        found = paired_difference(own.tolist(), others.tolist())
+        covered.append(found.low <= 0.1 <= found.high)
+    alone = mean_reward(own.tolist())
+    assert np.mean(covered) >= 0.9
+    assert found.high - found.low < alone.high - alone.low

@@ -1,3 +1,5 @@
+import re
+import shutil
 import sys
 from html.parser import HTMLParser
 
@@ -8,6 +10,7 @@ from postrain.errors import PostrainError
 from postrain.monitor.console import StepLines
 from postrain.report.page import write_report
 from postrain.store.run_folder import RunFolder
+from tests.support.stored import STORED_RUN
 
 HOSTILE = '</div><script>alert(1)</script><img src="x">\x1b[2J'
 
@@ -37,9 +40,10 @@ def test_the_page_needs_no_other_file_and_shows_html_and_escapes_as_text(tmp_pat
     folder.log_samples(1, [record | {"prompt": prompt} for prompt in prompts])
     page = Page(write_report(tmp_path))
     assert "svg" in page.tags
-    assert not page.tags & {"script", "img", "link"}
+    assert not page.tags & {"img", "link"}
+    assert (tmp_path / "report.html").read_text().count("<script") == 1  # the page's own
     assert all(link.startswith("#") for link in page.links)
-    assert page.text.count(HOSTILE.replace("\x1b", "\\x1b")) == 8
+    assert page.text.count(HOSTILE.replace("\x1b", "\\x1b")) == 8  # as prompt and completion, in short and in full
 
 
 def test_a_folder_without_runs_is_refused(tmp_path):
@@ -56,3 +60,27 @@ def test_the_lowest_reward_that_a_float_can_hold_is_shown_in_a_few_digits(tmp_pa
     assert "svg" in Page(write_report(tmp_path)).tags
     StepLines(2).show(2, {"reward/mean": lowest})
     assert capsys.readouterr().out == "step 2/2  reward -1.80e+308\n"
+
+
+def test_a_long_run_shows_samples_from_all_over_and_all_of_a_step_on_request(tmp_path):
+    folder = RunFolder(tmp_path)
+    folder.begin(Config(), 0)
+    record = {"prompt": "?", "completion": "long " * 40, "prompt_ids": [1], "completion_ids": [2]}
+    for step in range(1, 41):
+        folder.log_samples(step, [record | {"reward": number * 37 % 200} for number in range(200)])
+
+    def shown(*steps):
+        return re.findall(r'data-step="(\d+)" .* data-reward="(\d+)"', write_report(tmp_path, steps).read_text())
+
+    assert {("1", "0"), ("1", "199"), ("40", "0"), ("40", "199")} < set(found := shown())
+    assert 1500 < len(found) <= 2000
+    assert "--steps" in (tmp_path / "report.html").read_text()
+    assert sorted(shown(7)) == sorted(("7", str(reward)) for reward in range(200))
+    with pytest.raises(PostrainError, match="no samples of step 41"):
+        shown(41)
+
+
+def test_a_run_of_format_1_has_its_samples_on_the_page(tmp_path):
+    run = shutil.copytree(STORED_RUN, tmp_path / "run")
+    stored = sum(len(path.read_text().splitlines()) for path in run.glob("samples/*"))
+    assert write_report(run).read_text().count('<details class="sample"') == stored > 0

@@ -17,6 +17,8 @@ class Form:
     template: str
     special: tuple
     stops: tuple
+    plain: tuple = ()  # added tokens that are not special
+    model_type: str | None = None
 
 
 # No token ends a turn: the model stops on the next role's. Reasoning is opened for it, and cleared from earlier turns.
@@ -131,6 +133,9 @@ class Chat:
         self.folder = folder
         tokenizer = Tokenizer.from_str(_bpe())
         tokenizer.add_special_tokens(list(form.special))
+        tokenizer.add_tokens(list(form.plain))
+        if form.model_type:
+            (folder / "config.json").write_text(json.dumps({"model_type": form.model_type}))
         tokenizer.save(str(folder / "tokenizer.json"))
         settings = {"tokenizer_class": "TokenizersBackend", "eos_token": form.stops[0], "chat_template": form.template}
         (folder / "tokenizer_config.json").write_text(json.dumps(settings))

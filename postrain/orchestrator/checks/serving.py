@@ -16,6 +16,7 @@ from postrain.samples import Completion, Decoding, Request
 _PREFILL_TOKENS = 32
 _DECODE_TOKENS = 12
 _DECODE_REQUESTS = 4
+_TEXTS = 5  # for a target that the first text leaves in doubt
 # Probes grow until they move logprobs this far on average, which is well above the rounding of the compute type.
 _PROBE_SIZES = (0.1, 0.3, 1.0, 3.0, 10.0)
 _CLEAR_EFFECT = {"float32": 0.01, "bfloat16": 0.5}
@@ -49,7 +50,7 @@ class _ServingCheck:
     The sampler's have an axis in front for the data-parallel ranks, as each of those has its own attention.
     """
 
-    def __init__(self, job: Job, engines: Engines) -> None:
+    def __init__(self, job: Job, engines: Engines, text: int = 0) -> None:
         self.job = job
         self.engines = engines
         self.dtype = job.config.model.dtype
@@ -58,7 +59,7 @@ class _ServingCheck:
         longest = job.config.rollout.max_length - 1
         lead = attention.min_test_context()
         self.decoded = min(_DECODE_TOKENS, longest // 2)
-        self.prompt = natural_text(job, min(lead + _PREFILL_TOKENS, longest - self.decoded))
+        self.prompt = natural_text(job, min(lead + _PREFILL_TOKENS, longest - self.decoded), text * _PREFILL_TOKENS)
         self.start = max(1, len(self.prompt) - _PREFILL_TOKENS)
 
     def trainer_logprobs(self, texts: list[list[int]], probe: Probe) -> np.ndarray:
@@ -92,8 +93,7 @@ class _ServingCheck:
             for own, (prefill,) in zip(completions.values(), self.sampler_logprobs([self.prompt]), strict=True)
         ]
 
-    def run(self) -> list[Served]:
-        targets = self.job.model.spec.targets
+    def run(self, targets: list[str]) -> list[Served]:
         nothing = (targets[0], 0.0)
         base = self.trainer_logprobs([self.prompt], nothing)
         probes = [self.size_probe(target, base) for target in targets]
@@ -125,11 +125,25 @@ class _ServingCheck:
         return results
 
 
+def _typical(result: Served, others: list[Served]) -> Served:
+    """Returns the one with the median share among the results for the same target and phase."""
+    same = [result, *(each for each in others if (each.target, each.phase) == (result.target, result.phase))]
+    return sorted(same, key=lambda each: each.share)[len(same) // 2]
+
+
 def check_serving(job: Job, engines: Engines) -> list[Served]:
     """Raises unless the sampler serves the adapter on every target and data-parallel rank, in prefill and decoding."""
-    results = _ServingCheck(job, engines).run()
+
+    def is_off(result: Served) -> bool:
+        return not abs(result.share - 1) <= _ALLOWED_DEVIATION[job.config.model.dtype]
+
+    results = _ServingCheck(job, engines).run(job.model.spec.targets)
+    if doubted := sorted({result.target for result in results if is_off(result)}):
+        # On some texts a few tokens carry most of a probe's effect, and rounding sways them. A fault shows on all.
+        again = [each for text in range(1, _TEXTS) for each in _ServingCheck(job, engines, text).run(doubted)]
+        results = [_typical(result, again) for result in results]
     for result in results:
-        if not abs(result.share - 1) <= _ALLOWED_DEVIATION[job.config.model.dtype]:
+        if is_off(result):
             advice = "Remove it from lora.targets."
             if job.config.rollout.dp > 1:
                 advice = f"That is on data-parallel rank {result.dp_rank}. Try rollout.dp=1, or remove the target."
@@ -138,6 +152,24 @@ def check_serving(job: Job, engines: Engines) -> list[Served]:
                 f"trainer's logprobs by {result.effect:.3g}, and the sampler's by {result.share:.0%} of that. {advice}"
             )
     return results
+
+
+def check_sampler_alone(job: Job, engines: Engines) -> None:
+    """Raises unless a probe on each target moves every rank's logprobs, which is all that shows without a trainer."""
+    lead = job.model.architecture.attention.min_test_context()
+    ids = natural_text(job, min(lead + _PREFILL_TOKENS, job.config.rollout.max_length - 1))
+
+    def logprobs(probe: Probe | None) -> np.ndarray:
+        engines.samplers.load_stored(-1, probe)
+        return np.array(engines.samplers.score([ids]))[:, 0]
+
+    base = logprobs(None)
+    noise = abs(logprobs(None) - base).mean()  # a GPU adds up in an order that varies
+    for target in job.model.spec.targets:
+        if not any(abs(logprobs((target, size)) - base).mean(1).min() > 2 * noise for size in _PROBE_SIZES[2:]):
+            raise PostrainError(
+                f"The sampler does not serve the adapter on {target}: a probe does not move its logprobs."
+            )
 
 
 def check_policy(job: Job, engines: Engines) -> None:

@@ -16,7 +16,7 @@ _MAX_REMEMBERED = 4096
 
 # A switch may matter only after reasoning, or beside tools or documents, which the row at hand need not have.
 _SYSTEM = {"role": "system", "content": "Be brief."}
-_QUESTION = {"role": "user", "content": "What time is it?"}
+QUESTION = {"role": "user", "content": "What time is it?"}
 _ANSWER = {"role": "assistant", "content": "Noon.", "reasoning_content": "The sun is high."}
 _CALL = {"type": "function", "id": "call00001", "function": {"name": "clock", "arguments": {"zone": "UTC"}}}
 _USE_OF_TOOL: Messages = [
@@ -24,15 +24,15 @@ _USE_OF_TOOL: Messages = [
     {"role": "tool", "content": "12:00", "name": "clock", "tool_call_id": "call00001"},
 ]
 _CONVERSATIONS: list[Messages] = [
-    [_QUESTION],
-    [_SYSTEM, _QUESTION, _ANSWER, _QUESTION],
-    [_QUESTION, {"role": "assistant", "content": "<think>The sun is high.</think>Noon."}, _QUESTION],
-    [_QUESTION, *_USE_OF_TOOL],
-    [_QUESTION, *_USE_OF_TOOL, _ANSWER, _QUESTION],
+    [QUESTION],
+    [_SYSTEM, QUESTION, _ANSWER, QUESTION],
+    [QUESTION, {"role": "assistant", "content": "<think>The sun is high.</think>Noon."}, QUESTION],
+    [QUESTION, *_USE_OF_TOOL],
+    [QUESTION, *_USE_OF_TOOL, _ANSWER, QUESTION],
 ]
 _PARAMETERS = {"type": "object", "properties": {"zone": {"type": "string", "description": "Where."}}}
-_TOOL = {"type": "function", "function": {"name": "clock", "description": "The time.", "parameters": _PARAMETERS}}
-_SURROUNDINGS: list[Arguments] = [{}, {"tools": [_TOOL]}, {"documents": [{"title": "Time", "text": "It is noon."}]}]
+TOOL = {"type": "function", "function": {"name": "clock", "description": "The time.", "parameters": _PARAMETERS}}
+_SURROUNDINGS: list[Arguments] = [{}, {"tools": [TOOL]}, {"documents": [{"title": "Time", "text": "It is noon."}]}]
 
 
 def _without(arguments: Arguments, name: str) -> dict[str, Any]:
@@ -97,12 +97,12 @@ class Switches:
         """Jinja also takes a variable for an input if the template sets it in one branch only. Rendering tells."""
         names = sorted(self._template.variables - {*_RESERVED, *_LISTS})
         names = [name for name in names if not name.endswith("_token")]  # the tokenizer gives those
-        return [name for name in names if self._has_effect(name, [_QUESTION], {name: True}) or self._is_compared(name)]
+        return [name for name in names if self._has_effect(name, [QUESTION], {name: True}) or self._is_compared(name)]
 
     def _is_compared(self, name: str) -> bool:
         words = filter(str.isidentifier, self._template.constants)
-        plain = self._template.try_render([_QUESTION], {})
-        return any(self._template.try_render([_QUESTION], {name: word}) != plain for word in words)
+        plain = self._template.try_render([QUESTION], {})
+        return any(self._template.try_render([QUESTION], {name: word}) != plain for word in words)
 
     def _hint(self, name: str) -> str:
         if not self._names:
@@ -113,5 +113,5 @@ class Switches:
         return (f"Did you mean {close[0]}? " if close else "") + f"Its switches are: {', '.join(self._names)}."
 
     def _acts_at_once(self, name: str) -> bool:
-        on, off = (self._template.try_render([_QUESTION], {name: value}) for value in (True, False))
+        on, off = (self._template.try_render([QUESTION], {name: value}) for value in (True, False))
         return on != off

@@ -2,8 +2,9 @@
 
 import json
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 from postrain.errors import PostrainError, first_line
@@ -45,6 +46,15 @@ def _marked(value: Any, mark: str) -> Any:
             return value | {"function": _marked(value["function"], mark)}
         return value | {"name": mark}
     return mark
+
+
+def common_length(one: Sequence[Any], other: Sequence[Any]) -> int:
+    """Returns how many characters, or messages, both begin with."""
+    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False)))
+
+
+def without_reasoning(message: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in message.items() if key not in _REASONING_FIELDS}
 
 
 def _with_other_arguments(message: dict[str, Any]) -> dict[str, Any]:
@@ -94,6 +104,18 @@ class ChatTemplate:
 
         values = (node.value for tree in self._syntax_trees() for node in tree.find_all(Const))
         return {value for value in values if isinstance(value, str)}
+
+    @cached_property
+    def shows_calls(self) -> bool:
+        """Whether the template writes out an assistant's `tool_calls`."""
+        call = {"id": "call00001", "type": "function", "function": {"name": marker(0), "arguments": {}}}
+        turn = {"role": "assistant", "content": "", "tool_calls": [call]}
+        return marker(0) in (self.try_render([{"role": "user", "content": "?"}, turn], {}, False) or "")
+
+    @cached_property
+    def shows_names(self) -> bool:
+        """Whether the template writes out the `name` of a message's author."""
+        return marker(0) in (self.try_render([{"role": "user", "content": "?", "name": marker(0)}], {}) or "")
 
     def render(self, messages: Messages, arguments: Arguments, generation_prompt: bool = True) -> str:
         """Returns the conversation as text. A template can raise anything."""

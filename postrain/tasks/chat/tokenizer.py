@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import zip_longest
 from pathlib import Path
@@ -12,7 +12,14 @@ from postrain.errors import PostrainError, first_line
 from postrain.samples import Completion
 from postrain.tasks.chat.messages import Messages
 from postrain.tasks.chat.switches import Switches
-from postrain.tasks.chat.template import MARKER_PATTERN, Arguments, ChatTemplate, marker
+from postrain.tasks.chat.template import (
+    MARKER_PATTERN,
+    Arguments,
+    ChatTemplate,
+    common_length,
+    marker,
+    without_reasoning,
+)
 from postrain.tasks.chat.template_columns import SPECIAL_COLUMNS, ordinary_advice
 from postrain.tasks.chat.tokenizer_files import load_tokenizer, stop_ids
 
@@ -69,6 +76,13 @@ class Tokenizer:
         for name in self._template_args:
             self._switches.require_known(name, "data.template_args")
 
+    def offer_tools(self, schemas: list[dict[str, Any]]) -> None:
+        """Shows the functions of `env.tools` in every conversation from now on, if the template has a place."""
+        if self._template_args.get("tools"):
+            raise PostrainError("data.template_args.tools and env.tools would replace each other. Remove one.")
+        if "tools" in self.template.variables:
+            self._template_args["tools"] = schemas
+
     def _tokenize(self, text: str, **settings: bool) -> Any:
         with self._lock:  # the tokenizer keeps a call's settings as its own state
             return self._tokenizer(text, verbose=False, **{"add_special_tokens": False} | settings)
@@ -119,29 +133,57 @@ class Tokenizer:
                     )
             return self._ids(text, limit)
 
+    def render_chat(self, messages: Messages, own_args: Arguments, where: str) -> str:
+        """Returns an agent's conversation as text. `own_args` are its arguments for the template."""
+        for name in own_args:
+            self._switches.require_known(name, where)
+        with _refusals(where, "these messages"):
+            return self.template.render(messages, {**self._template_args, **own_args})
+
+    def encode_chat(self, messages: Messages, own_args: Arguments, where: str, limit: int) -> list[int]:
+        """Returns the ids of an agent's conversation, of which the template may leave out nothing but reasoning.
+
+        A special token's name stays text, except in the model's own turns.
+        """
+        arguments = {**self._template_args, **own_args}
+        escaped = [message if message["role"] == "assistant" else self._escaped(message) for message in messages]
+        with _refusals(where, "these messages"):
+            self.template.require_whole(list(map(without_reasoning, messages)), arguments, where, "the conversation")
+            return self._unescaped_ids(self.template.render(escaped, arguments), limit)
+
     def encode_text_reply(self, reply: str, limit: int) -> list[int]:
         """Returns the ids of a reply outside a chat. A special token's name stays text."""
         return self._ids(reply, limit, split_special_tokens=True)
 
     def encode_between_turns(
-        self, before: Messages, turn: Completion, reply: Messages, where: str, row_args: Arguments, limit: int
+        self,
+        before: Messages,
+        turn: Completion,
+        reply: Messages,
+        where: str,
+        row_args: Arguments,
+        limit: int,
+        calls: Sequence[dict[str, Any]] = (),
     ) -> list[int]:
         """Returns the ids that the chat template puts between the text of `turn` and that of the model's next turn.
 
         They begin with the template's end of a turn, which need not be the stop token that was sampled. `before` is
-        the conversation up to `turn`. A special token's name in the reply stays text.
+        the conversation up to `turn`, and `calls` are its tool calls. A special token's name in the reply stays text.
         """
         arguments = {**self._template_args, **row_args}
-        history = [*before, {"role": "assistant", "content": _TURN}]
+        stand_in = {"role": "assistant", "content": _TURN}
+        history = [*before, stand_in | {"tool_calls": self._escaped(list(calls))} if calls else stand_in]
         with _refusals(where, "the reply"):
             _, found, between = self.template.render(history + self._escaped(reply), arguments).rpartition(_TURN)
             if not found:
                 raise PostrainError(f"{where}: the model's chat template leaves out the model's earlier turns.")
             self.template.require_whole(history + reply, arguments, where, "the reply", start=len(history))
-            # A template may close a message before its stop token. The model has then written that itself.
-            stops = [between.find(self._text([token])) for token in self.stop_ids]
-            closing = between[: min((place for place in stops if place >= 0), default=0)]
-            if closing and self.decode(turn, marks=True).endswith(closing):
+            stops = [place for token in self.stop_ids if (place := between.find(self._text([token]))) >= 0]
+            if calls:  # the template's spelling of them gives way to the model's
+                alone = self.template.render(history, arguments, generation_prompt=False).rpartition(_TURN)[2]
+                between = between[min([common_length(alone, between), *stops]) :]
+            elif self.decode(turn, marks=True).endswith(closing := between[: min(stops, default=0)]):
+                # A template may close a message before its stop token. The model has then written that itself.
                 between = between.removeprefix(closing)
             return self._unescaped_ids(between, limit)
 
@@ -168,6 +210,10 @@ class Tokenizer:
         """Returns the text without its stop token. Without `marks`, the only special tokens left are reasoning's."""
         ids = completion.ids[:-1] if completion.finish_reason == "stop" else completion.ids
         return self._text(ids if marks else [token for token in ids if token not in self._hidden])
+
+    def pieces(self, ids: list[int]) -> list[str]:
+        """Returns each token's own text."""
+        return [self._text([token]) for token in ids]
 
     def hidden_marks(self, completion: Completion) -> list[str]:
         """Returns the names of the special tokens that `decode` leaves out from within the text."""

@@ -27,6 +27,10 @@ def _configs(folder: Path) -> list[dict[str, Any]]:
     return [read_json(path) for name in ("", "generation_") if (path := folder / f"{name}config.json").exists()]
 
 
+def model_type(folder: Path) -> str:
+    return next((config["model_type"] for config in _configs(folder) if "model_type" in config), "")
+
+
 def _load_kimi(folder: Path) -> Any:
     """Converts tiktoken.model as transformers does, and corrects its split, for which it assumes GPT-4's pattern."""
     from tokenizers import Regex, pre_tokenizers
@@ -43,7 +47,7 @@ def load_tokenizer(folder: Path) -> Any:
     from transformers import AutoTokenizer
 
     usual = any((folder / name).exists() for name in ("tokenizer.json", "vocab.json", "tokenizer.model"))
-    is_kimi = any(config.get("model_type") == "kimi_k25" for config in _configs(folder))
+    is_kimi = model_type(folder) == "kimi_k25"
     if not usual and not (is_kimi and (folder / "tiktoken.model").exists()):
         raise PostrainError(f"{folder} has no tokenizer. Copy the base model's tokenizer files there.")
     try:

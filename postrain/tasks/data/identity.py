@@ -71,7 +71,7 @@ def identify(prompt: Prompt, config: Config) -> Identity:
         elif said != config.data.system_prompt:
             instructions.append(said)
     # A generator's other columns follow from its question, but for the item's number.
-    has_own_columns = config.env.cls and not prompt.source.startswith(GENERATOR)
+    has_own_columns = config.env.reads_rows and not prompt.source.startswith(GENERATOR)
     columns = _task_columns(prompt.columns) if has_own_columns else {}
     question = _words(" ".join(turns))
     details = _text([_words(" ".join(instructions)), prompt.template_args, columns])

@@ -14,6 +14,7 @@ from postrain.config import Config, listed
 from postrain.errors import PostrainError
 from postrain.tasks.chat.tokenizer import Tokenizer
 from postrain.tasks.data import columns
+from postrain.tasks.data.eval_sets import set_names
 from postrain.tasks.data.identity import Identity, identify
 from postrain.tasks.data.mixture import Mixture
 from postrain.tasks.data.overlap import HeldOutKeys, SourceSample, find_overlaps
@@ -54,6 +55,7 @@ class Prompts:
         self._drawn: dict[int, Identity] = {}  # by position
 
         self.held_out_too_long = 0
+        self.held_out_sets: list[str] = []  # the name of each held-out prompt's set
         self.held_out = self._read_held_out(
             listed(config.data.eval) or [name for name in names if name.startswith(GENERATOR)]
         )
@@ -73,11 +75,18 @@ class Prompts:
     def _read_held_out(self, names: list[str]) -> list[Prompt]:
         """Takes the first rows of each source in turns."""
         sources = [self._open(name, held_out=True) for name in names] if self._config.eval.size else []
-        in_turns = (prompt for turn in zip_longest(*map(self._fitting, sources)) for prompt in turn if prompt)
-        prompts = list(islice(in_turns, self._config.eval.size))
-        if sources and not prompts:
+        turns = zip_longest(*map(self._fitting, sources))
+        labels = set_names(names)
+        in_turns = ((label, prompt) for turn in turns for label, prompt in zip(labels, turn, strict=True) if prompt)
+        chosen = list(islice(in_turns, self._config.eval.size))
+        if sources and not chosen:
             raise self._nothing_fits(sources)
-        return prompts
+        self.held_out_sets = [label for label, _ in chosen]
+        if sources and (absent := [label for label in labels if label not in self.held_out_sets]):
+            self.warnings.append(
+                f"No prompt of {absent[0]} is evaluated. Raise eval.size or rollout.max_prompt_tokens."
+            )
+        return [prompt for _, prompt in chosen]
 
     def _sample_source(self, source: Source) -> SourceSample:
         """Reads some rows to compare with the held-out ones: the same at every start, so a resume decides alike."""

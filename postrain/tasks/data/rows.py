@@ -17,6 +17,7 @@ from postrain.tasks.chat.messages import (
 )
 from postrain.tasks.chat.template_columns import (
     SPECIAL_COLUMNS,
+    ordinary_advice,
     refuse_media,
     special_columns,
     template_arguments,
@@ -51,11 +52,17 @@ class Prompt:
     template_args: dict[str, Any] = field(default_factory=dict)  # the row's own, such as its tools
     notices: tuple[str, ...] = ()  # about input that the model does not see, although that is no error
     answer_is_nan: bool = False
+    index: int = 0  # of the row in its source
+    cell: dict[str, Any] = field(default_factory=dict)  # the prompt's column, as the source has it
 
     def row(self, own_answer: bool) -> dict[str, Any]:
         """Returns the columns and `answer`. A column that has this name already wins, unless `own_answer`."""
         answer = {} if self.answer is None and not own_answer else {"answer": self.answer}
         return self.columns | answer if own_answer else answer | self.columns
+
+    def whole_row(self, own_answer: bool) -> dict[str, Any]:
+        """Returns those and `prompt`, which is `content`. A prompt's column of another name is there as it was."""
+        return self.cell | {"prompt": self.content} | self.row(own_answer)
 
 
 def _answer_column(source: Source, row: Row) -> str | None:
@@ -100,7 +107,7 @@ def _content(value: Any, row: Row, where: str, data: DataConfig, chat: bool) -> 
 
 def _notices(content: str | Messages, arguments: Row, config: Config, tokenizer: Tokenizer) -> list[str]:
     if isinstance(content, str):
-        if arguments and not config.env.cls:
+        if arguments and not config.env.reads_rows:
             return [
                 f"The model does not see the row's {min(arguments)}, as the prompt is text. data.chat=true shows it."
             ]
@@ -108,7 +115,8 @@ def _notices(content: str | Messages, arguments: Row, config: Config, tokenizer:
     notices = []
     if "documents" in arguments and "documents" not in tokenizer.template.variables:
         notices.append("The model does not see the column documents, as its chat template has no place for them.")
-    if "tools" in arguments and _KIMI_TOOLS in tokenizer.template.variables and _KIMI_TOOLS not in arguments:
+    has_tools = "tools" in arguments or config.env.tools
+    if has_tools and _KIMI_TOOLS in tokenizer.template.variables and _KIMI_TOOLS not in arguments:
         notices.append(
             "The model sees the tools as JSON. Its own tokenizer, which postrain does not run, would give them as "
             f"TypeScript. To train on that, put the text into the row's chat_template_kwargs as {_KIMI_TOOLS}."
@@ -133,7 +141,7 @@ def read_prompt(source: Source, index: int, config: Config, tokenizer: Tokenizer
 
     column, value = _prompt_of(unpadded, source.columns, where, data)
     is_question = column.strip().casefold() in columns.QUESTION_COLUMNS and tokenizer.has_template
-    content = _content(value, row, where, data, chat=is_question)
+    content = _content(value, row, where, data, chat=is_question or bool(config.env.tools))
 
     ordinary = {column, *(name for name, each in data.template_args.items() if each is None)}
     special = special_columns(unpadded, ordinary)
@@ -142,12 +150,14 @@ def read_prompt(source: Source, index: int, config: Config, tokenizer: Tokenizer
     notices = _notices(content, arguments, config, tokenizer) + unused_notices(special, arguments)
     if isinstance(value, str) and resembles_messages(value):
         notices.append("The prompt is read as text, since none of its objects has a role such as user.")
-    if column != "system" and not config.env.cls and _misses_system_column(row, content):
+    if column != "system" and not config.env.reads_rows and _misses_system_column(row, content):
         notices.append("The model does not see the column system. Put its text into a system message of the prompt.")
     # Neither TRL nor verl hands a column of documents to the template, so one for a reward's use is no mistake.
     if "documents" in special and "documents" not in tokenizer.template.variables:
         arguments.pop("documents", None)
     tools = arguments.get("tools")
+    if tools and config.env.tools:
+        raise PostrainError(f"{where} has tools of its own, which would hide env.tools. {ordinary_advice('tools')}")
     if tools and "tools" not in tokenizer.template.variables and tools_are_described(tools, content):
         del arguments["tools"]
 
@@ -160,6 +170,8 @@ def read_prompt(source: Source, index: int, config: Config, tokenizer: Tokenizer
         answer=columns.answer_at(row, answer_path),
         answer_is_nan=columns.is_nan_at(row, answer_path),
         source=source.name,
+        index=index,
+        cell={column: value},
         template_args=arguments,
         notices=tuple(notices),
     )

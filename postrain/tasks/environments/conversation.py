@@ -6,8 +6,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Protocol
 
-import numpy as np
-
 from postrain.config import Config
 from postrain.errors import PostrainError
 from postrain.samples import Completion, derive_seed
@@ -15,9 +13,10 @@ from postrain.tasks import user_code
 from postrain.tasks.chat.messages import Messages, checked_messages
 from postrain.tasks.chat.tokenizer import Tokenizer
 from postrain.tasks.data.rows import Prompt
-from postrain.tasks.environments.calls import awaited, ended, in_a_thread, too_slow
 from postrain.tasks.episode import Episode
-from postrain.tasks.scoring.worker import is_number
+from postrain.tasks.scoring.function import is_number
+from postrain.tasks.sequences import NO_TURNS, with_reply, with_turn
+from postrain.tasks.user_calls import awaited, ended, in_a_thread
 
 
 class Environment(Protocol):
@@ -59,7 +58,7 @@ class Conversation:
         self._prompt = prompt
         self._seed = seed
         self._where = f"env.cls for {prompt.where}"
-        self._completion = Completion([], [], "stop", -1, mask=[])
+        self._completion = NO_TURNS
         self._turn = self._completion  # the model's latest
         self._messages = Messages()
         self._reward = 0.0
@@ -118,15 +117,8 @@ class Conversation:
 
     def add_turn(self, turn: Completion) -> bool:
         """Appends the model's turn. Returns whether it is whole, so that the environment gets it."""
-        before = self._completion
-        routes = turn.routes
-        if routes is not None and before.routes is not None:  # earlier tokens keep the experts that sampled them
-            routes = np.concatenate([before.routes[:], routes[len(before.routes) :]])
-        self._starts_in_reasoning = self._tokenizer.opens_reasoning(self._prompt.ids + before.ids)
-        mask = [*(before.mask or ()), *[True] * len(turn.ids)]
-        ids = before.ids + turn.ids
-        logprobs = before.logprobs + turn.logprobs
-        self._completion = replace(turn, ids=ids, logprobs=logprobs, routes=routes, mask=mask, replaced=before.replaced)
+        self._starts_in_reasoning = self._tokenizer.opens_reasoning(self.context)
+        self._completion = with_turn(self._completion, turn)
         self._turn = turn
         self._messages.append({"role": "assistant", "content": self._tokenizer.decode(turn)})
         self._turns += 1
@@ -177,14 +169,7 @@ class Conversation:
         if len(ids) > self.room or self._turns >= self._config.env.max_turns:
             self._completion = replace(before, finish_reason="length")
             return False
-        # `ids` begin in the stop token's place. If the template has another token there, that is the context, and the
-        # sampled one stays the label. The routes end just before it, and the next turn brings its own.
-        self._completion = replace(
-            before,
-            ids=before.ids[:-1] + ids,
-            mask=[*(before.mask or ()), *[False] * (len(ids) - 1)],
-            replaced=before.replaced | ({} if ids[0] == stop else {len(before.ids) - 1: stop}),
-        )
+        self._completion = with_reply(before, ids)
         self._messages += messages
         return True
 
@@ -194,7 +179,8 @@ class Conversation:
         return ([{"role": "user", "content": content}] if isinstance(content, str) else content) + self._messages[:-1]
 
     def _too_slow(self) -> PostrainError:
-        return too_slow(self._where, "step" if self._turns else "reset", self._config.env.timeout_s)
+        method = "step" if self._turns else "reset"
+        return PostrainError(f"{self._where}: {method} took more than env.timeout_s={self._config.env.timeout_s:g}.")
 
     @property
     def has_turns(self) -> bool:

@@ -58,13 +58,20 @@ def trainer_state(config: "Config", global_step: int, epoch: float = 0.0) -> Tra
 class Signature:
     """How a reward function wants to be called. The worker that imports it finds that out."""
 
-    form: str  # "trl", "verl", or "verl_batch" for the lists of verl's batch manager
+    form: str  # "trl", "verl", "verl_batch" for the lists of verl's batch manager, or "judge" for the built-in one
     required: list[str]
     accepted: set[str] | None  # None for any name
     extras: set[str]  # the arguments that are no columns, and that its code refers to
     unavailable: set[str]  # what it would get from TRL alone
     is_async: bool
     independent: bool | None  # whether it scores each sample alone; None if that is not known
+
+    @property
+    def takes_one_sample(self) -> bool:
+        return self.form in ("verl", "judge")
+
+
+JUDGE_SIGNATURE = Signature("judge", ["sample"], None, set(), set(), is_async=True, independent=True)
 
 
 def signature_of(name: str, function: Callable[..., Any], words: set[str]) -> Signature:
@@ -119,6 +126,9 @@ class Binding:
         self._config = config.reward
         self._generator = json.dumps(config.data.generator)
         self._has_environment = bool(config.env.cls)
+        self.timeout_s = config.reward.timeout_s  # of one call
+        if signature.form == "judge":  # whose call has many requests, and pauses between them
+            self.timeout_s = config.judge.patience_s + 3 * config.reward.timeout_s
         if unknown := signature.unavailable - {"environments"}:
             known = ", ".join(field.name for field in fields(TrainerState))
             raise PostrainError(f"reward.fn={name} reads {min(unknown)}, which postrain lacks. There are: {known}.")
@@ -140,6 +150,8 @@ class Binding:
 
     def check(self, prompt: "Prompt") -> None:
         """Refuses a row that the function could not be called with."""
+        if self.signature.form == "judge":
+            return
         name = self.name
         row = self._row(prompt)
         if taken := prompt.columns.keys() & _TRL_LISTS:
@@ -194,6 +206,8 @@ class Binding:
 
     def calls(self, episodes: Sequence["Episode"], state: TrainerState) -> list[Arguments]:
         """Returns the arguments of one call for all the episodes, or in verl's form of one call for each."""
+        if self.signature.form == "judge":
+            return [{"sample": _for_judge(episode)} for episode in episodes]
         if self.signature.form == "trl":
             calls = [self._for_trl(episodes, state)]
         else:
@@ -218,7 +232,7 @@ class Binding:
         call["completions"] = [
             each.text if isinstance(each.prompt.content, str) else list(map(dict, each.messages)) for each in episodes
         ]
-        call["completion_ids"] = [list(each.completion.ids) for each in episodes]
+        call["completion_ids"] = [each.completion_ids for each in episodes]
         if "trainer_state" in self.signature.extras:
             call.setdefault("trainer_state", state)
         if ENDINGS in self.signature.extras:
@@ -226,6 +240,22 @@ class Binding:
         if self.name in BUILT_IN:
             call["generator"] = self._generator
         return call
+
+
+def _for_judge(episode: "Episode") -> dict[str, Any]:
+    """Returns what the judge is shown: the conversation without the model's reasoning, and the row's answer."""
+    content = episode.prompt.content
+    conversation = [{"role": "user", "content": content}] if isinstance(content, str) else list(content)
+    for message in episode.messages:
+        shown: dict[str, Any] = {key: message[key] for key in ("role", "content", "tool_calls") if key in message}
+        if message["role"] == "assistant":
+            is_open = episode.starts_in_reasoning and message is episode.messages[-1]
+            shown["content"] = after_reasoning(message["content"], is_open) or ""
+        conversation.append(shown)
+    sample: dict[str, Any] = {"conversation": conversation}
+    if episode.completion.finish_reason == "length":
+        sample["was_cut_off"] = True
+    return sample | ({} if episode.prompt.answer is None else {"reference_answer": episode.prompt.answer})
 
 
 def _ending(episode: "Episode", pattern: str | None) -> Ending:

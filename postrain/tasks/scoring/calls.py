@@ -10,7 +10,8 @@ from postrain.errors import PostrainError
 from postrain.tasks.episode import Episode
 from postrain.tasks.scoring.arguments import Binding, TrainerState
 from postrain.tasks.scoring.arrivals import ArrivingGroups, survivors
-from postrain.tasks.scoring.pool import Call, Lost, Pool, Reply
+from postrain.tasks.scoring.pool import Call, Pool, Reply
+from postrain.tasks.scoring.worker_process import Job, Lost
 from postrain.tasks.summary import Group
 
 _LOSSES_BEFORE_A_TEST = 2
@@ -37,7 +38,8 @@ class Caller:
         warn: Callable[[str], None],
     ) -> None:
         self.binding = binding
-        self.timeout = config.timeout_s
+        self.timeout = binding.timeout_s
+        self.answered = 0  # samples, for which a call has returned or failed
         self._pool = pool
         self._function = function
         self._config = config
@@ -47,7 +49,8 @@ class Caller:
         self._has_warned = False
         self._losses = 0  # in a row
         self._stop = threading.Event()
-        self._threads = ThreadPoolExecutor(config.workers)
+        self._most_calls = config.concurrency if binding.signature.is_async else config.workers
+        self._threads = ThreadPoolExecutor(self._most_calls)
 
     def cancel(self) -> None:
         """Makes running and later calls raise `CancelledError`. Any thread may call it."""
@@ -60,13 +63,14 @@ class Caller:
     def ask(self, worker: Call, episodes: Group, timeout: float | None = None) -> Reply:
         """Calls the function for these episodes on one worker, and waits for the reply."""
         calls = self.binding.calls(episodes, self._state)
-        return worker(self._function, calls, len(episodes), timeout or self.timeout)
+        return worker(Job(self._function, calls, len(episodes), timeout or self.timeout))
 
     def submit[T](self, task: Callable[[Call, Group], T], episodes: Group) -> Future[T]:
-        """Runs a task with a worker to itself."""
+        """Runs a task whose calls all go to one worker. Only an async function's tasks share theirs."""
 
         def run() -> T:
-            with self._pool.lease(self._stop) as worker:
+            is_async = self.binding.signature.is_async
+            with self._pool.share(self._function, self._stop) if is_async else self._pool.lease(self._stop) as worker:
                 return task(worker, episodes)
 
         return self._threads.submit(run)
@@ -80,10 +84,11 @@ class Caller:
             for future in wait(running, return_when=FIRST_COMPLETED).done:
                 index, unit = running.pop(future)
                 replies[index] = future.result()
+                self.answered += len(unit)
                 self._observe(replies[index], unit[0])
 
         for index, unit in enumerate(units):
-            while len(running) >= self._config.workers:
+            while len(running) >= self._most_calls:
                 take_replies()
             running[self.submit(self.ask, unit)] = index, unit
         while running:

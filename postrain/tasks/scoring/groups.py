@@ -12,8 +12,8 @@ from dataclasses import replace
 from postrain.tasks.episode import Episode
 from postrain.tasks.scoring.arrivals import ArrivingGroups, survivors
 from postrain.tasks.scoring.calls import Caller, failure_of
+from postrain.tasks.scoring.function import Outcome
 from postrain.tasks.scoring.pool import Call, Reply
-from postrain.tasks.scoring.worker import Outcome
 from postrain.tasks.summary import Group
 
 _NEXT_DIGIT = str.maketrans("0123456789", "1234567890")
@@ -29,7 +29,7 @@ def score_groups(caller: Caller, arriving: ArrivingGroups) -> list[list[Outcome]
     signature = caller.binding.signature
     if signature.independent is False:
         return _whole_or_nothing(caller, arriving)
-    if signature.form == "verl" and not signature.is_async:
+    if signature.takes_one_sample:
         return _one_by_one(caller, arriving)
 
     if signature.independent:
@@ -58,7 +58,7 @@ def score_groups(caller: Caller, arriving: ArrivingGroups) -> list[list[Outcome]
 
 
 def _cause(reply: Reply | None) -> str:
-    return str(failure_of(reply)) if reply else "lost a sample of the group to env.cls"
+    return str(failure_of(reply)) if reply else "lost a sample of the group to a failed episode"
 
 
 def _call[Key: (int, tuple[int, int])](

@@ -8,149 +8,84 @@ only that call. The libraries' pools do not guarantee that:
   also forks a driver that has threads, or else runs the user's main script again in each worker.
 """
 
-import os
-import signal
-import socket
-import struct
-import subprocess
-import sys
+import itertools
 import threading
 import time
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
-from contextlib import contextmanager, suppress
-from multiprocessing import Pipe
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from queue import LifoQueue
-from typing import Any, NamedTuple
-
-import psutil
+from typing import NamedTuple
 
 from postrain import signals
+from postrain.config import JudgeConfig, RewardConfig, listed
 from postrain.errors import PostrainError
 from postrain.tasks import user_code
-from postrain.tasks.scoring.arguments import Arguments, Signature
-from postrain.tasks.scoring.worker import Outcome
+from postrain.tasks.builtin_rewards.judge import JUDGE
+from postrain.tasks.scoring.arguments import Signature
+from postrain.tasks.scoring.function import Setup
+from postrain.tasks.scoring.multiplexed import MultiplexedWorker
+from postrain.tasks.scoring.worker_process import Job, Lost, Result, WorkerProcess
 from postrain.tasks.user_modules import Snapshot
 
 _IMPORT_S = 600
-_POLL_S = 0.1
-_STDERR = 2
-
-
-class Lost(NamedTuple):
-    """Stands for the reply of a worker that hung or died. `late` says that it ran out of time."""
-
-    reason: str
-    late: bool
 
 
 class Reply(NamedTuple):
     """The result of one call to a worker, and how long it took."""
 
-    result: list[Outcome] | str | Lost  # text says why the call as a whole failed
+    result: Result
     seconds: float
 
 
-Call = Callable[[int, list[Arguments], int, float], Reply]  # function, its calls, their samples, the time limit
-
-
-def _kill_process_tree(process: subprocess.Popen[bytes], owner: int) -> None:
-    """Ends a worker and the programs that it started, also those in sessions of their own."""
-    if os.getpid() != owner:  # an environment has forked the driver
-        return
-    children: list[psutil.Process] = []
-    with suppress(psutil.Error):
-        children = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
-    with suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
-    for child in children:
-        with suppress(psutil.Error):
-            child.kill()
-    process.wait()
-
-
-class _Worker:
-    """The driver's end of one process that runs `postrain.tasks.scoring.worker`."""
-
-    def __init__(self, folder: Path) -> None:
-        self._pipe, theirs = Pipe()
-        with theirs, signals.shielding():
-            self._process = subprocess.Popen(
-                [sys.executable, "-m", "postrain.tasks.scoring.worker", str(theirs.fileno()), str(os.getpid())],
-                stdin=subprocess.DEVNULL,
-                stdout=_STDERR,
-                cwd=folder,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
-        self.end = weakref.finalize(self, _kill_process_tree, self._process, os.getpid())
-
-    def request(self, message: Any, timeout: float, check_cancelled: Callable[[], None]) -> Any:
-        """Sends a message and returns the reply. If none comes in time, ends the worker and returns `Lost`."""
-        deadline = time.monotonic() + timeout
-        self._limit_transfers(timeout + _POLL_S)
-        try:
-            self._pipe.send(message)
-            while not self._pipe.poll(_POLL_S):
-                # A process that the worker has forked keeps the pipe open.
-                check_cancelled()
-                if time.monotonic() > deadline or self._process.poll() is not None:
-                    raise EOFError
-            return self._pipe.recv()
-        except (CancelledError, signals.StopRequested):
-            self.end()
-            raise
-        except (EOFError, OSError):
-            self.end()
-            check_cancelled()
-            if time.monotonic() >= deadline:
-                return Lost(f"took more than {timeout:g} seconds", late=True)
-            return Lost(f"ended its process, with status {self._process.wait()}", late=False)
-
-    def _limit_transfers(self, seconds: float) -> None:
-        """Makes the pipe raise when a frozen worker leaves a long message half sent, in either direction."""
-        limit = struct.pack("ll", *divmod(round(seconds * 1e6), 10**6))
-        with socket.fromfd(self._pipe.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as end:
-            end.setblocking(True)  # whatever the program's default for sockets is
-            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, limit)
-            end.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, limit)
+Call = Callable[[Job], Reply]
 
 
 class Pool:
-    """Up to `size` worker processes, each of which has imported the reward functions in `names`.
+    """Worker processes, each of which has imported the reward functions.
 
     The first starts at once, so that a file that does not import is refused early, and reports the functions'
     `signatures`. The others start when they are needed. All run the version of the user's files that the first one
-    read.
+    read. There are up to `reward.workers` that take one call at a time, and as many for each async function's calls.
 
         with pool.lease(stop) as call:
-            reply = call(function_index, arguments, sample_count, timeout_s)
+            reply = call(Job(function_index, arguments, sample_count, timeout_s))
     """
 
-    def __init__(self, names: list[str], size: int) -> None:
-        self._names = names
+    def __init__(self, config: RewardConfig, judge: JudgeConfig) -> None:
+        names = listed(config.fn)
+        self._size = config.workers
         self._folder = Path.cwd()
         self._closed = False
-        self._started = weakref.WeakSet[_Worker]()
+        self._started = weakref.WeakSet[WorkerProcess]()
         self._lock = threading.Lock()
         folders = {name: user_code.folder_of(name) for name in names if ".py:" in name}
-        snapshots = {folder: Snapshot(folder) for folder in folders.values()}
-        self._snapshots = [snapshots[folders[name]] if name in folders else None for name in names]
-        self._idle = LifoQueue[_Worker | None]()
-        for _ in range(size - 1):
+        by_folder = {folder: Snapshot(folder) for folder in folders.values()}
+        snapshots = [by_folder[folders[name]] if name in folders else None for name in names]
+        self._setup = Setup(names, snapshots, judge, config.timeout_s)
+        self._multiplexed: dict[tuple[int, int], MultiplexedWorker] = {}  # by function, and place among its workers
+        self._starting: dict[tuple[int, int], threading.Lock] = defaultdict(threading.Lock)
+        self._turns = [itertools.count() for _ in names]
+        self._idle = LifoQueue[WorkerProcess | None]()
+        for _ in range(self._size - 1):
             self._idle.put(None)
-        first, self.signatures, self._snapshots = self._start(signals.raise_if_pending)
+        first, self.signatures, filled = self._start(signals.raise_if_pending)
+        self._setup = self._setup._replace(snapshots=filled)
         self._idle.put(first)
 
-    def _start(self, check_cancelled: Callable[[], None]) -> tuple[_Worker, list[Signature], list[Snapshot | None]]:
+    def _start(
+        self, check_cancelled: Callable[[], None], multiplexed: bool = False
+    ) -> tuple[WorkerProcess, list[Signature], list[Snapshot | None]]:
         with self._lock:
             if self._closed:
                 raise CancelledError
-            worker = _Worker(self._folder)
+            worker = WorkerProcess(self._folder)
             self._started.add(worker)
-        reply = worker.request((self._names, self._snapshots), _IMPORT_S, check_cancelled)
+        reply = worker.request((self._setup, multiplexed), _IMPORT_S, check_cancelled)
         if isinstance(reply, Lost):
             raise PostrainError(f"Importing reward.fn {reply.reason}. Run its file with python to see why.")
         if isinstance(reply, PostrainError):
@@ -159,6 +94,11 @@ class Pool:
         signatures, snapshots = reply
         return worker, signatures, snapshots
 
+    def _check_cancelled(self, stop: threading.Event) -> None:
+        signals.raise_if_pending()
+        if self._closed or stop.is_set():
+            raise CancelledError
+
     @contextmanager
     def lease(self, stop: threading.Event) -> Iterator[Call]:
         """Waits for an idle worker, and lends it for some calls. One that is lost is replaced at the next call.
@@ -166,25 +106,45 @@ class Pool:
         The calls raise `CancelledError` after `stop` or `close`, and `StopRequested` after a signal.
         """
         worker = self._idle.get()
+        check_cancelled = partial(self._check_cancelled, stop)
 
-        def check_cancelled() -> None:
-            signals.raise_if_pending()
-            if self._closed or stop.is_set():
-                raise CancelledError
-
-        def call(function: int, calls: list[Arguments], count: int, timeout: float) -> Reply:
+        def call(job: Job) -> Reply:
             nonlocal worker
             check_cancelled()
             if worker is None or not worker.end.alive:
                 worker = self._start(check_cancelled)[0]
             start = time.monotonic()
-            result = worker.request((function, calls, count, timeout), timeout, check_cancelled)
+            result = worker.request(job, job.timeout_s, check_cancelled)
             return Reply(result, time.monotonic() - start)
 
         try:
             yield call
         finally:
             self._idle.put(worker)
+
+    @contextmanager
+    def share(self, function: int, stop: threading.Event) -> Iterator[Call]:
+        """Does what `lease` does for an async function, at once, with a worker that has other calls under way too.
+
+        If that worker dies or is blocked, each of its calls is made again on a leased one. Only the culprit fails then.
+        """
+        workers = 1 if self._setup.names[function] == JUDGE else self._size  # its requests back off together
+        place = function, next(self._turns[function]) % workers
+        check_cancelled = partial(self._check_cancelled, stop)
+
+        def call(job: Job) -> Reply:
+            with self._starting[place]:
+                check_cancelled()
+                worker = self._multiplexed.get(place)
+                if worker is None or not worker.process.end.alive:
+                    worker = self._multiplexed[place] = MultiplexedWorker(self._start(check_cancelled, True)[0])
+            start = time.monotonic()
+            if (result := worker.call(job, check_cancelled)) is not None:
+                return Reply(result, time.monotonic() - start)
+            with self.lease(stop) as call_alone:
+                return call_alone(job)
+
+        yield call
 
     def close(self) -> None:
         """Ends all workers, those in the middle of a call too."""

@@ -1,31 +1,35 @@
 """Scores a batch's episodes with the reward functions, and adds up what those return."""
 
+import asyncio
 import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from postrain.config import Config, listed
 from postrain.errors import PostrainError
+from postrain.support.cache import leave
+from postrain.tasks.builtin_rewards.judge import JUDGE, Judge, note_of_use, with_rubric_text
 from postrain.tasks.data.rows import Prompt
 from postrain.tasks.episode import Episode
 from postrain.tasks.scoring.arguments import Binding, TrainerState
 from postrain.tasks.scoring.arrivals import ArrivingGroups
 from postrain.tasks.scoring.calls import Caller
+from postrain.tasks.scoring.function import Outcome
 from postrain.tasks.scoring.groups import score_groups
 from postrain.tasks.scoring.pool import Pool
-from postrain.tasks.scoring.worker import Outcome
 from postrain.tasks.summary import Group
+from postrain.tasks.user_calls import in_a_thread
 
 _PATIENCE = 3  # batches in a row with too many failures
 
 
 @dataclass(frozen=True)
 class ScoredEpisode(Episode):
-    info: dict[str, str] = field(default_factory=dict)  # what the functions returned or logged beside numbers
+    info: dict[str, Any] = field(default_factory=dict)  # what the functions returned or logged beside numbers
 
 
 class BatchScoring(NamedTuple):
@@ -33,6 +37,7 @@ class BatchScoring(NamedTuple):
 
     add_group: Callable[[int, Group], None]  # takes a group and its index in the batch, and returns at once
     finish: Callable[[], list[Sequence[ScoredEpisode]]]  # raises if so many have failed that the run should stop
+    answered: Callable[[], int]  # about how many samples all functions have been through
 
 
 class Reward:
@@ -52,7 +57,8 @@ class Reward:
         self._weights = config.reward.weights or [1.0] * len(self._names)
         short = [name.rpartition(":")[2] for name in self._names]
         self._labels = [label if short.count(label) == 1 else f"{label}_{i}" for i, label in enumerate(short, 1)]
-        self._pool = Pool(self._names, config.reward.workers)
+        self._judge = with_rubric_text(config.judge)
+        self._pool = Pool(config.reward, self._judge)
         try:
             signatures = zip(self._names, self._pool.signatures, strict=True)
             self._bindings = [Binding(name, signature, config) for name, signature in signatures]
@@ -70,6 +76,13 @@ class Reward:
         """Refuses a row that a function could not be called with."""
         for binding in self._bindings:
             binding.check(prompt)
+
+    def check_judge(self) -> None:
+        """Has the judge, if there is one, score a made-up sample. Raises if the server is away or refuses."""
+        if JUDGE in self._names:
+            judge = Judge(self._judge, self._config.reward.timeout_s)
+            in_a_thread(lambda: asyncio.run(judge.check())).result()
+            leave(note_of_use(self._config.judge))
 
     @contextmanager
     def scoring(
@@ -97,7 +110,7 @@ class Reward:
         with ThreadPoolExecutor() as threads:
             try:
                 functions = [threads.submit(outcomes_of, caller) for caller in callers]
-                yield BatchScoring(arriving.add, finish)
+                yield BatchScoring(arriving.add, finish, lambda: min((each.answered for each in callers), default=0))
             finally:
                 arriving.abandon()
                 for caller in callers:
@@ -120,7 +133,7 @@ class Reward:
                 failure = failure or f"reward.fn={name} {outcome}, for {where}."
                 continue
             for key, value in outcome.items():
-                if isinstance(value, str):
+                if not isinstance(value, float):
                     info[f"{label}/{key}"] = value
                 elif key == "score":
                     parts[label] = value

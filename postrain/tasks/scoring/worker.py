@@ -2,129 +2,110 @@
 
 import asyncio
 import faulthandler
-import inspect
-import math
 import os
 import signal
 import sys
 import threading
 import time
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import NoReturn, TextIO
 
 from postrain import signals
-from postrain.errors import PostrainError, suggest
-from postrain.support.redaction import redacted
-from postrain.tasks import user_code
-from postrain.tasks.builtin_rewards.functions import BUILT_IN
-from postrain.tasks.scoring.arguments import LOGGERS, Arguments, signature_of
-from postrain.tasks.user_modules import Snapshot
+from postrain.errors import PostrainError
+from postrain.tasks.scoring.function import Function
+from postrain.tasks.scoring.worker_process import Job, Lost
 
-# A sample's numbers and notes, of which "score" is its reward unless the function does not apply; or what went wrong.
-Outcome = dict[str, float | str] | str
 _ORPHAN_GRACE_S = 10
-
-
-def is_number(value: Any) -> bool:
-    try:
-        return math.isfinite(value)
-    except (TypeError, ValueError, RuntimeError, OverflowError):  # text, arrays and tensors each raise their own
-        return False
-
-
-def _outcome(value: Any, logged: dict[str, Any]) -> Outcome:
-    returned = {} if value is None else value if isinstance(value, Mapping) else {"score": value}
-    if value is not None and not is_number(returned.get("score")):
-        return f"returned {redacted(repr(value)):.60}, not a finite number"
-    items = {**logged, **returned}.items()
-    return {
-        str(key): float(item) if is_number(item) else redacted(str(item)) for key, item in items if item is not None
-    }
-
-
-class _Log:
-    """Takes what one call hands to TRL's `log_metric` and `log_extra`."""
-
-    def __init__(self) -> None:
-        self._metrics: dict[str, list[float]] = defaultdict(list)
-        self._columns: dict[str, list[Any]] = defaultdict(list)
-
-    def log_metric(self, name: str, value: float) -> None:
-        self._metrics[name].append(float(value))
-
-    def log_extra(self, column: str, values: Iterable[Any]) -> None:
-        self._columns[column].extend(values)
-
-    def of_sample(self, index: int) -> dict[str, Any]:
-        logged = {name: values[index] for name, values in self._columns.items() if index < len(values)}
-        logged |= {name: sum(values) / len(values) for name, values in self._metrics.items()}
-        return {"logged_score" if name == "score" else name: value for name, value in logged.items()}
-
-
-class _Function:
-    """One imported reward function. A call returns an outcome for each sample, or why it failed as a whole."""
-
-    def __init__(self, name: str, snapshot: Snapshot | None) -> None:
-        if name not in BUILT_IN and snapshot is None:
-            raise PostrainError(f"reward.fn={name} is neither file.py:function nor built in. {suggest(name, BUILT_IN)}")
-        self._name = name
-        self._snapshot = snapshot
-        self._call = BUILT_IN.get(name) or user_code.load(name, "reward.fn", snapshot)
-        self.signature = signature_of(name, self._call, user_code.words_of(name, snapshot) if snapshot else set())
-
-    def __call__(self, calls: list[Arguments], count: int, runner: asyncio.Runner) -> list[Outcome] | str:
-        log = _Log()
-        wanted = self.signature.extras & (self.signature.accepted or self.signature.extras)
-        loggers = {name: getattr(log, name) for name in LOGGERS if name in wanted and self.signature.form == "trl"}
-        if self._snapshot:
-            self._snapshot.activate()
-        try:
-            values: Any = [self._call(**loggers | arguments) for arguments in calls]
-            if inspect.isawaitable(values[0]):
-                values = runner.run(_all(values))
-        except (Exception, SystemExit) as error:
-            return f"raised {user_code.describe(error, self._name)}"
-        if self.signature.form != "verl":
-            values = values[0].tolist() if hasattr(values[0], "tolist") else values[0]
-        if not isinstance(values, list | tuple) or len(values) != count:
-            return f"must return a list of {count} numbers, not {redacted(repr(values)):.80}"
-        return [_outcome(value, log.of_sample(index)) for index, value in enumerate(values)]
-
-
-async def _all(awaitables: list[Any]) -> list[Any]:
-    return await asyncio.gather(*awaitables)
+_TICK_S = 0.1
 
 
 def serve(driver: Connection) -> None:
-    """Imports the reward functions, reports their signatures, and then answers calls until the pipe closes.
-
-    The first worker fills the snapshots from the user's files, and the driver gives those to every later one.
-    """
-    names, snapshots = driver.recv()
+    """Imports the reward functions, reports their signatures, and then answers calls until the pipe closes."""
+    setup, is_multiplexed = driver.recv()
     try:
-        functions = list(map(_Function, names, snapshots))
+        functions = [Function(*pair, setup) for pair in zip(setup.names, setup.snapshots, strict=True)]
     except PostrainError as error:
         driver.send(error)
         return
-    driver.send(([function.signature for function in functions], snapshots))
+    driver.send(([function.signature for function in functions], setup.snapshots))
     with asyncio.Runner() as runner, Path(os.devnull).open("w") as nowhere:
+        if is_multiplexed:
+            runner.run(_ManyCalls(driver, functions, nowhere).serve())
         while True:
-            number, calls, count, timeout = driver.recv()
-            # The driver ends a call that takes too long. If the driver is gone, this ends one that holds the GIL.
-            faulthandler.dump_traceback_later(timeout + _ORPHAN_GRACE_S, file=nowhere, exit=True)
-            driver.send(functions[number](calls, count, runner))
+            job = driver.recv()
+            _exit_if_stuck(job.timeout_s, nowhere)
+            driver.send(functions[job.function].call(job.calls, job.samples, runner))
             faulthandler.cancel_dump_traceback_later()
+
+
+def _exit_if_stuck(timeout_s: float, nowhere: TextIO) -> None:
+    """The driver ends a call that takes too long. If the driver is gone, this ends one that holds the GIL."""
+    faulthandler.dump_traceback_later(timeout_s + _ORPHAN_GRACE_S, file=nowhere, exit=True)
+
+
+class _ManyCalls:
+    """Runs the calls of an async function side by side. It is the other end of `multiplexed.MultiplexedWorker`."""
+
+    def __init__(self, driver: Connection, functions: list[Function], nowhere: TextIO) -> None:
+        self._driver = driver
+        self._functions = functions
+        self._nowhere = nowhere
+        self._running: dict[int, asyncio.Task[None]] = {}
+        self._timeout_s = 0.0
+
+    async def serve(self) -> NoReturn:
+        threading.Thread(target=self._listen, args=(asyncio.get_running_loop(),), daemon=True).start()
+        while True:
+            await asyncio.sleep(_TICK_S)
+            if self._running:
+                self._driver.send(None)  # a sign that no call blocks the event loop
+                _exit_if_stuck(self._timeout_s, self._nowhere)
+            else:
+                faulthandler.cancel_dump_traceback_later()
+
+    def _listen(self, loop: asyncio.AbstractEventLoop) -> None:
+        with suppress(EOFError, ConnectionError):
+            while True:
+                loop.call_soon_threadsafe(self._take, *self._driver.recv())
+        _kill_own_group()
+
+    def _take(self, ticket: int, job: Job | None) -> None:
+        """Starts a call, or without a job cancels it."""
+        if job:
+            self._timeout_s = job.timeout_s
+            _exit_if_stuck(job.timeout_s, self._nowhere)
+            self._running[ticket] = asyncio.create_task(self._answer(ticket, job))
+            self._running[ticket].add_done_callback(lambda _: self._running.pop(ticket))
+        elif ticket in self._running:
+            self._running[ticket].cancel()
+
+    async def _answer(self, ticket: int, job: Job) -> None:
+        call = asyncio.create_task(self._functions[job.function].call_beside_others(job.calls, job.samples))
+        waited = 0.0
+        try:
+            # Time is counted in ticks, so that a call is not late for the time that others have held the loop.
+            while not call.done() and waited < job.timeout_s:
+                await asyncio.wait([call], timeout=_TICK_S)
+                waited += _TICK_S
+            result = call.result() if call.done() else Lost.after(job.timeout_s)
+        except Exception as error:  # from a result that cannot even be looked at
+            result = f"returned a value that raises {type(error).__name__}"
+        finally:
+            call.cancel()
+        self._driver.send((ticket, result))
+
+
+def _kill_own_group() -> None:
+    os.killpg(os.getpid(), signal.SIGKILL)
 
 
 def _exit_with_driver(driver: int) -> None:
     """Kills this process and its group once the driver has gone."""
     while os.getppid() == driver:
         time.sleep(0.5)
-    os.killpg(os.getpid(), signal.SIGKILL)
+    _kill_own_group()
 
 
 if __name__ == "__main__":
@@ -132,4 +113,4 @@ if __name__ == "__main__":
     threading.Thread(target=_exit_with_driver, args=(int(sys.argv[2]),), daemon=True).start()
     with suppress(EOFError, ConnectionError):
         serve(Connection(int(sys.argv[1])))
-    os.killpg(os.getpid(), signal.SIGKILL)
+    _kill_own_group()

@@ -45,7 +45,9 @@ class DataParallelEngines:
 
     def score_texts(self, texts):
         sizes = [0.0 if self.fault == "prefill" and rank // 2 == 2 else self.size for rank in range(8)]
-        return [[[size - token for token in ids[1:]] for ids in texts] for size in sizes]
+        served = [0.5 if self.fault == "one text" and ids[0] == 1 else 1 for ids in texts]
+        pairs = list(zip(texts, served, strict=True))
+        return [[[share * size - token for token in ids[1:]] for ids, share in pairs] for size in sizes]
 
     def generate_all(self, requests, decoding):
         some_are_idle = len({request.group % 4 for request in requests}) < 4
@@ -65,8 +67,9 @@ def serve(fault):
     return check_serving(job, DataParallelEngines(fault))
 
 
-def test_data_parallel_ranks_that_serve_the_adapter_pass_with_texts_of_their_own():
-    assert [served.share for served in serve(None)] == pytest.approx([1, 1])
+@pytest.mark.parametrize("noise", [None, "one text"])
+def test_data_parallel_ranks_that_serve_the_adapter_pass_with_texts_of_their_own(noise):
+    assert [served.share for served in serve(noise)] == pytest.approx([1, 1])
 
 
 @pytest.mark.parametrize(

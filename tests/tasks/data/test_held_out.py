@@ -24,6 +24,8 @@ from postrain.store.checkpoints import Progress, write_manifest
 from postrain.store.run_folder import RunFolder
 from postrain.tasks.data.identity import packed
 from postrain.tasks.data.json_files import JsonLines
+from postrain.tasks.episode import Episode
+from postrain.tasks.sequences import NO_TURNS
 from tests.support.stored import FORMAT_1, STORED_RUN, stored_config
 
 ENVIRONMENT = """
@@ -285,11 +287,12 @@ def evaluate(monkeypatch):
     """With engines that do nothing, and a reward of 1 for even numbers."""
 
     def sample_groups(_, prompts, samples, *__):
-        return [[SimpleNamespace(reward=float(int(each.columns["n"]) % 2 == 0))] * samples for each in prompts]
+        rewards = [float(int(each.columns["n"]) % 2 == 0) for each in prompts]
+        return [[Episode(each, NO_TURNS, [], reward)] * samples for each, reward in zip(prompts, rewards, strict=True)]
 
-    def load(job):
+    def load(job, needs_trainer):
         job.folder.logs.mkdir(parents=True, exist_ok=True)
-        return SimpleNamespace(engines=Mock())
+        return SimpleNamespace(engines=Mock(), fingerprint="")
 
     monkeypatch.setattr(Collector, "sample_groups", sample_groups)
     return lambda config: evaluation.evaluate(SimpleNamespace(load=load), config, 2, 1.0)

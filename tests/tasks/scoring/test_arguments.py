@@ -8,7 +8,7 @@ import pytest
 from postrain.errors import PostrainError
 from postrain.hydra_config import load_config
 from postrain.orchestrator.collector import Collector
-from postrain.orchestrator.run_log import sample_records
+from postrain.orchestrator.sample_records import sample_records
 from postrain.tasks.summary import summarize
 from tests.support.models import make_config
 from tests.support.tasks import answer, judged
@@ -41,7 +41,7 @@ def test_an_evaluation_does_not_reset_the_count_of_failing_batches(task, tmp_pat
     collecting = collector(task(reward=source, data__eval=str(tmp_path / "eval.jsonl")), ["1", "nan"])
     for step in (1, 2):
         collecting.collect(step, 0, 0)
-        assert collecting.evaluate(step)["eval/failed"] == 0
+        assert collecting.evaluate(step).metrics["eval/failed"] == 0
     with pytest.raises(PostrainError, match=r"(?s)3 batches in a row.*raise reward.max_failures"):
         collecting.collect(3, 0, 0)
 
@@ -61,7 +61,7 @@ def score(completions, log_metric, **kwargs):
     scored = judged(task(reward=source, reward__fn=names), "ab")
     assert [each.reward for each in scored] == [4, 4]  # prompts, completions, completion_ids and answer
     assert summarize([scored])["rewards/score/calls"] == 3
-    lines = sample_records([scored], [[SimpleNamespace(advantage=0.0)] * 2])
+    lines = sample_records([scored], [[SimpleNamespace(advantage=0.0, continues=False)] * 2])
     assert [line["info"] for line in lines] == [{"score/upper": "A"}, {"score/upper": "B"}]
 
 

@@ -1,4 +1,4 @@
-"""Calls an environment's methods, which may be async and may hang, without letting them hold up the run."""
+"""Calls the user's code in the driver, which may be async and may hang, without letting it hold up the run."""
 
 import asyncio
 import inspect
@@ -12,10 +12,6 @@ from typing import Any
 from postrain.errors import PostrainError
 
 _LOOP_LOCK = threading.Lock()
-
-
-def too_slow(where: str, method: str, timeout_s: float) -> PostrainError:
-    return PostrainError(f"{where}: {method} took more than env.timeout_s={timeout_s:g}.")
 
 
 def in_a_thread(call: Callable[[], Any]) -> Future[Any]:

@@ -25,6 +25,9 @@ class StoredAdapter:
             for key, offset in shard_offsets(open_safetensors(path).metadata()).items():
                 self._pieces.setdefault(key, []).append((offset, path))
 
+    def has(self, name: str) -> bool:
+        return f"adapter/{name}" in self._pieces
+
     def read(self, name: str) -> Tensor:
         key = f"adapter/{name}"
         value = torch.cat([open_safetensors(path).get_tensor(key) for _, path in sorted(self._pieces[key])])

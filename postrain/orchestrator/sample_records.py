@@ -1,0 +1,75 @@
+"""The lines of the files in `samples/` and `eval/`, which docs/files.md describes."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from postrain.samples import Sample
+from postrain.tasks.data.prompts import Prompts
+from postrain.tasks.episode import Episode
+from postrain.tasks.scoring.reward import ScoredEpisode
+from postrain.tasks.sequences import TokenSequence
+from postrain.tasks.summary import Group
+
+Record = dict[str, Any]
+
+
+def sample_records(groups: Sequence[Group], samples: Iterable[Iterable[Sample]]) -> list[Record]:
+    """Returns a line for each of a step's episodes. One that has failed has no sample, and so no advantage."""
+    advantages = (sample.advantage for group in samples for sample in group if not sample.continues)
+    return [
+        _record(episode, number) | {"advantage": None if episode.failure else next(advantages)}
+        for number, group in enumerate(groups)
+        for episode in group
+    ]
+
+
+def eval_records(groups: Sequence[Group], prompts: Prompts) -> list[Record]:
+    """Returns a line for each episode on the held-out prompts."""
+    sets = prompts.held_out_sets
+    return [
+        {"set": sets[number]} | _record(episode, number) for number, group in enumerate(groups) for episode in group
+    ]
+
+
+def _tokens(sequence: TokenSequence) -> Record:
+    completion = sequence.completion
+    record: Record = {
+        "prompt_ids": sequence.prompt_ids,
+        "completion_ids": completion.ids,
+        "logprobs": completion.logprobs,
+    }
+    if completion.mask is not None:
+        record["mask"] = list(map(int, completion.mask))
+    return record | ({"sampled_ids": completion.labels} if completion.replaced else {})
+
+
+def plain(value: Any) -> Any:
+    """Returns a row's value as JSON can hold it. A date, for example, becomes text."""
+    return json.loads(json.dumps(value, default=str, skipkeys=True), parse_constant=str)
+
+
+def _record(episode: Episode, group: int) -> Record:
+    prompt = episode.prompt
+    sequences = list(map(_tokens, episode.sequences))
+    record: Record = {
+        "source": prompt.source,
+        "row": prompt.index,
+        "group": group,
+        "prompt": prompt.content,
+        "completion": episode.text,
+        "answer": plain(prompt.answer),
+        "reward": episode.reward,
+        "rewards": episode.parts,
+        "info": episode.info if isinstance(episode, ScoredEpisode) else {},
+        "finish_reason": episode.completion.finish_reason,
+        "policy_version": episode.completion.policy_version,
+        **sequences[0],
+    }
+    optional = {
+        "failure": episode.failure,
+        "agent_prompt": episode.agent_prompt,
+        "messages": None if episode.completion.mask is None else episode.messages,
+        "sequences": sequences if episode.more_sequences else None,
+    }
+    return record | {name: value for name, value in optional.items() if value is not None}

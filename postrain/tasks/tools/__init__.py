@@ -1,0 +1,1 @@
+"""Native tool calls: the functions of `env.tools`, and the episodes in which the model calls them."""
