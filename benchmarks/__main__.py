@@ -6,7 +6,7 @@ python -m benchmarks [NAME ...]
 import argparse
 import importlib
 
-NAMES = ("expert_layer", "step", "sampling", "sync", "scaling")
+NAMES = ("expert_layer", "step", "sampling", "sync", "scaling", "waiting")
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.judge_server import JudgeServer, by_length
 from postrain.adapter.peft import AdapterFile, save_adapter
 from postrain.config import changed
 from postrain.errors import PostrainError
@@ -18,7 +19,6 @@ from postrain.orchestrator.job import Job
 from postrain.store.checkpoints import Manifest, Progress, SavedPart, file_checksum, read_manifest, write_manifest
 from postrain.store.run_folder import RunFolder
 from postrain.tasks.user_code import describe
-from tests.support.judge_server import JudgeServer, by_length
 from tests.support.models import add_own_code, make_config, random_adapter, spec_for
 from tests.support.stored import STORED_RUN, stored_config
 

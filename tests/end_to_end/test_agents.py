@@ -11,6 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from benchmarks.judge_server import JudgeServer, by_length
 from postrain.adapter.peft import save_adapter
 from postrain.config import changed
 from postrain.errors import PostrainError
@@ -19,7 +20,6 @@ from postrain.hydra_config import load_config
 from postrain.models import folders
 from postrain.session import Session
 from tests.support.commands import NO_CHECKS, checkpoint_tensors, command, lines
-from tests.support.judge_server import JudgeServer, by_length
 from tests.support.models import random_adapter, spec_for
 from tests.support.reference import per_expert_names, reference_for
 
@@ -45,6 +45,12 @@ async def agent(client, row):
     return sum(map(ord, first.content + last.content)) % 7
 """
 KINDS = {"extend": 1, "rewrite": 2, "branch": 2}  # with the sequences that each gives
+SETTINGS = """
+reward.fn=judge judge.model=any judge.rubric=Long.
+rollout.prompts_per_step=3 rollout.group_size=4 rollout.max_prompt_tokens=48 rollout.max_tokens=4
+algo.routing_replay=true optim.max_grad_norm=inf guard.window=100
+run.steps=6 eval.every=1 checkpoint.every=1 checkpoint.keep=1 checkpoint.best=eval/far/reward
+"""
 KEY = "a-key-for-the-judge"
 
 
@@ -66,10 +72,8 @@ def job(tmp_path_factory):
             f"data.train={root}/train.jsonl",
             f"data.eval=[{root}/near.jsonl,{root}/far.jsonl]",
             f"lora.init_from={root}/start",
-            *f"reward.fn=judge judge.url={judge.url} judge.model=any judge.rubric=Long.".split(),
-            *"rollout.prompts_per_step=3 rollout.group_size=4 rollout.max_prompt_tokens=48 rollout.max_tokens=4".split(),
-            *"algo.routing_replay=true optim.max_grad_norm=inf run.steps=6 eval.every=1 checkpoint.every=1".split(),
-            *"checkpoint.keep=1 checkpoint.best=eval/far/reward guard.window=100".split(),
+            f"judge.url={judge.url}",
+            *SETTINGS.split(),
             *NO_CHECKS,
         ]
         config = load_config(overrides)

@@ -9,11 +9,11 @@ from collections import Counter
 import pytest
 from aiohttp import web
 
+from benchmarks.judge_server import JudgeServer, by_length, too_many_requests
 from postrain.errors import PostrainError
 from postrain.orchestrator.sample_records import sample_records
 from postrain.samples import Sample
 from postrain.tasks.builtin_rewards.judge import JudgeError, read_verdict
-from tests.support.judge_server import JudgeServer, by_length, too_many_requests
 from tests.support.tasks import judged
 
 TEXTS = ["x" * length for length in range(1, 25)]
