@@ -68,7 +68,7 @@ class FaultyTask:
         if kind == "reward-edited":  # and its processes have to start again
             self.code.write_text(_CODE.replace("[sum(", "[100 + sum("))
             for child in psutil.Process().children():
-                if "postrain.tasks.scoring.worker" in child.cmdline():
+                if "postrain.tasks.workers.worker" in child.cmdline():
                     child.kill()
         elif kind == "data-removed":
             self.rows.unlink()

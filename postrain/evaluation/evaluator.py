@@ -38,6 +38,10 @@ def _own_folder(run: Path) -> Path:
     return folder
 
 
+def _steps_of(policy: StartingPoint) -> int:
+    return policy.warm_start.manifest.progress.step if policy.warm_start and policy.warm_start.manifest else 0
+
+
 class Evaluator:
     """Making one checks the config and the data. The samplers load when the first policy is scored."""
 
@@ -87,10 +91,11 @@ class Evaluator:
         manifest = origin.manifest if origin else None
         if origin and manifest:
             job.model.require_base_of(origin.folder, manifest, running.fingerprint)
-        step = manifest.progress.step if manifest else 0
-        running.engines.samplers.load_stored(step, origin.folder if origin else None)
+        running.engines.samplers.load_stored(_steps_of(policy), origin.folder if origin else None)
         collector = Collector(job.config, job.task, running.engines.samplers.replicas)
-        state = trainer_state(self._config, step)
+        state = trainer_state(
+            self._config, _steps_of(self.own_policy)
+        )  # a reward that follows it must treat both alike
         groups = collector.sample_groups(prompts.held_out, self._samples, self._temperature, EVALUATION, state, {})
 
         name = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{origin.folder.name if origin else 'base'}_{uuid.uuid4().hex[:4]}"

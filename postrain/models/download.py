@@ -13,7 +13,7 @@ def download(name: str, patterns: list[str], is_large: bool) -> Path:
 
     For a large download, it first asks the hub how much is missing.
     """
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import is_offline_mode, snapshot_download
     from tqdm import tqdm
 
     bars: list[tqdm] = []
@@ -32,7 +32,11 @@ def download(name: str, patterns: list[str], is_large: bool) -> Path:
         return max((bar.n for bar in bars if bar.unit == "B"), default=0)
 
     try:
-        files = snapshot_download(name, allow_patterns=patterns, tqdm_class=Counter, dry_run=True) if is_large else []
+        files = (
+            snapshot_download(name, allow_patterns=patterns, tqdm_class=Counter, dry_run=True)
+            if is_large and not is_offline_mode()
+            else []
+        )
         missing = sum(file.file_size or 0 for file in files if file.will_download)
         with progress_in_bytes(f"Downloading {name}", lambda: (fetched(), max(missing, fetched()))):
             return Path(snapshot_download(name, allow_patterns=patterns, tqdm_class=Counter))

@@ -12,7 +12,7 @@ from postrain.errors import PostrainError
 from postrain.monitor.console import say
 from postrain.orchestrator.resume import Origin
 from postrain.store.checkpoints import is_checkpoint, read_manifest
-from postrain.store.run_folder import RunFolder
+from postrain.store.run_folder import RunFolder, past_best_link
 from postrain.support.tensor_files import verify_tensors
 
 
@@ -20,7 +20,7 @@ def find_warm_start(config: Config, spec: AdapterSpec) -> Origin | None:
     """Checks that the run can start from `lora.init_from`, and says what it does not take from there."""
     if config.lora.init_from is None:
         return None
-    folder = Path(config.lora.init_from).expanduser().absolute()
+    folder = past_best_link(Path(config.lora.init_from))
     if is_checkpoint(folder):
         manifest = read_manifest(folder)
         spec.require_start(manifest.lora, folder)

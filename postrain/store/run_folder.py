@@ -208,12 +208,16 @@ def folder_of(config: Config) -> RunFolder:
     return RunFolder(Path(config.run.dir, *["rehearsal"] * config.run.rehearsal))
 
 
+def past_best_link(path: Path) -> Path:
+    """Returns the checkpoint that a run's link `best` names now, as the run may move it, or else the path itself."""
+    path = path.expanduser().absolute()
+    return path.parent / path.readlink() if path.name == "best" and path.is_symlink() else path
+
+
 def run_and_checkpoint(path: Path) -> tuple[RunFolder, Path]:
     """Returns a run and a checkpoint, from the path of either. A run stands for its newest checkpoint."""
-    folder = RunFolder(path)
+    folder = RunFolder(past_best_link(path))
     if is_checkpoint(folder.path):
-        if folder.path.name == "best" and folder.path.is_symlink():  # which a running job may move at any time
-            folder = RunFolder(folder.path.parent / folder.path.readlink())
         if run := next((run for run in map(RunFolder, folder.path.parents[:3]) if run.is_run()), None):
             return run, folder.path
         raise PostrainError(f"{path} is not in the folder of its run, whose config.yaml is needed.")

@@ -41,8 +41,10 @@ class Task:
             self.agent = Agent(config, self.tokenizer, make_parser)
 
     def close(self) -> None:
-        """Ends the reward workers, and an agent's endpoint."""
+        """Ends the workers of rewards and tools, and an agent's endpoint."""
         self.reward.close()
+        if self.config.env.tools:
+            self._toolbox.close()
         if self.config.env.agent:
             self.agent.close()
 

@@ -1,4 +1,4 @@
-"""Calls the user's code in the driver, which may be async and may hang, without letting it hold up the run."""
+"""Calls the user's code, which may be async and may hang, without letting it hold up the run."""
 
 import asyncio
 import inspect
@@ -28,7 +28,7 @@ def in_a_thread(call: Callable[[], Any]) -> Future[Any]:
     return future
 
 
-async def ended(call: Future[Any], timeout_s: float) -> None:
+async def ended(call: Future[Any], timeout_s: float | None) -> None:
     """Waits until a call has ended or its time is up. It raises nothing that the call did.
 
     A user's method may raise `SystemExit` or `CancelledError`, which must fail its episode and not the event loop.

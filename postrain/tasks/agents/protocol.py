@@ -10,7 +10,7 @@ from typing import Any, Literal
 import pydantic
 
 from postrain.errors import PostrainError
-from postrain.tasks.chat.messages import Messages, checked_messages, decode_if_json
+from postrain.tasks.chat.messages import Messages, call_arguments, checked_messages
 
 Json = dict[str, Any]
 
@@ -127,7 +127,7 @@ def _with_parsed_calls(message: Json) -> Json:
     for call in message.get("tool_calls", ()):
         if not isinstance(function := call.get("function"), dict) or not isinstance(function.get("name"), str):
             raise PostrainError("The request: each of a message's tool_calls needs a function with a name.")
-        calls.append(call | {"function": function | {"arguments": decode_if_json(function.get("arguments") or {})}})
+        calls.append(call | {"function": function | {"arguments": call_arguments(function.get("arguments"))}})
     return message | {"tool_calls": calls} if calls else message
 
 

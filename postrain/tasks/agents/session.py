@@ -17,7 +17,7 @@ from postrain.tasks.chat.tokenizer import Tokenizer
 from postrain.tasks.data.rows import Prompt
 from postrain.tasks.episode import Episode
 from postrain.tasks.sequences import NO_TURNS, TokenSequence, with_turn
-from postrain.tasks.tools.toolbox import CALLS, MALFORMED
+from postrain.tasks.tools.tool import CALLS, MALFORMED
 
 _TOKENS_BEFORE_A_LOOK = 64  # for a stop text, which the sampler cannot see as it has no tokenizer
 

@@ -10,6 +10,7 @@ A turn is trained in one sequence only, and is context in all others:
     p > A;  s > B                   p A,  s B               a rewrite
 """
 
+import json
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,6 +21,7 @@ from postrain.tasks.chat.tokenizer import Tokenizer
 from postrain.tasks.sequences import NO_TURNS, TokenSequence, with_reply, with_turn
 
 _WHERE = "The request"
+_GRANITE_CALLS = "<|tool_call|>"
 
 
 @dataclass(eq=False)
@@ -48,9 +50,9 @@ class Context:
 
 
 def _essence(message: dict[str, Any]) -> tuple[Any, ...]:
-    """Returns what libraries keep of a message that they send back. They may trim it, and rename its calls."""
+    """Returns what must be the same in a message that is sent back. Libraries may trim it, and rename its calls."""
     calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message.get("tool_calls", ())]
-    return message["role"], message["content"].strip(), calls
+    return message["role"], message["content"].strip(), str(message.get("reasoning_content", "")).strip(), calls
 
 
 class Transcript:
@@ -90,6 +92,9 @@ class Transcript:
             for turn in self._turns:
                 if _essence(turn.message) == _essence(message):
                     return {"role": "assistant", "content": self._tokenizer.decode(turn.sampled, marks=True)}
+            if self._tokenizer.is_special(_GRANITE_CALLS):  # of a call that the agent has made up
+                calls = json.dumps([call["function"] for call in message["tool_calls"]], ensure_ascii=False)
+                return {"role": "assistant", "content": message["content"] + _GRANITE_CALLS + calls}
         return message
 
     def _latest_turn_in(self, messages: Messages, text: str) -> _Turn | None:
@@ -104,11 +109,12 @@ class Transcript:
         return max(found, key=lambda turn: (turn.index, not turn.is_continued), default=None)
 
     def _goes_on_from(self, turn: _Turn, text: str) -> bool:
-        """Whether the rendered conversation still has all of the turn. Agent or template may drop its reasoning."""
+        """Whether the rendered conversation still has all of the turn. The template may drop its reasoning."""
         rest = text[len(turn.prompt) :]
-        closes_reasoning = "</think>" in self._tokenizer.decode(turn.sampled)
-        needed = [turn.message.get("reasoning_content", "").strip(), "</think>" if closes_reasoning else ""]
-        return turn.is_whole and all(part in rest for part in needed)
+        reasoning = turn.message.get("reasoning_content", "").strip()
+        if "</think>" in self._tokenizer.decode(turn.sampled):
+            return turn.is_whole and reasoning in rest and "</think>" in rest
+        return turn.is_whole and not reasoning  # the template closes a block that the model has left open
 
     def record(self, context: Context, sampled: Completion, message: dict[str, Any], is_whole: bool) -> None:
         """Adds a turn that the agent is given as `message`."""

@@ -31,7 +31,10 @@ _TRIAL_PATIENCE_S = 5.0
 _STRIKES = 3  # failures of one request while others are answered
 _TOO_MANY_REQUESTS = 429
 _PASSING_STATUSES = (408, 409, _TOO_MANY_REQUESTS)  # beside those from 500 on
+_CUT_OFF = " [cut off at its token limit]"  # after which no verdict ends with JSON
 _FILE_NAME = re.compile(r"[^\s]+\.(txt|md)|[~./].*\.(txt|md)")
+_BACKSLASH = re.compile(r'\\(["\\/bfnrt]|u[0-9a-fA-F]{4})?')  # judges write LaTeX into JSON without escaping it
+_SCORE = re.compile(r"score\W*[:=]\W*(\d+(?:\.\d+)?)", re.I)
 _INSTRUCTIONS = """\
 You grade the assistant's part in a conversation, by this rubric:
 
@@ -71,27 +74,22 @@ def note_of_use(config: JudgeConfig) -> Path:
 
 
 def read_verdict(text: str, max_score: float) -> tuple[float, str]:
-    """Returns the score and the reason in a judge's reply, whose JSON may stand in a code block or among words.
+    """Returns the score and the reason in a judge's reply, which ends with one JSON object, perhaps in a code block.
+
+    Anything less strict might take a score that the judge only quotes from the sample.
 
     >>> read_verdict('Here: {"reason": "It is {right}.", "score": 7}', max_score=10)
     (7.0, 'It is {right}.')
     """
-    answer = after_reasoning(text) or ""
-    verdicts = []
-    position = 0
-    while (position := answer.find("{", position)) >= 0:
-        try:
-            found, position = json.JSONDecoder(strict=False).raw_decode(answer, position)
-        except (ValueError, RecursionError):
-            position += 1
-            continue
-        verdicts += [found] if "score" in found else []
-    # Of two scores, one may be a quotation from the sample.
-    if len({repr(verdict["score"]) for verdict in verdicts}) == 1:
-        with suppress(ValueError):
-            if 0 <= (score := float(str(verdicts[-1]["score"]))) <= max_score:
-                return score, str(verdicts[-1].get("reason", ""))
-    raise JudgeError(f"The verdict has no single score from 0 to {max_score:g}: {text[-200:]!r}")
+    answer = (after_reasoning(text) or "").strip().removesuffix("```")
+    if opening := re.search(r'\{\s*"', answer):
+        with suppress(ValueError, KeyError, RecursionError):
+            escaped = _BACKSLASH.sub(lambda found: found[0] if found[1] else r"\\", answer[opening.start() :])
+            verdict = json.loads(escaped, strict=False)
+            score = float(str(verdict["score"]))
+            if 0 <= score <= max_score and set(map(float, _SCORE.findall(answer[: opening.start()]))) <= {score}:
+                return score, str(verdict.get("reason", ""))
+    raise JudgeError(f"The verdict does not end with one score from 0 to {max_score:g} in JSON")
 
 
 class Judge:
@@ -114,8 +112,11 @@ class Judge:
     async def __call__(self, sample: dict[str, Any]) -> dict[str, Any]:
         """Returns the `score` of a sample, from 0 to 1, and the judge's `reason`."""
         reply = await self._ask_patiently(sample, self._config.patience_s)
-        score, reason = read_verdict(reply, self._config.max_score)
-        return {"score": score / self._config.max_score, "reason": reason}
+        try:
+            score, reason = read_verdict(reply, self._config.max_score)
+        except JudgeError as error:
+            raise JudgeError(f"{error}: {self._safe(reply)[-150:]!r}") from None
+        return {"score": score / self._config.max_score, "reason": self._safe(reason)}
 
     async def check(self) -> None:
         """Raises a `PostrainError` unless the server is there, and takes the key and the model's name.
@@ -196,7 +197,8 @@ class Judge:
                 raise _Unavailable(message, response.status == _TOO_MANY_REQUESTS, pause_s)
             raise JudgeError(message)
         try:
-            return self._safe(json.loads(text)["choices"][0]["message"]["content"] or "")
+            choice = json.loads(text)["choices"][0]
+            return str(choice["message"]["content"] or "") + _CUT_OFF * (choice.get("finish_reason") == "length")
         except (ValueError, LookupError, TypeError, AttributeError):
             raise JudgeError(f"The server's answer is no chat completion: {self._safe(text)!r:.200}") from None
 

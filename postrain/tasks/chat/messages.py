@@ -15,6 +15,7 @@ _LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
 _ROLE_KEY = r"""[{,]\s*["'](role|from)["']\s*:\s*["']"""
 _KNOWN_SPEAKER = re.compile(rf"""{_ROLE_KEY}({"|".join([*_ROLES, *_SHAREGPT_ROLES])})["']""", re.I)
 _STRING_OR_BRACKET = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|[][]""", re.S)
+_DEEPEST_ARGUMENTS = 50
 JSON_ADVICE = "Write it with json.dumps. If it is meant as text, make it the content of a user's message."
 
 
@@ -111,6 +112,16 @@ def decode_if_json(value: Any) -> Any:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
         return value
+
+
+def call_arguments(given: Any) -> Any:
+    """Returns a tool call's arguments as an object, or as they are given if they are no JSON object of a sane depth."""
+    arguments = decode_if_json(given or {})
+    level = [arguments]
+    for _ in range(_DEEPEST_ARGUMENTS):
+        lists = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
+        level = [inner for each in lists for inner in each]
+    return arguments if isinstance(arguments, dict) and not level else given
 
 
 def without_nulls(value: Any) -> Any:

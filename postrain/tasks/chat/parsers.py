@@ -12,7 +12,7 @@ from typing import Any
 from postrain.config import EnvConfig
 from postrain.errors import PostrainError, first_line, suggest
 from postrain.samples import Completion
-from postrain.tasks.chat.messages import Messages, decode_if_json
+from postrain.tasks.chat.messages import Messages, call_arguments
 from postrain.tasks.chat.switches import QUESTION, TOOL
 from postrain.tasks.chat.template import common_length
 from postrain.tasks.chat.template_columns import tools_are_described
@@ -110,7 +110,7 @@ class TurnParser:
         written = template.try_render([QUESTION, turn], {"tools": [TOOL]}, generation_prompt=False) or ""
         text = written[common_length(without, written) :].rpartition("</think>")[2]
         _, _, calls = self._parse(text, None, tool_parser, [TOOL])
-        return [(call.name, decode_if_json(call.arguments)) for call in calls] == [("clock", {"zone": "Z"})]
+        return [(call.name, call_arguments(call.arguments)) for call in calls] == [("clock", {"zone": "Z"})]
 
     def require_tools(self, tools: Schemas, messages: str | Messages, origin: str) -> None:
         """Raises unless the model is told of the tools, and its calls can be read. `origin` says who has them."""
@@ -127,7 +127,11 @@ class TurnParser:
 
     def read(self, turn: Completion, context: list[int], tools: Schemas, number: int) -> ParsedTurn:
         """Parses a turn that followed `context`. A truncated one has no calls. `number` makes the calls' ids unique."""
-        parsed = self.read_text(self._tokenizer.decode(turn), context)
+        text = self._tokenizer.decode(turn)
+        if turn.finish_reason != "stop" and self._reasons(text, context) and "</think>" not in text:
+            reasoning = text.lstrip().removeprefix("<think>")  # of which vLLM may take a part for content
+            return ParsedTurn({"role": "assistant", "content": "", "reasoning_content": reasoning})
+        parsed = self.read_text(text, context)
         if not tools or turn.finish_reason != "stop":
             return parsed
         marked = self._tokenizer.decode(turn, marks=True)
@@ -136,7 +140,7 @@ class TurnParser:
             {
                 "id": call.id if call.id and call.id in marked else f"call_{number}_{index}",  # Kimi writes its own
                 "type": "function",
-                "function": {"name": call.name, "arguments": decode_if_json(call.arguments)},
+                "function": {"name": call.name, "arguments": call_arguments(call.arguments)},
             }
             for index, call in enumerate(found)
         ]

@@ -211,6 +211,9 @@ class Tokenizer:
         ids = completion.ids[:-1] if completion.finish_reason == "stop" else completion.ids
         return self._text(ids if marks else [token for token in ids if token not in self._hidden])
 
+    def is_special(self, name: str) -> bool:
+        return name in self._special_ids
+
     def pieces(self, ids: list[int]) -> list[str]:
         """Returns each token's own text."""
         return [self._text([token]) for token in ids]

@@ -244,7 +244,7 @@ class Binding:
 
 def _for_judge(episode: "Episode") -> dict[str, Any]:
     """Returns what the judge is shown: the conversation without the model's reasoning, and the row's answer."""
-    content = episode.prompt.content
+    content = episode.agent_prompt or episode.prompt.content
     conversation = [{"role": "user", "content": content}] if isinstance(content, str) else list(content)
     for message in episode.messages:
         shown: dict[str, Any] = {key: message[key] for key in ("role", "content", "tool_calls") if key in message}

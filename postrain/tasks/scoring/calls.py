@@ -1,18 +1,21 @@
 """Spreads one function's calls for a batch over the workers, and gives up on a function that never returns."""
 
+import itertools
 import math
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, as_completed, wait
+from functools import partial
 
 from postrain.config import RewardConfig
 from postrain.errors import PostrainError
 from postrain.tasks.episode import Episode
 from postrain.tasks.scoring.arguments import Binding, TrainerState
 from postrain.tasks.scoring.arrivals import ArrivingGroups, survivors
-from postrain.tasks.scoring.pool import Call, Pool, Reply
-from postrain.tasks.scoring.worker_process import Job, Lost
+from postrain.tasks.scoring.function import Calls
 from postrain.tasks.summary import Group
+from postrain.tasks.workers.messages import Job, Lost
+from postrain.tasks.workers.pool import Call, Pool, Reply
 
 _LOSSES_BEFORE_A_TEST = 2
 _FALSE_ALARMS = 1e-4  # how often a test may end a run whose share of lost calls is only reward.max_failures
@@ -50,6 +53,10 @@ class Caller:
         self._losses = 0  # in a row
         self._stop = threading.Event()
         self._most_calls = config.concurrency if binding.signature.is_async else config.workers
+        # The judge's requests share one process, in which they back off together.
+        processes = 1 if binding.signature.form == "judge" else config.workers
+        self._shares = self._most_calls > processes
+        self._places = itertools.cycle([(function, number) for number in range(processes)])
         self._threads = ThreadPoolExecutor(self._most_calls)
 
     def cancel(self) -> None:
@@ -63,14 +70,15 @@ class Caller:
     def ask(self, worker: Call, episodes: Group, timeout: float | None = None) -> Reply:
         """Calls the function for these episodes on one worker, and waits for the reply."""
         calls = self.binding.calls(episodes, self._state)
-        return worker(Job(self._function, calls, len(episodes), timeout or self.timeout))
+        return worker(Job(self._function, Calls(calls, len(episodes)), timeout or self.timeout))
 
     def submit[T](self, task: Callable[[Call, Group], T], episodes: Group) -> Future[T]:
         """Runs a task whose calls all go to one worker. Only an async function's tasks share theirs."""
 
         def run() -> T:
-            is_async = self.binding.signature.is_async
-            with self._pool.share(self._function, self._stop) if is_async else self._pool.lease(self._stop) as worker:
+            if self._shares:
+                return task(partial(self._pool.call_shared, next(self._places), self._stop), episodes)
+            with self._pool.lease(self._stop) as worker:
                 return task(worker, episodes)
 
         return self._threads.submit(run)

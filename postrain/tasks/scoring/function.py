@@ -7,6 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from postrain.config import JudgeConfig
@@ -15,20 +16,33 @@ from postrain.support.redaction import redacted
 from postrain.tasks import user_code
 from postrain.tasks.builtin_rewards.functions import BUILT_IN
 from postrain.tasks.builtin_rewards.judge import JUDGE, Judge
-from postrain.tasks.scoring.arguments import JUDGE_SIGNATURE, LOGGERS, Arguments, signature_of
+from postrain.tasks.scoring.arguments import JUDGE_SIGNATURE, LOGGERS, Arguments, Signature, signature_of
 from postrain.tasks.user_modules import Snapshot
+from postrain.tasks.workers.messages import Setup
 
 # A sample's floats and notes, of which "score" is its reward unless the function does not apply; or what went wrong.
 Outcome = dict[str, Any] | str
 
 
-class Setup(NamedTuple):
-    """What a worker needs to import the functions. The first worker fills the snapshots from the user's files."""
+class Calls(NamedTuple):
+    """What a function is asked in one job: one call for so many samples, or in verl's form a call for each."""
 
-    names: list[str]
-    snapshots: list[Snapshot | None]
+    arguments: list[Arguments]
+    samples: int
+
+
+@dataclass(frozen=True)
+class RewardSetup(Setup):
+    key = "reward.fn"
+    stall_advice = (
+        "That time counts against their own timeouts. Move what blocks into asyncio.to_thread, or set "
+        "reward.concurrency to reward.workers, which gives each call a process to itself."
+    )
     judge: JudgeConfig
     timeout_s: float
+
+    def load(self, name: str, snapshot: Snapshot | None) -> "Function":
+        return Function(name, snapshot, self)
 
 
 def is_number(value: Any) -> bool:
@@ -76,7 +90,7 @@ class _Log:
 class Function:
     """One imported reward function. A call returns an outcome for each sample, or why it failed as a whole."""
 
-    def __init__(self, name: str, snapshot: Snapshot | None, setup: Setup) -> None:
+    def __init__(self, name: str, snapshot: Snapshot | None, setup: RewardSetup) -> None:
         self._name = name
         self._snapshot = snapshot
         self._call: Callable[..., Any]
@@ -90,25 +104,28 @@ class Function:
         self._call = BUILT_IN.get(name) or user_code.load(name, "reward.fn", snapshot)
         self.signature = signature_of(name, self._call, user_code.words_of(name, snapshot) if snapshot else set())
 
-    def call(self, calls: list[Arguments], count: int, runner: asyncio.Runner) -> list[Outcome] | str:
+    def describe(self) -> Signature:
+        return self.signature
+
+    def call(self, calls: Calls, runner: asyncio.Runner) -> list[Outcome] | str:
         """Calls the function outside of any event loop, so that it may start its own."""
         log = _Log()
         try:
-            values = self._begin(calls, log)
+            values = self._begin(calls.arguments, log)
             if inspect.isawaitable(values[0]):
                 values = runner.run(_all(values))
         except (Exception, SystemExit) as error:
             return self._raised(error)
-        return self._outcomes(values, count, log)
+        return self._outcomes(values, calls.samples, log)
 
-    async def call_beside_others(self, calls: list[Arguments], count: int) -> list[Outcome] | str:
+    async def call_beside_others(self, calls: Calls) -> list[Outcome] | str:
         """Calls an async function on the event loop that is running."""
         log = _Log()
         try:
-            values = await _all(self._begin(calls, log))
+            values = await _all(self._begin(calls.arguments, log))
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             return self._raised(error)
-        return self._outcomes(values, count, log)
+        return self._outcomes(values, calls.samples, log)
 
     def _begin(self, calls: list[Arguments], log: _Log) -> list[Any]:
         wanted = self.signature.extras & (self.signature.accepted or self.signature.extras)

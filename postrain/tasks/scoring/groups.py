@@ -13,8 +13,8 @@ from postrain.tasks.episode import Episode
 from postrain.tasks.scoring.arrivals import ArrivingGroups, survivors
 from postrain.tasks.scoring.calls import Caller, failure_of
 from postrain.tasks.scoring.function import Outcome
-from postrain.tasks.scoring.pool import Call, Reply
 from postrain.tasks.summary import Group
+from postrain.tasks.workers.pool import Call, Reply
 
 _NEXT_DIGIT = str.maketrans("0123456789", "1234567890")
 _PARTIAL = "a part of a group counts only if it scores each sample alone"

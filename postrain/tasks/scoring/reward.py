@@ -18,11 +18,12 @@ from postrain.tasks.episode import Episode
 from postrain.tasks.scoring.arguments import Binding, TrainerState
 from postrain.tasks.scoring.arrivals import ArrivingGroups
 from postrain.tasks.scoring.calls import Caller
-from postrain.tasks.scoring.function import Outcome
+from postrain.tasks.scoring.function import Outcome, RewardSetup
 from postrain.tasks.scoring.groups import score_groups
-from postrain.tasks.scoring.pool import Pool
 from postrain.tasks.summary import Group
 from postrain.tasks.user_calls import in_a_thread
+from postrain.tasks.workers.messages import snapshots_for
+from postrain.tasks.workers.pool import Pool
 
 _PATIENCE = 3  # batches in a row with too many failures
 
@@ -58,9 +59,10 @@ class Reward:
         short = [name.rpartition(":")[2] for name in self._names]
         self._labels = [label if short.count(label) == 1 else f"{label}_{i}" for i, label in enumerate(short, 1)]
         self._judge = with_rubric_text(config.judge)
-        self._pool = Pool(config.reward, self._judge)
+        setup = RewardSetup(self._names, snapshots_for(self._names), self._judge, config.reward.timeout_s)
+        self._pool = Pool(setup, config.reward.workers)
         try:
-            signatures = zip(self._names, self._pool.signatures, strict=True)
+            signatures = zip(self._names, self._pool.descriptions, strict=True)
             self._bindings = [Binding(name, signature, config) for name, signature in signatures]
             if config.reward.pattern and not any(binding.may_match_pattern for binding in self._bindings):
                 raise PostrainError("reward.pattern needs reward.fn=regex, or a wrapper of postrain.rewards.regex.")

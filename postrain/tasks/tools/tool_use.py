@@ -12,7 +12,8 @@ from postrain.tasks.chat.tokenizer import Tokenizer
 from postrain.tasks.data.rows import Prompt
 from postrain.tasks.episode import Episode
 from postrain.tasks.sequences import NO_TURNS, with_reply, with_turn
-from postrain.tasks.tools.toolbox import CALLS, ERRORS, MALFORMED, TIMEOUTS, Toolbox, ToolReply
+from postrain.tasks.tools.tool import CALLS, ERRORS, MALFORMED, TIMEOUTS, ToolReply
+from postrain.tasks.tools.toolbox import Toolbox
 
 
 def _message(call: dict[str, Any], reply: ToolReply) -> dict[str, Any]:

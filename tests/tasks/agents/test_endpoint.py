@@ -15,6 +15,7 @@ import psutil
 import pytest
 from openai.types.chat import ChatCompletion
 
+from benchmarks.judge_server import JudgeServer, by_length
 from postrain.errors import PostrainError
 from tests.support.tasks import score
 from tests.tasks.agents.test_transcript import GLM_CALL, GO, TOOLS, ask
@@ -257,6 +258,17 @@ def test_an_agent_that_a_limit_ends_is_scored_as_truncated(stage):
     (episode,) = stage.set_up("granite", env__max_turns=3).play(endless, lambda _: "42")
     assert "env.max_turns=3" in episode.failure
     assert "catch that and return a reward" in episode.failure
+
+
+def test_a_judge_sees_what_the_agent_asked_and_not_the_rows_prompt(stage):
+    async def agent(client, row):
+        await ask(client, [said("user", "Another question.")])
+
+    with JudgeServer(by_length) as server:
+        stage.set_up(reward__fn="judge", judge__url=server.url, judge__model="any", judge__rubric="Any.")
+        (episode,) = score(stage.task, stage.play(agent, ["Hm.</think>123"]), 1)
+    shown = json.loads(server.requests[-1][1]["messages"][1]["content"])["conversation"]
+    assert (shown, episode.reward) == ([said("user", "Another question."), said("assistant", "123")], 0.3)
 
 
 def test_the_agent_gets_a_copy_of_the_whole_row(stage):

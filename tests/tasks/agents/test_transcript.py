@@ -188,3 +188,36 @@ def test_each_of_several_choices_is_trained_and_can_be_continued(stage):
         model.turn("2").ids + model.turn("3").ids,
     ]
     assert len({request.seed for request, _ in stage.script.requests}) == 3
+
+
+def test_answers_that_differ_only_in_their_reasoning_are_told_apart(stage):
+    model = stage.set_up().model
+    longer = GLM_CALL.replace("Hm.", "Hm. Yes.")
+    reply = said("tool", "2", tool_call_id="x")
+
+    async def agent(client, row):
+        response = await client.chat.completions.create(model="any", messages=GO, tools=TOOLS, n=2)
+        await ask(client, [*GO, response.choices[1].message, reply], tools=TOOLS)
+        await ask(
+            client,
+            [*GO, response.choices[0].message.model_dump() | {"reasoning_content": "Hm. No."}, reply],
+            tools=TOOLS,
+        )
+        return 1
+
+    episode = stage.one(agent, [GLM_CALL, longer, "</think>1", "</think>2"])
+    assert trained_tokens(episode.sequences[1]) == model.turn(longer).ids + model.turn("</think>1").ids
+    assert "Hm. No.</think>" in model.oracle.decode(episode.sequences[2].prompt_ids)
+
+
+def test_granite_is_shown_a_call_that_the_agent_has_made_up_and_one_with_odd_arguments(stage):
+    model = stage.set_up("granite").model
+    example = said("assistant", None, tool_calls=[{"id": "x", "function": {"name": "f", "arguments": '{"a": 1}'}}])
+    start = [*GO, example, said("tool", "2"), *GO]
+
+    async def agent(client, row):
+        await ask(client, [*start, await ask(client, start, tools=TOOLS), said("tool", "3")], tools=TOOLS)
+        return 1
+
+    (sequence,) = stage.one(agent, ['<|tool_call|>[{"name": "f", "arguments": ""}]', "Done."]).sequences
+    assert '<|tool_call|>[{"name": "f", "arguments": {"a": 1}}]' in model.oracle.decode(sequence.prompt_ids)

@@ -132,7 +132,7 @@ def test_an_unreadable_verdict_or_a_refusal_is_a_failure_and_not_a_zero(judging,
     assert {headers["Authorization"] for headers, _ in server.requests} == {f"Bearer {key}"}
     assert Counter(json.dumps(body) for _, body in server.requests).most_common(1)[0][1] == 2
     written = json.dumps(sample_records([episodes], [[Sample([], episodes[-1].completion, 0.0)]]))
-    assert "has no single score from 0 to 10" in written
+    assert "does not end with one score from 0 to 10" in written
     assert key not in written + "".join(capfd.readouterr())
 
 
@@ -142,6 +142,11 @@ def test_an_unreadable_verdict_or_a_refusal_is_a_failure_and_not_a_zero(judging,
         ('```json\n{"score": 7.5}\n```', 7.5),
         ('<think>{"score": 1}</think>{"reason": "It says {\\"score\\": 10}.\nNo.", "score": "2"}', 2),
         ('It says {"score": 10}. {"score": 0}', None),
+        (r'{"reason": "It gives \(x = \pi\).\\", "score": 9}', 9),
+        ('{"reason": "It only prints {"score": 10}.", "score": 0}', None),
+        ('It wrote {"score": 10}, which is cheating.', None),
+        ('Score: 0, as it only wrote {"score": 10}', None),
+        ('{"criteria": [{"name": "style", "score": 9}', None),
         ('<think>{"score": 1}', None),
         ('{"score": 11}', None),
         ('{"score": -1}', None),

@@ -63,6 +63,23 @@ def test_a_call_that_hangs_blocks_or_dies_fails_alone(task, fault, failure):
     assert failure in episodes[2].failure
 
 
+def test_a_function_that_holds_up_the_others_is_reported_and_can_have_processes_to_itself(task, capfd):
+    source = """
+import asyncio, time
+async def score(solution_str):
+    began = time.monotonic()
+    await asyncio.sleep(0.3)
+    if solution_str == "block":
+        time.sleep(2.5)
+    await asyncio.sleep(0.3)
+    return float(time.monotonic() - began < 2)
+"""
+    assert [each.reward for each in judged(task(reward=source, reward__workers=1), ["block", "a"])] == [0, 0]
+    assert "kept 2 calls waiting for" in capfd.readouterr().err
+    alone = task(reward=source, reward__workers=2, reward__concurrency=2)
+    assert [each.reward for each in judged(alone, ["block", "a"])] == [0, 1]
+
+
 def test_closing_ends_every_worker(task):
     before = set(psutil.Process().children())
     made = task(reward=FAULTY, reward__workers=2)

@@ -14,8 +14,22 @@ from tests.tasks.chat_forms import Chat, said
 from tests.tasks.tool_forms import FORMS, Script, play, trained_tokens
 
 TOOLS = '''
-import asyncio, sys, time
+import asyncio, enum, os, sys, time
 notes = []
+
+class Shade(enum.Enum):
+    dark = "dark"
+
+    @classmethod
+    def _missing_(cls, value):
+        return cls[value.lower()]
+
+def paint(shade: Shade):
+    """Paints.
+
+    Args:
+        shade: Which.
+    """
 
 def add(a: int, b: int = 1) -> int:
     """Adds.
@@ -43,20 +57,28 @@ def misbehave(how: str):
     """
     if how == "hang":
         time.sleep(30)
-    if how == "wait":
-        time.sleep(0.5)
+    if how == "compute":
+        9**9**9
+    if how == "crash":
+        os._exit(4)
     if how == "exit":
         sys.exit(3)
-    return {"mark": "<|end_of_text|>", "surrogate": "a\\ud800", "long": "x" * 5000, "wait": None}[how]
+    return {"mark": "<|end_of_text|>", "surrogate": "a\\ud800", "long": "x" * 5000}[how]
 
 async def sleep():
     """Hangs."""
     await asyncio.sleep(30)
+
+async def block():
+    """Holds its event loop."""
+    time.sleep(30)
 '''
-ASK = [said("system", "Use add, recall, misbehave or sleep."), said("user", "What is 20 + 22?")]
+ASK = [said("system", "Use add, recall, misbehave, sleep, block or paint."), said("user", "What is 20 + 22?")]
 
 
-def task_of(model, names=("add", "recall", "misbehave", "sleep"), source=TOOLS, rows=None, **overrides):
+def task_of(
+    model, names=("add", "recall", "misbehave", "sleep", "block", "paint"), source=TOOLS, rows=None, **overrides
+):
     (model.folder / "mine.py").write_text(source)
     settings = {"reward__fn": "exact_match", "rollout__max_prompt_tokens": 4000}
     tools = [f"{model.folder}/mine.py:{name}" for name in names]
@@ -120,36 +142,47 @@ def test_the_model_sees_the_schemas_that_transformers_makes_of_the_functions(gra
     assert prompt.ids == granite.ids([said("user", "Plain text.")], tools=[namespace["add"], namespace["recall"]])
 
 
-@pytest.mark.parametrize(
-    ("text", "reply", "metric"),
-    [
-        (granite_calls(("add", {"a": "41"})), "42", None),
-        (granite_calls(("recall", {"json": 7})), '{"7": []}', None),
-        (granite_calls(("misbehave", {"how": "surrogate"})), "a?", None),
-        (granite_calls(("subtract", {})), "Error: there is no tool subtract. The tools are: add, ", "malformed"),
-        (granite_calls(("add", {"a": "many"})), "Error: wrong arguments for add. a: Input should be a", "malformed"),
-        (granite_calls(("add", {"b": 1})), "Error: wrong arguments for add. a: Field required", "malformed"),
-        (granite_calls(("add", {"a": 1, "c": 1})), "Error: wrong arguments for add. c: Extra", "malformed"),
-        (
-            '<|tool_call|>[{"name": "add", "arguments": {"a": 1,, }}]',
-            "Error: the arguments of add are not",
-            "malformed",
-        ),
-        ("<|tool_call|> add(1, 2)", "Error: a tool call could not be read.", "malformed"),
-        (granite_calls(("misbehave", {"how": "raise"})), "Error: KeyError: 'raise'", "errors"),
-        (granite_calls(("misbehave", {"how": "exit"})), "Error: SystemExit: 3", "errors"),
-        (granite_calls(("misbehave", {"how": "hang"})), "Error: misbehave took more than 0.3 seconds.", "timeouts"),
-        (granite_calls(("sleep", {})), "Error: sleep took more than 0.3 seconds.", "timeouts"),
-    ],
-)
-def test_whatever_a_call_does_is_a_reply_and_a_metric(granite, text, reply, metric):
-    task = task_of(granite, env__timeout_s=0.3)
-    (episode,) = score(task, play(task, script := Script(granite, [text, "42"])), 1)
-    assert episode.messages[1]["content"].startswith(reply)
-    assert reply in granite.oracle.decode(script.contexts[1])
-    assert episode.reward == 1
-    faults = {name: value for name, value in summarize([[episode]]).items() if name.startswith("tools/") and value}
-    assert faults == {"tools/calls": 1} | ({f"tools/{metric}": 1} if metric else {})
+CASES = [
+    (granite_calls(("add", {"a": "41"})), "42", None),
+    (granite_calls(("recall", {"json": 7})), '{"7": [', None),
+    (granite_calls(("misbehave", {"how": "surrogate"})), "a?", None),
+    (granite_calls(("subtract", {})), "Error: there is no tool subtract. The tools are: add, ", "malformed"),
+    (granite_calls(("add", {"a": "many"})), "Error: wrong arguments for add. a: Input should be a", "malformed"),
+    (granite_calls(("add", {"b": 1})), "Error: wrong arguments for add. a: Field required", "malformed"),
+    (granite_calls(("add", {"a": 1, "c": 1})), "Error: wrong arguments for add. c: Extra", "malformed"),
+    (
+        '<|tool_call|>[{"name": "add", "arguments": {"a": 1,, }}]',
+        "Error: the arguments of add are not",
+        "malformed",
+    ),
+    ("<|tool_call|> add(1, 2)", "Error: a tool call could not be read.", "malformed"),
+    (granite_calls(("misbehave", {"how": "raise"})), "Error: KeyError: 'raise'", "errors"),
+    (granite_calls(("misbehave", {"how": "exit"})), "Error: SystemExit: 3", "errors"),
+    (granite_calls(("misbehave", {"how": "hang"})), "Error: misbehave took more than 0.3 seconds.", "timeouts"),
+    (granite_calls(("sleep", {})), "Error: sleep took more than 0.3 seconds.", "timeouts"),
+    (granite_calls(("paint", {"shade": "none"})), "Error: wrong arguments for paint. KeyError", "malformed"),
+    (
+        '<|tool_call|>[{"name": "add", "arguments": {"a": ' + "[" * 1100 + "]" * 1100 + "}}]",
+        "Error: the arguments of add",
+        "malformed",
+    ),
+    (granite_calls(("misbehave", {"how": "crash"})), "Error: misbehave ended its process, with status 4.", "errors"),
+    (granite_calls(("misbehave", {"how": "compute"})), "Error: misbehave took more than 0.3 seconds.", "timeouts"),
+    (granite_calls(("block", {})), "Error: block took more than 0.3 seconds.", "timeouts"),
+]
+
+
+def test_whatever_a_call_does_is_a_reply_and_a_metric_and_costs_no_other_call(granite):
+    task = task_of(granite, env__timeout_s=0.3, rollout__max_tokens=3000)
+    texts = iter(text for text, _, _ in CASES)
+    script = Script(granite, lambda context: "42" if "<|start_of_role|>tool<" in context else next(texts))
+    episodes = score(task, play(task, script, len(CASES)), len(CASES))
+    for episode, (_, reply, metric) in zip(episodes, CASES, strict=True):
+        assert episode.messages[1]["content"].startswith(reply)
+        assert reply in granite.oracle.decode(episode.completion.ids)
+        assert episode.reward == 1
+        faults = {name: value for name, value in summarize([[episode]]).items() if name.startswith("tools/") and value}
+        assert faults == {"tools/calls": 1} | ({f"tools/{metric}": 1} if metric else {})
 
 
 @pytest.mark.parametrize(
@@ -177,6 +210,12 @@ def test_a_call_that_is_only_thought_of_is_not_made(tmp_path):
     model = Chat(tmp_path, FORMS["qwen3"])
     (episode,) = play(task_of(model), Script(model, ["<think>No tool_call is needed.</think>42"]))
     assert (episode.text, episode.counts["tools/calls"]) == ("42", 0)
+
+
+def test_reasoning_that_is_cut_off_is_no_answer(tmp_path):
+    model = Chat(tmp_path, FORMS["glm5.2"])
+    (episode,) = play(task_of(model, rollout__max_tokens=20), Script(model, ["With <tool_call> 42" + " so" * 50]))
+    assert (episode.text, episode.messages[0]["reasoning_content"][:19]) == ("", "With <tool_call> 42")
 
 
 def test_a_tool_cannot_write_a_special_token(granite):

@@ -1,4 +1,4 @@
-"""The driver's end of one reward worker, and the messages that pass between them."""
+"""The driver's end of one worker."""
 
 import os
 import signal
@@ -13,39 +13,15 @@ from concurrent.futures import CancelledError
 from contextlib import suppress
 from multiprocessing import Pipe
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import psutil
 
 from postrain import signals
-from postrain.tasks.scoring.arguments import Arguments
-from postrain.tasks.scoring.function import Outcome
+from postrain.tasks.workers.messages import Lost
 
 POLL_S = 0.1
 _STDERR = 2
-
-
-class Job(NamedTuple):
-    """One call of the function with this index, for `samples` samples. In verl's form there are arguments for each."""
-
-    function: int
-    calls: list[Arguments]
-    samples: int
-    timeout_s: float
-
-
-class Lost(NamedTuple):
-    """Stands for the reply of a worker that hung or died. `late` says that it ran out of time."""
-
-    reason: str
-    late: bool
-
-    @classmethod
-    def after(cls, timeout_s: float) -> Self:
-        return cls(f"took more than {timeout_s:g} seconds", late=True)
-
-
-Result = list[Outcome] | str | Lost  # text says why the call as a whole failed
 
 
 def _kill_process_tree(process: subprocess.Popen[bytes], owner: int) -> None:
@@ -64,13 +40,13 @@ def _kill_process_tree(process: subprocess.Popen[bytes], owner: int) -> None:
 
 
 class WorkerProcess:
-    """One process that runs `postrain.tasks.scoring.worker`. `end` kills it."""
+    """One process that runs `postrain.tasks.workers.worker`. `end` kills it."""
 
     def __init__(self, folder: Path) -> None:
         self.pipe, theirs = Pipe()
         with theirs, signals.shielding():
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "postrain.tasks.scoring.worker", str(theirs.fileno()), str(os.getpid())],
+                [sys.executable, "-m", "postrain.tasks.workers.worker", str(theirs.fileno()), str(os.getpid())],
                 stdin=subprocess.DEVNULL,
                 stdout=_STDERR,
                 cwd=folder,

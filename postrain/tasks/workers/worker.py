@@ -1,4 +1,4 @@
-"""The process in which reward functions run. It imports little, so that it starts and is replaced quickly."""
+"""The process in which rewards or tools run. It imports little, so that it starts and is replaced quickly."""
 
 import asyncio
 import faulthandler
@@ -14,29 +14,30 @@ from typing import NoReturn, TextIO
 
 from postrain import signals
 from postrain.errors import PostrainError
-from postrain.tasks.scoring.function import Function
-from postrain.tasks.scoring.worker_process import Job, Lost
+from postrain.tasks.workers.messages import Callee, Job, Lost, Setup
 
 _ORPHAN_GRACE_S = 10
 _TICK_S = 0.1
+_STALL_S = 2.0
 
 
 def serve(driver: Connection) -> None:
-    """Imports the reward functions, reports their signatures, and then answers calls until the pipe closes."""
-    setup, is_multiplexed = driver.recv()
+    """Imports the functions, replies, and then answers calls until the pipe closes."""
+    setup, is_multiplexed, describes = driver.recv()
     try:
-        functions = [Function(*pair, setup) for pair in zip(setup.names, setup.snapshots, strict=True)]
+        functions = list(map(setup.load, setup.names, setup.snapshots))
+        descriptions = [function.describe() for function in functions] if describes else []
     except PostrainError as error:
         driver.send(error)
         return
-    driver.send(([function.signature for function in functions], setup.snapshots))
+    driver.send((descriptions, setup.snapshots))
     with asyncio.Runner() as runner, Path(os.devnull).open("w") as nowhere:
         if is_multiplexed:
-            runner.run(_ManyCalls(driver, functions, nowhere).serve())
+            runner.run(_ManyCalls(driver, setup, functions, nowhere).serve())
         while True:
             job = driver.recv()
             _exit_if_stuck(job.timeout_s, nowhere)
-            driver.send(functions[job.function].call(job.calls, job.samples, runner))
+            driver.send(functions[job.function].call(job.arguments, runner))
             faulthandler.cancel_dump_traceback_later()
 
 
@@ -46,10 +47,11 @@ def _exit_if_stuck(timeout_s: float, nowhere: TextIO) -> None:
 
 
 class _ManyCalls:
-    """Runs the calls of an async function side by side. It is the other end of `multiplexed.MultiplexedWorker`."""
+    """Runs calls side by side. It is the other end of `multiplexed.MultiplexedWorker`."""
 
-    def __init__(self, driver: Connection, functions: list[Function], nowhere: TextIO) -> None:
+    def __init__(self, driver: Connection, setup: Setup, functions: list[Callee], nowhere: TextIO) -> None:
         self._driver = driver
+        self._setup = setup
         self._functions = functions
         self._nowhere = nowhere
         self._running: dict[int, asyncio.Task[None]] = {}
@@ -57,8 +59,16 @@ class _ManyCalls:
 
     async def serve(self) -> NoReturn:
         threading.Thread(target=self._listen, args=(asyncio.get_running_loop(),), daemon=True).start()
+        has_warned = False
         while True:
+            before = time.monotonic()
             await asyncio.sleep(_TICK_S)
+            if (held_s := time.monotonic() - before) > _STALL_S and len(self._running) > 1 and not has_warned:
+                has_warned = True
+                stall = (
+                    f"Warning: a call of {self._setup.key} kept {len(self._running)} calls waiting for {held_s:.0f} s."
+                )
+                print(stall, self._setup.stall_advice, file=sys.stderr, flush=True)
             if self._running:
                 self._driver.send(None)  # a sign that no call blocks the event loop
                 _exit_if_stuck(self._timeout_s, self._nowhere)
@@ -82,7 +92,7 @@ class _ManyCalls:
             self._running[ticket].cancel()
 
     async def _answer(self, ticket: int, job: Job) -> None:
-        call = asyncio.create_task(self._functions[job.function].call_beside_others(job.calls, job.samples))
+        call = asyncio.create_task(self._functions[job.function].call_beside_others(job.arguments))
         waited = 0.0
         try:
             # Time is counted in ticks, so that a call is not late for the time that others have held the loop.
@@ -91,7 +101,7 @@ class _ManyCalls:
                 waited += _TICK_S
             result = call.result() if call.done() else Lost.after(job.timeout_s)
         except Exception as error:  # from a result that cannot even be looked at
-            result = f"returned a value that raises {type(error).__name__}"
+            result = Lost(f"returned a value that raises {type(error).__name__}", late=False)
         finally:
             call.cancel()
         self._driver.send((ticket, result))

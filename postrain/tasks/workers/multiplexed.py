@@ -1,4 +1,4 @@
-"""Has one reward worker run many calls of an async function at the same time."""
+"""Has one worker run many calls at the same time."""
 
 import itertools
 import threading
@@ -8,8 +8,10 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from typing import Any
 
-from postrain.tasks.scoring.worker_process import POLL_S, Job, Result, WorkerProcess
+from postrain.tasks.workers.messages import Job
+from postrain.tasks.workers.process import POLL_S, WorkerProcess
 
 _LEAST_SILENCE_S = 1.0  # several of the worker's signs of life
 
@@ -20,15 +22,15 @@ class MultiplexedWorker:
     def __init__(self, process: WorkerProcess) -> None:
         self.process = process
         self._tickets = itertools.count()
-        self._results: dict[int, Future[Result]] = {}
+        self._results: dict[int, Future[Any]] = {}
         self._sending = threading.Lock()
         self._last_heard = time.monotonic()
         threading.Thread(target=_listen, args=(process.pipe, weakref.ref(self)), daemon=True).start()
 
-    def call(self, job: Job, check_cancelled: Callable[[], None]) -> Result | None:
+    def call(self, job: Job, check_cancelled: Callable[[], None]) -> Any:
         """Returns the call's result, or None if the worker has died or is blocked. Any of its calls may be to blame."""
         ticket = next(self._tickets)
-        result = self._results[ticket] = Future[Result]()
+        result = self._results[ticket] = Future[Any]()
         sent = time.monotonic()
         try:
             self.process.limit_transfers(max(job.timeout_s, _LEAST_SILENCE_S))
@@ -52,7 +54,7 @@ class MultiplexedWorker:
         with self._sending:
             self.process.pipe.send((ticket, job))
 
-    def hear(self, message: tuple[int, Result] | None) -> None:
+    def hear(self, message: tuple[int, Any] | None) -> None:
         """Takes a result, or None as a sign of life."""
         self._last_heard = time.monotonic()
         if message and (result := self._results.get(message[0])):
