@@ -29,8 +29,9 @@ _SETTINGS = (
     "eval.size=0",
     "guard.window=100",
     "data.system_prompt=wait",
+    "model.layers=2",
     "rollout.prompts_per_step=32",
-    "rollout.max_prompt_tokens=64",
+    "rollout.max_prompt_tokens=16",
     "rollout.max_tokens=48",
     "trainer.micro_batch_tokens=2048",
     *NO_CHECKS,
@@ -47,12 +48,14 @@ def _training() -> Iterator[Train]:
     with tempfile.TemporaryDirectory() as scratch, Session() as session:
         model = shutil.copytree(folders.locate("tiny-glm"), Path(scratch, "model"))
         (model / "generation_config.json").write_text(json.dumps({"eos_token_id": list(range(170, 261))}))
+        (rows := Path(scratch, "rows.csv")).write_text("prompt\n" + "".join(f"{number}=\n" for number in range(200)))
         numbers = itertools.count()
 
         def train(*overrides: str) -> RunFolder:
             run = f"{scratch}/{next(numbers)}"
             with contextlib.redirect_stdout(io.StringIO()):
-                session.train(load_config([*_SETTINGS, f"model.path={model}", f"run.dir={run}", *overrides]))
+                paths = f"model.path={model}", f"data.train={rows}", f"run.dir={run}"
+                session.train(load_config([*_SETTINGS, *paths, *overrides]))
             return RunFolder(run)
 
         yield train
@@ -60,9 +63,14 @@ def _training() -> Iterator[Train]:
 
 def _report(name: str, train_with_wait: Callable[[int], RunFolder]) -> None:
     runs = [train_with_wait(seconds).read_metrics()[1:] for seconds in (0, 1)]
-    quick, slow = (fmean(line["time/step"] for line in lines) for lines in runs)
+    quick, slow = (fmean(line["time/wait"] for line in lines) for lines in runs)
+    step_without, step_with = (fmean(line["time/step"] for line in lines) for lines in runs)
     assert all(line["reward/failed"] == 0 and line.get("tools/calls", 1) in (0, 1) for line in runs[1])
-    print(f"{name}: a step takes {quick:.1f} s without the wait, and {slow - quick:.1f} s more with it", flush=True)
+    print(
+        f"{name}: sampling and scoring take {quick:.1f} s without the wait, and {slow - quick:.1f} s more with it. "
+        f"The step takes {step_with - step_without:.1f} s more",
+        flush=True,
+    )
 
 
 def _call_in_first_turn(

@@ -14,6 +14,7 @@ from postrain.config import Config
 from postrain.hydra_config import explained, to_config
 from postrain.hydra_config.overrides import parse_overrides, with_quotes
 from postrain.monitor.console import reported, say
+from postrain.support.importing import lasting_imports
 from postrain.support.shutdown import run_and_leave
 from postrain.sweep import Sweep, declared_in_yaml
 
@@ -47,6 +48,9 @@ def main() -> None:
 
         with explained(), using_command_line([with_quotes(word, arguments.multirun) for word in sys.argv]):
             compose()
+        if configs:
+            with lasting_imports():
+                import postrain.session  # noqa: F401
         if sweep.varies:
             sweep.train()
         elif configs:

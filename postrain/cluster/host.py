@@ -24,6 +24,7 @@ from postrain.errors import PostrainError
 from postrain.memory.hardware import Hardware, this_machine
 from postrain.memory.plan import CacheLimits
 from postrain.models.architecture import Architecture
+from postrain.support.importing import lasting_imports
 from postrain.support.redaction import redacted
 
 PINNED = ("postrain", "torch", "ray", "vllm", "megatron-core", "transformers")
@@ -124,7 +125,8 @@ class Host:
     def build_trainer(self, setup: RankSetup, shares_experts: bool) -> None:
         with self._building(setup):
             hide_unused_libraries()
-            from postrain.trainer.trainer import Trainer
+            with lasting_imports():
+                from postrain.trainer.trainer import Trainer
 
             keep_megatron_out_of_pickled_tensors()
             self._engine: object = Trainer(

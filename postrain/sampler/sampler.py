@@ -25,6 +25,7 @@ from postrain.sampler.data_parallel import DataParallelRanks
 from postrain.sampler.stored_policy import factor_reader
 from postrain.samples import Completion, Decoding, Request
 from postrain.support.heap import keep_free_memory, return_free_memory
+from postrain.support.importing import lasting_imports
 
 
 def _settings(request: Request, decoding: Decoding) -> dict[str, Any]:
@@ -79,19 +80,20 @@ class Sampler:
             enable_vllm_platform()
         os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", RANK=str(rank), LOCAL_RANK=str(self.device.index or 0))
         # vLLM chooses its platform when it is first imported.
-        from vllm import LLM
-        from vllm.distributed import get_dp_group
+        with lasting_imports():
+            from vllm import LLM
+            from vllm.distributed import get_dp_group
 
-        from postrain.compat.vllm import (
-            compute_logits_as_the_trainer,
-            keep_tokens_whole_for_experts,
-            lora_manager_of,
-            record_routes_on_every_rank,
-        )
-        from postrain.sampler import quantized_linear
-        from postrain.sampler.adapter_slot import AdapterSlot
-        from postrain.sampler.arguments import engine_arguments
-        from postrain.sampler.loader import local_experts
+            from postrain.compat.vllm import (
+                compute_logits_as_the_trainer,
+                keep_tokens_whole_for_experts,
+                lora_manager_of,
+                record_routes_on_every_rank,
+            )
+            from postrain.sampler import quantized_linear
+            from postrain.sampler.adapter_slot import AdapterSlot
+            from postrain.sampler.arguments import engine_arguments
+            from postrain.sampler.loader import local_experts
 
         base = BaseWeights(model_folder, config.model.layers)
         dist.init_process_group("nccl" if gpu else "gloo", rendezvous, world_size=config.rollout.ranks, rank=rank)

@@ -42,6 +42,16 @@ def _is_leftover(process: psutil.Process) -> bool:
         return False
 
 
+def _oldest_first(pids: Iterable[int]) -> list[tuple[float, int, psutil.Process]]:
+    """Returns those processes that still exist, each after the time of its start and its parent's id."""
+    found = []
+    for pid in sorted(pids):
+        with suppress(psutil.Error):
+            process = psutil.Process(pid)
+            found.append((process.create_time(), process.ppid(), process))
+    return sorted(found, key=lambda each: each[0])
+
+
 def end_descendants(owner: int, mark: str) -> None:
     """Waits until the owner is done, and then ends every process that it has started, with SIGTERM and then SIGKILL.
 
@@ -50,11 +60,15 @@ def end_descendants(owner: int, mark: str) -> None:
     """
     family = {psutil.Process(owner)}  # a Process is not fooled if its id is used again
     began = psutil.Process().create_time()  # an older child is the shell's, as the `tee` of `> >(tee log)`
+    seen: set[int] = set()
     for _ in _while_needed(owner):
-        family = {process for process in family if process.is_running()}
+        new = (pids := set(psutil.pids())) - seen
+        seen = pids
+        if new:
+            family = {process for process in family if process.is_running()}
         known = {process.pid for process in family}
-        for process in psutil.process_iter(["ppid", "create_time"]):
-            if process.info["ppid"] in known and process.info["create_time"] >= began:
+        for created, parent, process in _oldest_first(new):
+            if parent in known and created >= began:
                 family.add(process)
                 known.add(process.pid)
     for process in psutil.process_iter(["environ"]):

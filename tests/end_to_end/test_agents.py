@@ -49,7 +49,7 @@ SETTINGS = """
 reward.fn=judge judge.model=any judge.rubric=Long.
 rollout.prompts_per_step=3 rollout.group_size=4 rollout.max_prompt_tokens=48 rollout.max_tokens=4
 algo.routing_replay=true optim.max_grad_norm=inf guard.window=100
-run.steps=6 eval.every=1 checkpoint.every=1 checkpoint.keep=1 checkpoint.best=eval/far/reward
+run.steps=6 eval.size=9 eval.every=1 checkpoint.every=1 checkpoint.keep=1 checkpoint.best=eval/far/reward
 """
 KEY = "a-key-for-the-judge"
 
@@ -174,14 +174,18 @@ def test_each_set_has_its_metrics_and_its_samples_say_where_they_are_from(job, r
         assert sample["reward"] == sample["rewards"]["agent"] + len(sample["messages"][-1]["content"]) % 11 / 10
 
 
-@pytest.mark.parametrize(("best_is", "choose"), [("max", max), ("min", min)])
-def test_the_best_checkpoint_is_saved_and_kept_though_none_is_due(job, resumed, best_is, choose):
-    settings = {"run.dir": str(run := job.root / best_is), "checkpoint.best_is": best_is, "checkpoint.every": 0}
-    job.session.train(changed(job.config, settings | {"run.steps": 4}))
-    best = choose(lines(run / "metrics.jsonl")[1:], key=lambda line: line["eval/far/reward"])["step"]
-    assert (run / "best").resolve() == run / f"checkpoints/step_{best:06d}"
-    assert config_of_run(run / "best", []).lora.init_from == str(run / f"checkpoints/step_{best:06d}")
-    assert (run / "best/checkpoint.json").exists()
+def test_the_best_checkpoint_outlasts_a_kill(resumed):
+    best = max(lines(resumed / "metrics.jsonl")[1:], key=lambda line: line["eval/far/reward"])["step"]
+    assert (resumed / "best").resolve() == resumed / f"checkpoints/step_{best:06d}"
+    assert config_of_run(resumed / "best", []).lora.init_from == str(resumed / f"checkpoints/step_{best:06d}")
+
+
+def test_the_best_step_is_saved_though_no_save_is_due_and_pruning_spares_it(job, resumed):
+    """The smallest number of updates is that of the first step."""
+    settings = {"run.dir": str(run := job.root / "first"), "run.steps": 5, "eval.size": 0, "checkpoint.every": 2}
+    job.session.train(changed(job.config, settings | {"checkpoint.best": "updates", "checkpoint.best_is": "min"}))
+    assert (run / "best/checkpoint.json").resolve(strict=True).parent.name == "step_000001"
+    assert not (run / "checkpoints/step_000002").exists()
 
 
 def test_a_comparison_on_loaded_engines_finds_no_change_in_the_same_adapter(job, resumed):

@@ -1,11 +1,14 @@
 """`qwen3_30b_nvfp4` from the command line, with two layers, on simulated H100s."""
 
+import json
 import shutil
+from pathlib import Path
 
 import pytest
 
 from tests.simulated_gpu.device.environment import H100, Node
 from tests.simulated_gpu.runs import require_learning, train
+from tests.support.commands import command, lines
 
 pytestmark = pytest.mark.simulated_gpu
 RECIPE = "qwen3_30b_nvfp4"
@@ -23,6 +26,10 @@ def score(completion_ids):
         (entry,) = (entry for entry in job.parent.glob("node/opened-*") if entry.stat().st_size > 1e8)
         os.kill(int(entry.name.split("-")[-1]), 9)
     return [0.0] * len(completion_ids)
+"""
+AGENT = """
+async def agent(client, row):
+    await client.chat.completions.create(model="policy", messages=[{"role": "user", "content": "Go."}])
 """
 
 
@@ -64,3 +71,20 @@ def test_it_resumes_with_offload_on_a_card_that_has_less_free_than_planned(first
     assert "Resuming from" in run.output
     require_learning(run, steps=3)
     assert run.cache_bytes < run.memory["plan"]["rollout"]["kv_cache_bytes"] / 2
+
+
+def test_an_agent_is_evaluated_with_the_adapter_and_without_it_on_a_sampler_alone(first, driver, tmp_path):
+    run = shutil.copytree(first[0].folder, tmp_path / "run")
+    (tmp_path / "agent.py").write_text(AGENT)
+    node = Node(driver, tmp_path / "node", H100, 1)
+    settings = (f"env.agent={tmp_path}/agent.py:agent", "reward.fn=exact_match", "--samples", 2, "--against", "base")
+    output = command(
+        "postrain", "evaluate", run, *settings, "--json", cwd=first[0].folder.parent, timeout=3000, **node.environment()
+    )
+    result = json.loads(output[output.index("{\n") :])
+    trained, base = (lines(Path(each["sample_file"]))[0] for each in (result, result["against"]))
+    assert trained["completion_ids"] == base["completion_ids"]
+    assert trained["logprobs"][0] < base["logprobs"][0]  # by one for each LoRA product that is not zero
+    memory = json.loads((run / "evaluate/memory.json").read_text())
+    assert list(memory["after_load"]) == ["rollout-0-0"]
+    assert node.peak_bytes() <= max(memory["plan"]["device_bytes"].values())

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 JUDGE = "judge"
 _LONGEST_PAUSE_S = 30.0
 _FIRST_PAUSE_S = 0.5
+_BUSY_PAUSE_S = 2.0
 _TRIAL_PATIENCE_S = 5.0
 _STRIKES = 3  # failures of one request while others are answered
 _TOO_MANY_REQUESTS = 429
@@ -146,7 +147,9 @@ class Judge:
             try:
                 reply = await self._ask(sample)
             except _Unavailable as failure:
-                strikes += self._answers > answers and not failure.is_rate_limit
+                if self._answers > answers:  # the server is there, so a long pause would only hold up the step
+                    strikes += not failure.is_rate_limit
+                    pause_s = min(pause_s, _BUSY_PAUSE_S)
                 answers = self._answers
                 left_s = min(began, self._note_outage(failure)) + patience_s - time.monotonic()
                 if left_s <= 0 or strikes >= _STRIKES:
