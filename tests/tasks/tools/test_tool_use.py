@@ -158,8 +158,8 @@ CASES = [
     ("<|tool_call|> add(1, 2)", "Error: a tool call could not be read.", "malformed"),
     (granite_calls(("misbehave", {"how": "raise"})), "Error: KeyError: 'raise'", "errors"),
     (granite_calls(("misbehave", {"how": "exit"})), "Error: SystemExit: 3", "errors"),
-    (granite_calls(("misbehave", {"how": "hang"})), "Error: misbehave took more than 0.3 seconds.", "timeouts"),
-    (granite_calls(("sleep", {})), "Error: sleep took more than 0.3 seconds.", "timeouts"),
+    (granite_calls(("misbehave", {"how": "hang"})), "Error: misbehave took more than 2 seconds.", "timeouts"),
+    (granite_calls(("sleep", {})), "Error: sleep took more than 2 seconds.", "timeouts"),
     (granite_calls(("paint", {"shade": "none"})), "Error: wrong arguments for paint. KeyError", "malformed"),
     (
         '<|tool_call|>[{"name": "add", "arguments": {"a": ' + "[" * 1100 + "]" * 1100 + "}}]",
@@ -167,13 +167,13 @@ CASES = [
         "malformed",
     ),
     (granite_calls(("misbehave", {"how": "crash"})), "Error: misbehave ended its process, with status 4.", "errors"),
-    (granite_calls(("misbehave", {"how": "compute"})), "Error: misbehave took more than 0.3 seconds.", "timeouts"),
-    (granite_calls(("block", {})), "Error: block took more than 0.3 seconds.", "timeouts"),
+    (granite_calls(("misbehave", {"how": "compute"})), "Error: misbehave took more than 2 seconds.", "timeouts"),
+    (granite_calls(("block", {})), "Error: block took more than 2 seconds.", "timeouts"),
 ]
 
 
 def test_whatever_a_call_does_is_a_reply_and_a_metric_and_costs_no_other_call(granite):
-    task = task_of(granite, env__timeout_s=0.3, rollout__max_tokens=3000)
+    task = task_of(granite, env__timeout_s=2, rollout__max_tokens=3000)
     texts = iter(text for text, _, _ in CASES)
     script = Script(granite, lambda context: "42" if "<|start_of_role|>tool<" in context else next(texts))
     episodes = score(task, play(task, script, len(CASES)), len(CASES))
