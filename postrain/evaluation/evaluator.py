@@ -93,9 +93,8 @@ class Evaluator:
             job.model.require_base_of(origin.folder, manifest, running.fingerprint)
         running.engines.samplers.load_stored(_steps_of(policy), origin.folder if origin else None)
         collector = Collector(job.config, job.task, running.engines.samplers.replicas)
-        state = trainer_state(
-            self._config, _steps_of(self.own_policy)
-        )  # a reward that follows it must treat both alike
+        # A reward that depends on the step must treat two policies alike.
+        state = trainer_state(self._config, _steps_of(self.own_policy))
         groups = collector.sample_groups(prompts.held_out, self._samples, self._temperature, EVALUATION, state, {})
 
         name = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{origin.folder.name if origin else 'base'}_{uuid.uuid4().hex[:4]}"

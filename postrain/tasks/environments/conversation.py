@@ -8,14 +8,15 @@ from typing import Any, Protocol
 
 from postrain.config import Config
 from postrain.errors import PostrainError
-from postrain.samples import Completion, derive_seed
+from postrain.samples import Completion
 from postrain.tasks import user_code
 from postrain.tasks.chat.messages import Messages, checked_messages
 from postrain.tasks.chat.tokenizer import Tokenizer
 from postrain.tasks.data.rows import Prompt
 from postrain.tasks.episode import Episode
 from postrain.tasks.scoring.function import is_number
-from postrain.tasks.sequences import NO_TURNS, with_reply, with_turn
+from postrain.tasks.sequences import with_reply, with_turn
+from postrain.tasks.turns import TurnTaking
 from postrain.tasks.user_calls import awaited, ended, in_a_thread
 
 
@@ -44,7 +45,7 @@ class EnvironmentClass:
         self.has_missed_marks = False
 
 
-class Conversation:
+class Conversation(TurnTaking):
     """The tokens, messages and reward of one multi-turn episode. `orchestrator.episodes.multi_turn` plays it.
 
     `reset` and `step` call the user's environment in a thread, and return whether the model has a turn. If the
@@ -52,17 +53,11 @@ class Conversation:
     """
 
     def __init__(self, kind: EnvironmentClass, config: Config, tokenizer: Tokenizer, prompt: Prompt, seed: int) -> None:
+        super().__init__(config, tokenizer, prompt, seed)
         self.kind = kind
-        self._config = config
-        self._tokenizer = tokenizer
-        self._prompt = prompt
-        self._seed = seed
         self._where = f"env.cls for {prompt.where}"
-        self._completion = NO_TURNS
         self._turn = self._completion  # the model's latest
-        self._messages = Messages()
         self._reward = 0.0
-        self._turns = 0
         self._starts_in_reasoning = False
         self.failure: str | None = None
 
@@ -100,20 +95,6 @@ class Conversation:
         if len(ids) > limit:
             raise PostrainError(f"{self._where}: reset made more tokens than rollout.max_prompt_tokens={limit}.")
         return True
-
-    @property
-    def room(self) -> int:
-        """How many more tokens the episode may have."""
-        return self._config.rollout.max_tokens - len(self._completion.ids)
-
-    @property
-    def context(self) -> list[int]:
-        """The tokens that the model's next turn follows."""
-        return self._prompt.ids + self._completion.ids
-
-    @property
-    def turn_seed(self) -> int:
-        return derive_seed(self._seed, self._turns)
 
     def add_turn(self, turn: Completion) -> bool:
         """Appends the model's turn. Returns whether it is whole, so that the environment gets it."""

@@ -5,15 +5,16 @@ from typing import Any
 
 from postrain.config import Config
 from postrain.errors import PostrainError
-from postrain.samples import Completion, derive_seed
+from postrain.samples import Completion
 from postrain.tasks.chat.messages import Messages
 from postrain.tasks.chat.parsers import ParsedTurn, TurnParser
 from postrain.tasks.chat.tokenizer import Tokenizer
 from postrain.tasks.data.rows import Prompt
 from postrain.tasks.episode import Episode
-from postrain.tasks.sequences import NO_TURNS, with_reply, with_turn
+from postrain.tasks.sequences import with_reply, with_turn
 from postrain.tasks.tools.tool import CALLS, ERRORS, MALFORMED, TIMEOUTS, ToolReply
 from postrain.tasks.tools.toolbox import Toolbox
+from postrain.tasks.turns import TurnTaking
 
 
 def _message(call: dict[str, Any], reply: ToolReply) -> dict[str, Any]:
@@ -21,39 +22,19 @@ def _message(call: dict[str, Any], reply: ToolReply) -> dict[str, Any]:
     return {"role": "tool", "name": call["function"]["name"], "tool_call_id": call["id"], "content": text}
 
 
-class ToolUse:
+class ToolUse(TurnTaking):
     """The tokens and messages of that episode. `orchestrator.episodes.with_tools` plays it."""
 
     def __init__(
         self, toolbox: Toolbox, parser: TurnParser, tokenizer: Tokenizer, config: Config, prompt: Prompt, seed: int
     ) -> None:
         assert not isinstance(prompt.content, str)
+        super().__init__(config, tokenizer, prompt, seed)
         self._toolbox = toolbox
         self._parser = parser
-        self._tokenizer = tokenizer
-        self._config = config
-        self._prompt = prompt
-        self._seed = seed
-        self._completion = NO_TURNS
-        self._messages = Messages()
         self._history = list(prompt.content)  # for the template, in which every reply has a call
-        self._turns = 0
         self._counts = dict.fromkeys((CALLS, MALFORMED, ERRORS, TIMEOUTS), 0)
         self._failure: str | None = None
-
-    @property
-    def room(self) -> int:
-        """How many more tokens the episode may have."""
-        return self._config.rollout.max_tokens - len(self._completion.ids)
-
-    @property
-    def context(self) -> list[int]:
-        """The tokens that the model's next turn follows."""
-        return self._prompt.ids + self._completion.ids
-
-    @property
-    def turn_seed(self) -> int:
-        return derive_seed(self._seed, self._turns)
 
     async def answer(self, turn: Completion) -> bool:
         """Appends the model's turn, and the replies to its calls. Returns whether the model has another turn."""
