@@ -4,7 +4,7 @@ UV := .tools/bin/uv
 READY := .venv/.installed
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install install-gpu quickstart smoke test lint lock check-image check-kernels check-slurm check-full-size check-families check-coverage
+.PHONY: install install-gpu quickstart smoke test lint lock check-image check-kernels check-slurm check-full-size check-families check-distillation check-coverage
 
 install: $(READY)
 
@@ -43,6 +43,9 @@ check-full-size: $(READY)
 
 check-families: $(READY)
 	$(SLOW) tests/slow/test_families.py $(ARGS)
+
+check-distillation: $(READY)
+	$(SLOW) tests/slow/test_distillation.py $(ARGS)
 
 check-coverage: $(READY)
 	rm -f .venv/lines

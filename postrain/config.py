@@ -11,7 +11,9 @@ from dataclasses import dataclass, field, is_dataclass
 from functools import reduce
 from typing import Any
 
-from postrain.support.limits import AtLeast, AtMost, NotBlank, OneOf, Positive, limited
+from postrain.support.limits import AtLeast, AtMost, NotBlank, OneOf, OneOfOrOwn, Positive, limited
+
+SFT = "sft"
 
 
 @dataclass
@@ -126,12 +128,14 @@ class DataConfig:
 
     `train` and `eval` name a file, a hub dataset or `reasoning_gym:TASK`. `weights` says how often each of `train` is
     drawn from. `subset` and the splits are for hub datasets, and `generator` holds a reasoning-gym task's settings.
+    `completion_column` is for SFT.
     """
 
     train: Any = "???"  # one name or a list, as are `eval` and `reward.fn`
     weights: list[float] | None = None
     eval: Any = None
     prompt_column: str | None = None
+    completion_column: str | None = limited(None, NotBlank())
     template_args: dict[str, Any] = field(default_factory=dict)
     subset: str | None = None
     train_split: str = "train"
@@ -181,6 +185,27 @@ class JudgeConfig:
 
 
 @dataclass
+class TeacherConfig:
+    """`teacher.*`: on-policy distillation from another `adapter` on the same base, or from a vLLM server at `url`.
+
+    A token's advantage is `coef` times the teacher's logprob less the policy's, plus `reward_coef` times the advantage
+    from the reward. `model`, `key_variable` and `patience_s` are as for the judge.
+    """
+
+    adapter: str | None = limited(None, NotBlank())
+    url: str | None = limited(None, NotBlank())
+    model: str | None = limited(None, NotBlank())
+    key_variable: str = "TEACHER_API_KEY"
+    patience_s: float = limited(600.0, AtLeast(0))
+    coef: float = limited(1.0, Positive())
+    reward_coef: float = limited(1.0, AtLeast(0))
+
+    @property
+    def is_set(self) -> bool:
+        return bool(self.adapter or self.url)
+
+
+@dataclass
 class EnvConfig:
     """`env.*`: what replies to the model, which makes an episode last several turns.
 
@@ -208,11 +233,15 @@ class EnvConfig:
 
 @dataclass
 class EvalConfig:
-    """`eval.*`: evaluation on `size` held-out prompts, before training, `every` so many steps, and at the end."""
+    """`eval.*`: evaluation on `size` held-out prompts, before training, `every` so many steps, and at the end.
+
+    SFT evaluates its loss. With `generate` it also samples and scores, as RL always does.
+    """
 
     every: int = limited(10, AtLeast(0))
     size: int = limited(64, AtLeast(0))
     temperature: float = limited(0.0, AtLeast(0))
+    generate: bool = False
 
 
 @dataclass
@@ -252,7 +281,7 @@ class RegularizerConfig:
 
 @dataclass
 class KlConfig(RegularizerConfig):
-    """`algo.kl.*`: a KL penalty that pulls the policy toward the base model.
+    """`algo.kl.*`: a KL penalty that pulls the policy toward a `reference`: the base, or the policy at the run's start.
 
     Its `place` is the loss or the reward. In the reward the penalty is always `k1`, and `estimator` decides only the
     logged `kl`.
@@ -260,6 +289,11 @@ class KlConfig(RegularizerConfig):
 
     estimator: str = limited("k3", OneOf("k1", "k2", "k3"))
     place: str = limited("loss", OneOf("loss", "reward"))
+    reference: str = limited("base", OneOf("base", "start"))
+
+    @property
+    def pulls_to_start(self) -> bool:
+        return self.coef > 0 and self.reference == "start"
 
 
 @dataclass
@@ -280,11 +314,13 @@ class ImportanceConfig:
 class AlgoConfig:
     """`algo.*`: the objective and its regularizers.
 
-    `loss` names a preset of the parts that `postrain.algo.recipe.Objective` explains. A step makes `minibatches *
-    epochs` updates. With `routing_replay`, the trainer uses the experts that the sampler chose.
+    `loss` names a preset of the parts that `postrain.algo.recipe.Objective` explains, or `sft`. It and `advantage` can
+    also name the user's `file.py:function`. A step makes `minibatches * epochs` updates. With `routing_replay`, the
+    trainer uses the experts that the sampler chose.
     """
 
-    loss: str = limited("grpo", OneOf("grpo", "dapo", "dr_grpo", "gspo", "cispo"))
+    loss: str = limited("grpo", OneOfOrOwn("grpo", "dapo", "dr_grpo", "gspo", "cispo", SFT))
+    advantage: str = limited("group", OneOfOrOwn("group"))
     # The parts of the objective. Each one that is None comes from `loss`.
     ratio: str | None = limited(None, OneOf("token", "sequence"))
     surrogate: str | None = limited(None, OneOf("clip", "cap"))
@@ -401,6 +437,7 @@ class Config:
     data: DataConfig = field(default_factory=DataConfig)
     reward: RewardConfig = field(default_factory=RewardConfig)
     judge: JudgeConfig = field(default_factory=JudgeConfig)
+    teacher: TeacherConfig = field(default_factory=TeacherConfig)
     env: EnvConfig = field(default_factory=EnvConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
@@ -417,6 +454,24 @@ class Config:
         """How many GPUs, or slots on a CPU cluster, the run takes."""
         sides = self.trainer.workers, self.rollout.workers * self.rollout.ranks
         return max(sides) if self.cluster.colocate else sum(sides)
+
+    @property
+    def is_sft(self) -> bool:
+        return self.algo.loss == SFT
+
+    @property
+    def generates(self) -> bool:
+        """Whether the run samples at all, and so needs a sampler."""
+        return not self.is_sft or (self.eval.generate and self.eval.size > 0)
+
+    @property
+    def has_reward(self) -> bool:
+        """Whether anything scores what the run samples. Distillation can do without."""
+        return self.generates and bool(listed(self.reward.fn) or self.env.reads_rows)
+
+    @property
+    def episodes_per_step(self) -> int:
+        return self.rollout.prompts_per_step * (1 if self.is_sft else self.rollout.group_size)
 
 
 def listed(names: Any) -> list[str]:
@@ -444,11 +499,19 @@ def changed(config: Config, values: Mapping[str, Any]) -> Config:
     return result
 
 
+def _alone(config: Config, values: Mapping[str, Any]) -> Config:
+    unshared = {"cluster.colocate": False, "cluster.share_base": False, "cluster.offload": False}
+    return changed(config, {**values, **unshared, "algo.routing_replay": False, "rollout.max_staleness": 0})
+
+
 def without_trainer(config: Config) -> Config:
     """Returns the settings for engines that only sample, with their devices to themselves. No user can type them."""
-    unshared = {"cluster.colocate": False, "cluster.share_base": False, "cluster.offload": False}
-    unused = {"algo.routing_replay": False, "rollout.max_staleness": 0, "checks.longest_step": False}
-    return changed(config, {"trainer.workers": 0} | unshared | unused)
+    return _alone(config, {"trainer.workers": 0, "checks.longest_step": False})
+
+
+def without_sampler(config: Config) -> Config:
+    """Returns the same for engines that only train."""
+    return _alone(config, {"rollout.workers": 0, "rollout.preset_dp": None, "checks.serving": False})
 
 
 def flattened(section: Any, prefix: str = "") -> dict[str, Any]:

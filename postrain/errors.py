@@ -25,7 +25,7 @@ class PolicyDiverged(PostrainError):
         self.version = version
 
     def __str__(self) -> str:
-        fault = "The sampler computed a logprob that is not finite"
+        fault = "The model computed a logprob that is not finite"
         if self.version > 0:
             return f"{fault} with the adapter of step {self.version}."
         return f"{fault} before any update. Check the weights in model.path, and in lora.init_from if that is set."

@@ -41,7 +41,8 @@ class Completion:
     """What follows a prompt: the model's tokens and, in a multi-turn episode, the environment's between them.
 
     `ids` includes the end-of-sequence token, if one was sampled. `logprobs` has one entry for each sampled token, after
-    temperature and top-p. Two turns of two tokens around a reply of three are:
+    temperature and top-p. In SFT it has none, and the data's tokens count as sampled. Two turns of two tokens around a
+    reply of three are:
 
         ids       [7, 2,  9, 9, 9,  5, 2]
         mask      [1, 1,  0, 0, 0,  1, 1]
@@ -76,9 +77,14 @@ class Sample:
 
     prompt_ids: list[int]
     completion: Completion
-    advantage: float
+    advantage: float | list[float]  # of all its sampled tokens, or of each
     kl_advantage: float = 0.0  # the part of `advantage` that comes from a KL penalty in the reward
     continues: bool = False  # it is of the same episode as the sample before
+    teacher_logprobs: list[float] | None = None  # a server's, for each sampled token
+
+    @property
+    def has_advantage(self) -> bool:
+        return any(self.advantage) if isinstance(self.advantage, list) else self.advantage != 0
 
     def __len__(self) -> int:
         return len(self.prompt_ids) + len(self.completion.ids)
@@ -92,7 +98,7 @@ def by_episode(samples: Sequence[Sample]) -> list[range]:
 
 @dataclass(frozen=True)
 class Divergence:
-    """How far the policy is from the base on one completion, summed over its tokens."""
+    """How far the policy is from the reference on one completion, summed over its tokens."""
 
     log_ratio: float  # the k1 estimate
     estimate: float  # by algo.kl.estimator

@@ -19,11 +19,12 @@ from postrain.store.events import read_events
 from postrain.store.run_folder import folder_of
 
 # Settings that loaded engines, their memory plan and their checks do not depend on.
-_FREE_SECTIONS = ("run", "optim", "algo", "guard", "wandb", "checkpoint", "data", "reward", "judge", "env")
+_FREE_SECTIONS = ("run", "optim", "algo", "guard", "wandb", "checkpoint", "data", "reward", "judge", "teacher", "env")
 _FREE_KEYS = (
     "lora.init_from",
     "cluster.restarts",
     "eval.every",
+    "eval.generate",
     "eval.temperature",
     "rollout.temperature",
     "rollout.top_p",
@@ -35,8 +36,14 @@ def _engine_settings(config: Config) -> dict[str, Any]:
     sections = {key: value for key, value in flattened(config).items() if key.split(".")[0] not in _FREE_SECTIONS}
     return {key: value for key, value in sections.items() if key not in _FREE_KEYS} | {
         "routes": config.algo.routing_replay,
+        # On a GPU, the KV cache is sized to leave room for these.
+        "frozen adapters": config.cluster.device != "cpu" and (config.algo.kl.pulls_to_start, config.teacher.adapter),
         "eval.size": max(config.eval.size, config.rollout.prompts_per_step * config.rollout.group_size),
     }
+
+
+def _suffice(running: RunningEngines, job: Job, needs_trainer: bool) -> bool:
+    return (running.has_trainer or not needs_trainer) and (running.has_sampler or not job.config.generates)
 
 
 def _comparable_steps(job: Job) -> list[dict[str, Any]]:
@@ -75,8 +82,7 @@ class Session:
     def load(self, job: Job, needs_trainer: bool = True) -> RunningEngines:
         """Returns engines for the job: those that run already if they fit, and otherwise new ones."""
         settings = _engine_settings(job.config)
-        fits = self._running and self._running[0] == settings and (self._running[1].has_trainer or not needs_trainer)
-        if self._running is None or not fits:
+        if self._running is None or self._running[0] != settings or not _suffice(self._running[1], job, needs_trainer):
             self._stop_engines()
             if not needs_trainer:
                 job.leave_out_trainer()

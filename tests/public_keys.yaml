@@ -151,3 +151,14 @@ env.host: 127.0.0.1
 env.port: 0
 checkpoint.best: null
 checkpoint.best_is: max
+data.completion_column: null
+eval.generate: false
+algo.advantage: group
+algo.kl.reference: base
+teacher.adapter: null
+teacher.url: null
+teacher.model: null
+teacher.key_variable: TEACHER_API_KEY
+teacher.patience_s: 600.0
+teacher.coef: 1.0
+teacher.reward_coef: 1.0

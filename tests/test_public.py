@@ -24,6 +24,8 @@ PYTHON = {
     "postrain.export.command.export": ["source", "destination", "form", "with_base", "measure"],
     "postrain.hydra_config.load_config": ["overrides", "config_dir"],
     "postrain.models.quantize.quantize_model": ["source", "destination", "scope"],
+    "postrain.objectives.group_relative": ["rewards"],
+    "postrain.objectives.policy_loss": ["logprobs", "old_logprobs", "advantages", "lengths"],
     "postrain.report.page.write_report": ["folder"],
     "postrain.rewards.exact_match": ["completions", "answer"],
     "postrain.rewards.math": ["completions", "answer"],

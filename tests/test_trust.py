@@ -12,7 +12,9 @@ from postrain.adapter.peft import AdapterFile, save_adapter
 from postrain.config import changed
 from postrain.errors import PostrainError
 from postrain.evaluation import config_of_run
+from postrain.evaluation.evaluator import Evaluator
 from postrain.hydra_config import load_config
+from postrain.models import folders
 from postrain.monitor.console import say
 from postrain.monitor.wandb_log import WandbLog
 from postrain.orchestrator.job import Job
@@ -21,6 +23,7 @@ from postrain.store.run_folder import RunFolder
 from postrain.tasks.user_code import describe
 from tests.support.models import add_own_code, make_config, random_adapter, spec_for
 from tests.support.stored import STORED_RUN, stored_config
+from tests.support.teacher_server import teacher_server
 
 
 class Touches:
@@ -59,6 +62,17 @@ def test_a_checkpoint_cannot_name_a_file_outside_its_folder(tmp_path):
     )
     with pytest.raises(PostrainError, match=r"lacks \.\./outside"):
         read_manifest(tmp_path / "c")
+
+
+def test_evaluating_someone_elses_run_imports_no_objective_and_asks_no_teacher(tmp_path):
+    run = RunFolder(shutil.copytree(STORED_RUN, tmp_path / "run"))
+    (code := run.path / "theirs.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    theirs = (f"algo.loss={code}:f", f"algo.advantage={code}:f")
+    with teacher_server(folders.locate("tiny-glm"), None) as server:
+        run.begin(stored_config(run.path, *theirs, f"teacher.url={server.url}"), 2)
+        Evaluator(None, config_of_run(run.path, []), 1, 1.0).close()
+    assert not server.keys
+    assert not (tmp_path / "ran").exists()
 
 
 def test_someone_elses_run_chooses_neither_code_nor_cluster(tmp_path):

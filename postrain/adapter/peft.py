@@ -11,7 +11,9 @@ from torch import Tensor
 
 from postrain.adapter.options import MERGE_ADVICE, SELECTING_OPTIONS, TENSOR_OPTIONS, PeftOptions
 from postrain.adapter.spec import MOST_RANK, AdapterSpec, Factor
+from postrain.config import LoraConfig
 from postrain.errors import PostrainError, some_of
+from postrain.models.architecture import Architecture
 from postrain.models.naming import Spelling
 from postrain.models.projection import Projection
 from postrain.support.files import staged, write_json
@@ -96,7 +98,7 @@ class AdapterFile:
     ranks. `read` pads the smaller ones and moves what differs in scale into B, so each product B @ A stays as it was.
     """
 
-    def __init__(self, folder: Path, spec: AdapterSpec) -> None:
+    def __init__(self, folder: Path, spec: AdapterSpec, any_settings: bool = False) -> None:
         self._path = folder / WEIGHTS_FILE
         self._spec = spec
         self.options = PeftOptions(folder / CONFIG_FILE)
@@ -117,7 +119,15 @@ class AdapterFile:
         self._require_selected()
         for projection in self._projections:
             self._require_shapes(projection)
-        self._require_settings()
+        if not any_settings:
+            settings, reason = self._settings()
+            spec.require_start(settings, folder, reason)
+
+    @classmethod
+    def settings_in(cls, folder: Path, architecture: Architecture) -> dict[str, Any]:
+        """Returns the `lora` keys with which the adapter in a folder can be read."""
+        spec = AdapterSpec(architecture, LoraConfig(targets=["experts"], expert_layout="shared_outer"))
+        return {"expert_layout": "shared_outer"} | cls(folder, spec, any_settings=True)._settings()[0]
 
     def _spelling_of(self, stored: set[str]) -> Spelling:
         """Returns the names that the file uses: the checkpoint's, transformers', or those of the text model alone."""
@@ -229,7 +239,8 @@ class AdapterFile:
         keys = (self._pairs(factor.projection)[0].key(factor.side) for factor in outer)
         return self._stacked and all(self._file.get_slice(key).get_shape()[0] == 1 for key in keys)
 
-    def _require_settings(self) -> None:
+    def _settings(self) -> tuple[dict[str, Any], str]:
+        """Returns the `lora` keys that a run needs for this adapter, and sentences on those that may surprise."""
         spec = self._spec
         options = self.options
         names = (pair.name for projection in self._projections for pair in self._pairs(projection))
@@ -249,7 +260,7 @@ class AdapterFile:
             settings["expert_layout"] = "per_expert"  # the other way round loses nothing
         reason = f" Its largest rank is {rank}, in {widest}." * (rank != options.rank())
         reason += f" With use_rslora, its scale is {options.scale():.4g}." * bool(options.get("use_rslora"))
-        spec.require_start(settings, self._path.parent, reason)
+        return settings, reason
 
     def require_finite(self) -> None:
         """Refuses NaN and infinity. It reads every tensor, so that no engine has to load before a bad one is found."""

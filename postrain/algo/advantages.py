@@ -4,9 +4,6 @@ import math
 import sys
 from collections.abc import Sequence
 from statistics import fmean, stdev
-from typing import NamedTuple
-
-from postrain.algo.recipe import Objective
 
 _EPSILON = 1e-4  # keeps nearly equal rewards from being blown up to unit size
 _SHRINK = 2.0**-64  # a power of two changes no digit
@@ -22,32 +19,41 @@ def overlong_share(length: int, max_tokens: int, overlong_tokens: int) -> float:
     return max(0.0, 1 - max(0, max_tokens - length) / overlong_tokens) if overlong_tokens else 0.0
 
 
-class Advantage(NamedTuple):
-    value: float
-    from_kl: float  # the part of `value` that is due to the KL penalty, for the `grad_share/` metrics
+def _shrink_and_unit(rewards: Sequence[float], scale: bool) -> tuple[float, float]:
+    """Returns a factor that keeps sums of the rewards from overflowing, and an advantage's unit after that factor.
 
-
-def group_advantages(rewards: Sequence[float], kl_penalties: Sequence[float], objective: Objective) -> list[Advantage]:
-    """Returns the advantage of each sample of one group.
-
-    An advantage is the distance of reward less KL penalty from the group's mean, in standard deviations if the
-    objective scales advantages. It is exactly 0 where the whole group agrees. The KL penalties are 0 unless
-    `algo.kl.place=reward`, and the overlong penalty has been taken off `rewards` already.
-
-    >>> group_advantages([1.0, 0.0], kl_penalties=[0.0, 0.5], objective=Objective(scale_advantages=False))
-    [Advantage(value=0.75, from_kl=0.25), Advantage(value=-0.75, from_kl=-0.25)]
+    The unit is infinite where the whole group agrees.
     """
-    totals = [reward - penalty for reward, penalty in zip(rewards, kl_penalties, strict=True)]
-    if not all(map(math.isfinite, totals)):  # the trainer then leaves the update out, and the guard reports it
-        return [Advantage(math.nan, 0.0)] * len(totals)
-    # Near the largest float, sums and differences would overflow.
-    shrink = _SHRINK if any(abs(total) > _LARGEST * _SHRINK for total in totals) else 1.0
-    totals = [total * shrink for total in totals]
-    penalties = [penalty * shrink for penalty in kl_penalties]
-    if len(totals) < 2 or not (spread := stdev(totals)):
-        return [Advantage(0.0, 0.0)] * len(totals)
-    unit = spread + _EPSILON * shrink if objective.scale_advantages else shrink
-    mean = fmean(totals)
-    mean_penalty = fmean(penalties)
-    advantages = [max(-_LARGEST, min((total - mean) / unit, _LARGEST)) for total in totals]
-    return [Advantage(value, (mean_penalty - own) / unit) for value, own in zip(advantages, penalties, strict=True)]
+    shrink = _SHRINK if any(abs(reward) > _LARGEST * _SHRINK for reward in rewards) else 1.0
+    if len(rewards) < 2 or not (spread := stdev(reward * shrink for reward in rewards)):
+        return shrink, math.inf
+    return shrink, spread + _EPSILON * shrink if scale else shrink
+
+
+def _distances(values: Sequence[float], shrink: float, unit: float) -> list[float]:
+    if unit == math.inf:
+        return [0.0] * len(values)
+    mean = fmean(value * shrink for value in values)
+    return [max(-_LARGEST, min((value * shrink - mean) / unit, _LARGEST)) for value in values]
+
+
+def group_relative(rewards: Sequence[float], scale: bool = True, **_: object) -> list[float]:
+    """Returns each reward's distance from the group's mean, which is the built-in `algo.advantage`.
+
+    With `scale` it is in units of the group's standard deviation plus 1e-4. It is exactly 0 where the group agrees.
+
+    >>> group_relative(rewards=[1.0, 0.0], scale=False)
+    [0.5, -0.5]
+    """
+    return _distances(rewards, *_shrink_and_unit(rewards, scale))
+
+
+def kl_parts(rewards: Sequence[float], kl_penalties: Sequence[float], scale: bool) -> list[float]:
+    """Returns the part of each of `group_relative`'s advantages that is due to a KL penalty, for `grad_share/*`.
+
+    The penalties have been taken off `rewards` already.
+
+    >>> kl_parts([1.0, -0.5], kl_penalties=[0.0, 0.5], scale=False)
+    [0.25, -0.25]
+    """
+    return _distances([-penalty for penalty in kl_penalties], *_shrink_and_unit(rewards, scale))

@@ -42,12 +42,16 @@ def squared_norms(losses: Mapping[str, Tensor], tokens: Tokens, slopes: Tensor, 
     """
 
     def gradient(term: str, of: Tensor) -> Tensor:
-        return torch.autograd.grad(losses[term], of, retain_graph=True)[0] if term in losses else torch.zeros_like(of)
+        if term not in losses or not losses[term].requires_grad:
+            return torch.zeros_like(of)
+        return torch.autograd.grad(losses[term], of, retain_graph=True, materialize_grads=True)[0]
 
     policy = gradient("reward", tokens.logprobs)
     kl = gradient("kl", tokens.logprobs) + kl_fraction * policy
     sizes = torch.stack([(1 - kl_fraction) * policy, kl, gradient("entropy", tokens.entropy)], 1)
-    return (sizes.double().square() * slopes[:, [0, 0, 1]]).sum(0)
+    squares = (sizes.double().square() * slopes[:, [0, 0, 1]]).sum(0)
+    squares[0] += (gradient("reward", tokens.entropy).double().square() * slopes[:, 1]).sum()  # of a user's loss
+    return squares
 
 
 def shares(squares: Mapping[str, float]) -> dict[str, float]:

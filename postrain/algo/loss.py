@@ -1,7 +1,8 @@
 """The policy loss and its regularizers, per completion token."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,6 +11,9 @@ from postrain.algo.recipe import Objective, Recipe
 from postrain.config import ImportanceConfig
 
 _MAX_LOG_RATIO = 20.0  # keeps exp() finite
+
+# Takes `Tokens.keywords`. Returns each token's loss, and metrics with a value for each token.
+LossFunction = Callable[..., tuple[Tensor, dict[str, Tensor]]]
 
 
 @dataclass(frozen=True)
@@ -24,8 +28,8 @@ class Tokens:
         entropy: Of the trainer's distribution at each position, in nats.
         old_logprobs: The trainer's, before this step's first update.
         rollout_logprobs: The sampler's, from when it sampled the tokens.
-        advantages: Each completion's advantage, repeated for its tokens.
-        reference_logprobs: The base model's, if the loss has a KL term.
+        advantages: Each token's. Without a teacher or the user's own, that is its completion's advantage.
+        reference_logprobs: The reference policy's, if the loss has a KL term.
     """
 
     lengths: list[int]
@@ -36,10 +40,15 @@ class Tokens:
     advantages: Tensor
     reference_logprobs: Tensor | None = None
 
-    def per_sequence(self, values: Tensor, mean: bool) -> Tensor:
-        """Gives each token the sum or the mean of `values` over its completion: `[tokens]` to `[tokens]`."""
-        parts = [(part.mean() if mean else part.sum()).expand(len(part)) for part in values.split(self.lengths)]
-        return torch.cat(parts) if parts else values
+    def keywords(self) -> dict[str, Tensor | list[int]]:
+        """Returns what a loss function is given."""
+        return {name: value for name, value in vars(self).items() if name != "reference_logprobs"}
+
+
+def _per_sequence(values: Tensor, lengths: list[int], mean: bool) -> Tensor:
+    """Gives each token the sum or the mean of `values` over its completion: `[tokens]` to `[tokens]`."""
+    parts = [(part.mean() if mean else part.sum()).expand(len(part)) for part in values.split(lengths)]
+    return torch.cat(parts) if parts else values
 
 
 def _clamped_exp(log_ratio: Tensor) -> Tensor:
@@ -76,16 +85,34 @@ def sequence_weights(lengths: Sequence[int], normalize: str, max_tokens: int) ->
     return [1 / (sum(lengths) if normalize == "tokens" else len(lengths) * max_tokens)] * len(lengths)
 
 
-def _surrogate(tokens: Tokens, objective: Objective) -> tuple[Tensor, Tensor]:
-    """Returns the surrogate objective that is maximized, and whether the clip acts, both as `[tokens]`."""
-    log_ratio = tokens.logprobs - tokens.old_logprobs
-    ratio = _clamped_exp(tokens.per_sequence(log_ratio, mean=True) if objective.ratio == "sequence" else log_ratio)
-    bounded = ratio.clamp(1 - objective.clip_low, 1 + objective.clip_high)
-    if objective.surrogate == "cap":  # only the weight is bounded, so every token keeps a gradient
-        return bounded.detach() * tokens.advantages * tokens.logprobs, bounded != ratio
-    plain = ratio * tokens.advantages
-    clipped = bounded * tokens.advantages
-    return torch.minimum(plain, clipped), clipped < plain
+def policy_loss(
+    logprobs: Tensor,
+    old_logprobs: Tensor,
+    advantages: Tensor,
+    lengths: list[int],
+    ratio: str = Objective.ratio,
+    surrogate: str = Objective.surrogate,
+    clip_low: float = Objective.clip_low,
+    clip_high: float = Objective.clip_high,
+    **_: object,
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """Returns each token's loss and the metric `clip_share`, all as `[tokens]`. It is the built-in `algo.loss`.
+
+    The last four arguments are the settings of the same names under `algo`. Their defaults are GRPO's.
+    """
+    log_ratio = logprobs - old_logprobs
+    ratios = _clamped_exp(_per_sequence(log_ratio, lengths, mean=True) if ratio == "sequence" else log_ratio)
+    bounded = ratios.clamp(1 - clip_low, 1 + clip_high)
+    if surrogate == "cap":  # only the weight is bounded, so every token keeps a gradient
+        return -(bounded.detach() * advantages * logprobs), {"clip_share": bounded != ratios}
+    plain = ratios * advantages
+    clipped = bounded * advantages
+    return -torch.minimum(plain, clipped), {"clip_share": clipped < plain}
+
+
+def _built_in_loss(objective: Objective) -> LossFunction:
+    parts = {name: getattr(objective, name) for name in ("ratio", "surrogate", "clip_low", "clip_high")}
+    return partial(policy_loss, **parts)
 
 
 def _importance_weights(tokens: Tokens, config: ImportanceConfig) -> tuple[Tensor, Tensor]:
@@ -94,29 +121,34 @@ def _importance_weights(tokens: Tokens, config: ImportanceConfig) -> tuple[Tenso
     They correct for the sampler's rounding, and for its older adapter in async mode.
     """
     log_ratio = tokens.old_logprobs - tokens.rollout_logprobs
-    weights = _clamped_exp(tokens.per_sequence(log_ratio, mean=False) if config.level == "sequence" else log_ratio)
+    if config.level == "sequence":
+        log_ratio = _per_sequence(log_ratio, tokens.lengths, mean=False)
+    weights = _clamped_exp(log_ratio)
     bounded = weights.clamp(config.low, config.high)
     outside = bounded != weights
     return bounded if config.mode == "truncate" else weights * ~outside, outside
 
 
-def token_losses(tokens: Tokens, recipe: Recipe) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+def token_losses(
+    tokens: Tokens, recipe: Recipe, own_loss: LossFunction | None = None
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """Returns each token's loss by term, and metrics to average and log. All tensors are `[tokens]`.
 
     The term `reward` is the policy loss. `kl` and `entropy` are there if they are on, and include their coefficients.
     The caller weights the terms by `sequence_weights` and adds them up.
     """
-    gain, clipped = _surrogate(tokens, recipe.objective)
+    if recipe.is_sft:
+        return {"reward": -tokens.logprobs}, {}
+    loss, metrics = (own_loss or _built_in_loss(recipe.objective))(**tokens.keywords())
     gap = tokens.old_logprobs - tokens.rollout_logprobs
-    metrics = {
-        "clip_share": clipped,
+    metrics |= {
         "mismatch/abs": gap.abs(),
         "mismatch/kl": estimate_kl(tokens.rollout_logprobs, tokens.old_logprobs, "k3"),
     }
     if recipe.importance.mode != "none":
         weights, metrics["mismatch/bounded_share"] = _importance_weights(tokens, recipe.importance)
-        gain = gain * weights
-    terms = {"reward": -gain}
+        loss = loss * weights
+    terms = {"reward": loss}
     if recipe.kl_in_loss:
         assert tokens.reference_logprobs is not None
         kl = metrics["kl"] = estimate_kl(tokens.logprobs, tokens.reference_logprobs, recipe.kl_estimator)

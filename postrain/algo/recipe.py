@@ -33,14 +33,13 @@ class Objective:
 
 
 def objective_of(config: Config) -> Objective:
-    """Returns the preset that `algo.loss` names, with the parts that the config sets itself."""
+    """Returns the preset that `algo.loss` names, or else GRPO's, with the parts that the config sets itself."""
     named = {
-        "grpo": Objective(),
         "dapo": Objective(clip_high=0.28, resample=3, overlong_tokens=config.rollout.max_tokens // 5),
         "dr_grpo": Objective(normalize="constant", scale_advantages=False),
         "gspo": Objective(ratio="sequence", clip_low=3e-4, clip_high=4e-4, normalize="sequences"),
         "cispo": Objective(surrogate="cap", clip_low=1.0, clip_high=4.0),
-    }[config.algo.loss]
+    }.get(config.algo.loss, Objective())
     parts: dict[str, Any] = {part.name: getattr(config.algo, part.name) for part in fields(Objective)}
     return replace(named, **{name: value for name, value in parts.items() if value is not None})
 
@@ -74,7 +73,7 @@ def scheduled(schedule: ScheduleConfig, step: int, steps: int) -> float:
 class Recipe:
     """Everything that one step learns with, after presets and schedules are applied. `Recipe.at` makes it.
 
-    `kl_in_loss`, `kl_in_reward` and `entropy` are coefficients. At most one of the first two is above 0.
+    `kl_in_loss`, `kl_in_reward`, `entropy` and `teacher` are coefficients. At most one of the first two is above 0.
     """
 
     objective: Objective
@@ -85,6 +84,8 @@ class Recipe:
     kl_in_reward: float
     kl_estimator: str
     entropy: float
+    teacher: float
+    is_sft: bool
 
     @classmethod
     def at(cls, config: Config, step: int) -> "Recipe":
@@ -102,6 +103,8 @@ class Recipe:
             kl_in_reward=kl if algo.kl.place == "reward" else 0.0,
             kl_estimator=algo.kl.estimator,
             entropy=algo.entropy.coef * scheduled(algo.entropy.schedule, step, steps),
+            teacher=config.teacher.coef if config.teacher.is_set else 0.0,
+            is_sft=config.is_sft,
         )
 
     def metrics(self) -> dict[str, float]:

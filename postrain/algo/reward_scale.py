@@ -3,13 +3,12 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from operator import itemgetter
 
 import numpy as np
 
 HUGE = 1e6
 _SAFE_EXPONENT = 400  # a run's sum of squares of numbers below 2**400 is finite
-_STATISTICS = itemgetter("reward/min", "reward/mean", "reward/max", "reward/error")
+_STATISTICS = ("reward/min", "reward/mean", "reward/max", "reward/error")
 
 
 def safe_unit(largest: float) -> float:
@@ -32,7 +31,9 @@ class RewardCurve:
 
     @classmethod
     def of(cls, history: Sequence[Mapping[str, float]]) -> "RewardCurve":
-        return cls(np.array(list(map(_STATISTICS, history)), dtype=float).reshape(-1, 4))
+        """A run without rewards has a flat curve."""
+        rows = [[line.get(name, 0.0) for name in _STATISTICS] for line in history]
+        return cls(np.array(rows, dtype=float).reshape(-1, 4))
 
     @property
     def sizes(self) -> np.ndarray:

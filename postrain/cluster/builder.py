@@ -60,11 +60,13 @@ class Builder:
         if self.shares_experts:
             map_experts(engines, empty)
         engines.hand_to_samplers()
-        if trainers and trainers[0].place.gpu is None and not cluster.address:
+        if not (trainers and engines.samplers.actors):
+            return
+        if trainers[0].place.gpu is None and not cluster.address:
             with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
                 engines.samplers.share_weights(Path(folder))
                 engines.trainers.share_weights(Path(folder))
-        if trainers and engines.weight_sync.uses_collective:
+        if engines.weight_sync.uses_collective:
             engines.weight_sync.open_channel(self._rendezvous)
 
     def _require_shared_files(self, actors: Sequence[Actor[Any]]) -> None:

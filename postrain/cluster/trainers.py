@@ -15,6 +15,8 @@ from postrain.config import Config
 from postrain.memory.audit import Audit
 from postrain.samples import Divergence, Sample
 from postrain.store.checkpoints import SaveRequest
+from postrain.store.frozen_adapters import FrozenAdapter
+from postrain.tasks.own_objective.loss import OwnLoss
 
 if TYPE_CHECKING:
     from postrain.trainer.trainer import Trainer
@@ -43,9 +45,9 @@ class TrainerGroup(ActorGroup["Trainer"]):
         batch = stored(groups)
         return self.run(lambda rank: rank.train_step(batch, step))[0]
 
-    def kl_to_base(self, samples: Sequence[Sample]) -> list[Divergence]:
+    def kl_to_reference(self, samples: Sequence[Sample]) -> list[Divergence]:
         batch = stored(samples)
-        return self.run(lambda rank: rank.kl_to_base(batch))[0]
+        return self.run(lambda rank: rank.kl_to_reference(batch))[0]
 
     def score(self, samples: Sequence[Sample], probe: Probe | None = None) -> list[list[float]]:
         batch = stored(samples)
@@ -55,8 +57,11 @@ class TrainerGroup(ActorGroup["Trainer"]):
         batch = stored(samples)
         return self.run(lambda rank: rank.compute_gradients(batch))[0]
 
-    def reset(self, config: Config) -> None:
-        self.run(lambda rank: rank.reset(config))
+    def reset(self, config: Config, own_loss: OwnLoss | None = None) -> None:
+        self.run(lambda rank: rank.reset(config, own_loss))
+
+    def load_frozen(self, role: str, adapter: FrozenAdapter) -> None:
+        self.run(lambda rank: rank.load_frozen(role, adapter))
 
     def warm_start(self, folder: Path) -> None:
         self.run(lambda rank: rank.warm_start(folder))

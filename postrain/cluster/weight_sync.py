@@ -36,6 +36,8 @@ class WeightSync:
 
     def push(self, version: int, probe: Probe | None = None) -> None:
         """Sends the adapter, or a probe in its place, a bucket of layers at a time. Samples then carry `version`."""
+        if not self._samplers.actors:
+            return
         # A sampler that is gone must not draw the others into a broadcast.
         self._samplers.roll_call(self._samplers.wait.interruptible())
         for layers in self._spec.buckets():

@@ -29,7 +29,8 @@ def _nodes(actors: Sequence[Actor[Any]]) -> str:
 def _fullest(audits: dict[str, dict[str, Any]]) -> str:
     lines = []
     for trainers in (True, False):
-        side = [name for name in audits if is_trainer(name) == trainers]
+        if not (side := [name for name in audits if is_trainer(name) == trainers]):
+            continue
         name = max(side, key=lambda name: audits[name]["base_bytes"] / audits[name]["planned_base_bytes"])
         held = audits[name]["base_bytes"]
         planned = audits[name]["planned_base_bytes"]

@@ -4,10 +4,11 @@ import os
 import tempfile
 import time
 import uuid
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from postrain.config import Config, changed
+from postrain.config import SFT, AlgoConfig, Config, TeacherConfig, changed
 from postrain.errors import PostrainError
 from postrain.evaluation.estimates import Json, Row, by_set, counts, estimates
 from postrain.hydra_config import checked
@@ -38,6 +39,16 @@ def _own_folder(run: Path) -> Path:
     return folder
 
 
+def _for_evaluation(config: Config, folder: Path) -> Config:
+    """Takes out what only training uses, such as a teacher and the user's objective. SFT's rows stay what they are."""
+    algo = AlgoConfig(loss=SFT if config.is_sft else AlgoConfig.loss, routing_replay=config.algo.routing_replay)
+    training_only = {"run.steps": 0, "checkpoint.best": None, "checkpoint.best_is": "max"}
+    result = changed(config, {"run.dir": str(folder), "eval.generate": True} | training_only)
+    if result.eval.size and not result.has_reward:
+        raise PostrainError("There is nothing to score the samples with. Add reward.fn to the command.")
+    return replace(result, algo=algo, teacher=TeacherConfig())
+
+
 def _steps_of(policy: StartingPoint) -> int:
     return policy.warm_start.manifest.progress.step if policy.warm_start and policy.warm_start.manifest else 0
 
@@ -55,8 +66,7 @@ class Evaluator:
         # Several samples need a temperature to differ.
         self._temperature = config.eval.temperature or (config.rollout.temperature if self._samples > 1 else 0.0)
         folder = _own_folder(Path(config.run.dir).expanduser().absolute())
-        training_only = {"run.steps": 0, "checkpoint.best": None, "checkpoint.best_is": "max"}
-        self._job = Job(changed(config, {"run.dir": str(folder)} | training_only))
+        self._job = Job(_for_evaluation(config, folder))
         self.own_policy = self._job.start
 
     def close(self) -> None:

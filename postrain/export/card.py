@@ -60,7 +60,7 @@ def model_card(
 ) -> str:
     """Returns the text of an export's README.md: how it was trained, the `notes`, and how to load it."""
     head: dict[str, Any] = {
-        "tags": ["postrain", "reinforcement-learning"],
+        "tags": ["postrain", "sft" if config.is_sft else "reinforcement-learning"],
         "library_name": "peft" if form in ("vllm", "peft") else "transformers",
     }
     if not is_folder(config.model.path) and "/" in config.model.path:
@@ -70,11 +70,13 @@ def model_card(
         "Objective": config.algo.loss,
         "Steps": metrics["step"],
         "Data": ", ".join(listed(config.data.train)),
-        "Reward": ", ".join(listed(config.reward.fn) + listed(config.env.cls)),
+        "Reward": ", ".join(listed(config.reward.fn) + listed(config.env.cls)) if config.has_reward else None,
+        "Teacher": config.teacher.adapter or config.teacher.model or config.teacher.url,
         "LoRA": f"rank {spec.rank}, alpha {spec.alpha:g}, on {', '.join(spec.targets)}",
-        **{key: f"{metrics[key]:.3f}" for key in ("reward/mean", "eval/reward") if key in metrics},
+        **{key: f"{metrics[key]:.3f}" for key in ("reward/mean", "eval/reward", "eval/loss") if key in metrics},
     }
-    table = "\n".join(["| | |", "|---|---|", *(f"| {name} | {_code(value)} |" for name, value in facts.items())])
+    rows = (f"| {name} | {_code(value)} |" for name, value in facts.items() if value is not None)
+    table = "\n".join(["| | |", "|---|---|", *rows])
     parts = [
         f"---\n{yaml.safe_dump(head)}---",
         f"# {_KINDS[form]}",

@@ -12,6 +12,7 @@ from postrain.algo.reward_scale import HUGE, RewardCurve
 from postrain.config import Config, OptimConfig
 from postrain.guard import symptoms
 from postrain.guard.symptoms import History, Symptom
+from postrain.support.limits import is_own
 
 _BLAMED_SHARE = 0.2
 _BLAMED_SHARE_OF_BONUS = 0.02  # for rising entropy: unlike the reward's gradient, the bonus always points that way
@@ -54,7 +55,7 @@ def _engine_rounding(alarm: Alarm) -> Cause | None:
 
 def _reward_scale(alarm: Alarm) -> Cause | None:
     history = alarm.history
-    scaled = objective_of(alarm.config).scale_advantages
+    scaled = objective_of(alarm.config).scale_advantages or is_own(alarm.config.algo.advantage)
     huge = list(compress(history, RewardCurve.of(history).outsized))
     if alarm.kind == symptoms.NOT_FINITE:
         blamed = [history[-1]] if not scaled and history[-1].get("reward/std", 0) > HUGE else []
@@ -69,6 +70,12 @@ def _reward_scale(alarm: Alarm) -> Cause | None:
     if scaled:
         return f"{cause}, far beyond other steps'. Check the reward function against that step's samples.", {}
     return f"{cause}, which is too large for advantages that are not scaled.", {"algo.scale_advantages": True}
+
+
+def _own_loss(alarm: Alarm) -> Cause | None:
+    if alarm.kind != symptoms.NOT_FINITE or not is_own(loss := alarm.config.algo.loss):
+        return None
+    return f"algo.loss={loss}, on values that its trial did not have. Check it against this step's samples.", {}
 
 
 def _left_the_base(alarm: Alarm) -> bool:
@@ -107,8 +114,9 @@ def _weight_decay(alarm: Alarm) -> Cause | None:
 
 def _reward_for_length(alarm: Alarm) -> Cause | None:
     config = alarm.config
-    paid = alarm.suspects[-1]["reward/mean"] >= _mean(alarm.suspects, "reward/mean") - 1e-9  # or it is only a symptom
-    if alarm.kind != symptoms.RUNAWAY_LENGTH or not paid:
+    if alarm.kind != symptoms.RUNAWAY_LENGTH or not (config.has_reward and config.teacher.reward_coef):
+        return None
+    if _mean(alarm.suspects[-1:], "reward/mean") < _mean(alarm.suspects, "reward/mean") - 1e-9:  # only a symptom
         return None
     overrides: dict[str, Any] = {}
     if not objective_of(config).overlong_tokens:
@@ -129,6 +137,7 @@ def _learning_rate(alarm: Alarm) -> Cause:
 _CAUSES_IN_ORDER: tuple[Callable[[Alarm], Cause | None], ...] = (
     _engine_rounding,
     _reward_scale,
+    _own_loss,
     _regularizer,
     _weight_decay,
     _reward_for_length,

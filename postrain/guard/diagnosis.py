@@ -53,7 +53,7 @@ def examine(history: History, config: Config, repeat: bool = False) -> tuple[dic
 
     Returns the severities to log with the last line, and a finding for each new alarm, or with `repeat` for each alarm.
     """
-    found = symptoms.detect_symptoms(history, config.guard.window)
+    found = symptoms.detect_symptoms(history, config.guard.window, config.is_sft)
     step = int(history[-1]["step"])
     findings = []
     for kind, symptom in found.items():

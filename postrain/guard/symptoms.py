@@ -15,6 +15,7 @@ ENTROPY_COLLAPSE = "entropy_collapse"
 RUNAWAY_LENGTH = "runaway_length"
 GROWING_MISMATCH = "growing_mismatch"
 NOT_FINITE = "non_finite_gradient"
+RISING_LOSS = "rising_loss"
 
 _NO_ENTROPY = 0.05  # nats
 _SHORT_OF_ALARM = 0.99
@@ -158,6 +159,15 @@ def _growing_mismatch(history: History, window: int) -> Iterator[Symptom]:
         yield Symptom((gaps[-window:].min() - rise.low) / max(0.1, 2 * rise.low), evidence)
 
 
+def _rising_loss(history: History, window: int) -> Iterator[Symptom]:
+    """Detects an SFT loss that is far above its start. A rise from its best may be no more than harder rows."""
+    losses = _series(history, "loss")
+    if len(losses) > window:
+        start = losses[: min(window, len(losses) - window)].mean()
+        recent = losses[-window:].min()
+        yield Symptom((recent - start) / max(1.0, start / 2), f"The loss rose from {start:.3g} to {recent:.3g}.")
+
+
 def _not_finite(history: History, window: int) -> Iterator[Symptom]:
     if history[-1].get("not_finite"):
         yield Symptom(1.0, "The loss or its gradient was not finite, and the update was not applied.")
@@ -171,12 +181,13 @@ _DETECTORS = {
     ENTROPY_COLLAPSE: _entropy_collapse,
     RUNAWAY_LENGTH: _runaway_length,
 }
-KINDS = tuple(_DETECTORS)
+_SFT_DETECTORS = {NOT_FINITE: _not_finite, RISING_LOSS: _rising_loss}
+KINDS = tuple(_DETECTORS | _SFT_DETECTORS)
 
 
-def detect_symptoms(history: History, window: int) -> dict[str, Symptom]:
+def detect_symptoms(history: History, window: int, is_sft: bool = False) -> dict[str, Symptom]:
     """Returns the symptom of each kind of collapse as of the last step, with the most basic fault first."""
     return {
         kind: max([Symptom(), *detect(history, window)], key=lambda symptom: symptom.severity)
-        for kind, detect in _DETECTORS.items()
+        for kind, detect in (_SFT_DETECTORS if is_sft else _DETECTORS).items()
     }

@@ -7,8 +7,9 @@ depend on each other.
 import math
 import re
 
-from postrain.config import Config, EnvConfig, JudgeConfig, listed, value_of
+from postrain.config import Config, EnvConfig, JudgeConfig, TeacherConfig, listed, value_of
 from postrain.errors import PostrainError
+from postrain.hydra_config.objective_rules import validate_objective
 from postrain.support.limits import check_limits
 
 _SCHEDULES = ("optim.schedule", "optim.weight_decay_schedule", "algo.kl.schedule", "algo.entropy.schedule")
@@ -40,9 +41,12 @@ def validate(config: Config) -> None:
         raise PostrainError("algo.minibatches must be at most rollout.prompts_per_step, as groups stay whole.")
     if (config.algo.overlong_tokens or 0) > config.rollout.max_tokens:
         raise PostrainError("algo.overlong_tokens must be at most rollout.max_tokens.")
+    validate_objective(config)
     _validate_task(config)
     _validate_episodes(config)
     _validate_judge(config)
+    if config.teacher.url:
+        _validate_server("teacher", config.teacher)
     _validate_schedules(config)
 
 
@@ -60,8 +64,11 @@ def _validate_task(config: Config) -> None:
     reward = config.reward
     if not listed(data.train):
         raise PostrainError("data.train is empty.")
-    if not listed(reward.fn) and not config.env.reads_rows:
-        raise PostrainError("reward.fn may be empty only where env.cls or env.agent gives the rewards.")
+    if config.generates and not config.has_reward and not config.teacher.is_set:
+        raise PostrainError(
+            "reward.fn may be empty only where env.cls or env.agent gives the rewards, with a teacher, or in SFT "
+            "without eval.generate."
+        )
     for key, names, weights in (("data", "train", data.weights), ("reward", "fn", reward.weights)):
         count = len(listed(value_of(config, f"{key}.{names}")))
         if weights is not None and (len(weights) != count or not all(map(math.isfinite, weights))):
@@ -87,6 +94,15 @@ def _validate_episodes(config: Config) -> None:
             raise PostrainError(f"env.{key} needs {' or '.join(f'env.{user}' for user in users)}.")
 
 
+def _validate_server(section: str, server: JudgeConfig | TeacherConfig) -> None:
+    if not re.match(r"https?://[^/]", server.url or ""):
+        raise PostrainError(f"{section}.url must be the server's base URL, such as http://127.0.0.1:8000/v1.")
+    if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", server.key_variable):  # the message must not repeat a key
+        raise PostrainError(
+            f"{section}.key_variable must name an environment variable, in capitals, and not hold the key."
+        )
+
+
 def _validate_judge(config: Config) -> None:
     judge = config.judge
     if "judge" not in listed(config.reward.fn):
@@ -95,9 +111,6 @@ def _validate_judge(config: Config) -> None:
         return
     if missing := [key for key in ("url", "model", "rubric") if getattr(judge, key) is None]:
         raise PostrainError(f"reward.fn=judge needs judge.{missing[0]}.")
-    if not re.match(r"https?://[^/]", judge.url or ""):
-        raise PostrainError("judge.url must be the server's base URL, such as http://127.0.0.1:8000/v1.")
-    if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", judge.key_variable):  # the message must not repeat a key
-        raise PostrainError("judge.key_variable must name an environment variable, in capitals, and not hold the key.")
+    _validate_server("judge", judge)
     if taken := judge.request.keys() & {"model", "messages", "stream", "n"}:
         raise PostrainError(f"judge.request cannot set {min(taken)}, which postrain itself decides.")

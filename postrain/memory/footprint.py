@@ -3,21 +3,25 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, wraps
 from typing import Any, Concatenate
 
 from postrain.adapter.spec import AdapterSpec
 from postrain.config import Config
+from postrain.errors import PostrainError
 from postrain.memory.share_base import shares_experts
 from postrain.models.architecture import HEAD, Architecture
 from postrain.models.projection import Projection
 from postrain.nvfp4.codec import CPU_TILE_VALUES, GPU_BUFFER_VALUES
 from postrain.nvfp4.formats import FormatLookup
+from postrain.store.frozen_adapters import adapter_folder, stored_settings
 
 PACKED = "packed base"
 UNQUANTIZED = "unquantized base"
 ADAPTER = "adapter"
+FROZEN_ADAPTERS = "frozen adapters"
 GRADIENTS = "gradients"
 OPTIMIZER = "optimizer"
 ACTIVATIONS = "activations"
@@ -42,6 +46,11 @@ def _remembered[**P, R](method: Callable[Concatenate["ModelFootprint", P], R]) -
         return self.counts[key]
 
     return cached
+
+
+def _values(spec: AdapterSpec, layers: range, expert_ways: int) -> int:
+    factors = spec.factors_of(layers).values()
+    return sum(math.prod(factor.shape) // (expert_ways if factor.per_expert else 1) for factor in factors)
 
 
 @dataclass(frozen=True)
@@ -126,8 +135,19 @@ class ModelFootprint:
     @_remembered
     def adapter_values(self, layers: range | None = None, expert_ways: int = 1) -> int:
         """Counts the adapter's parameters, in the whole model or on a rank with these layers and share of experts."""
-        factors = self.spec.factors_of(layers or self.spec.layers).values()
-        return sum(math.prod(factor.shape) // (expert_ways if factor.per_expert else 1) for factor in factors)
+        return _values(self.spec, layers or self.spec.layers, expert_ways)
+
+    @_remembered
+    def _frozen_values(self, layers: range, expert_ways: int) -> int:
+        """Counts the parameters of the KL reference and the teacher. One that is not here yet counts as the run's."""
+        config = self.config
+        specs = [self.spec] * config.algo.kl.pulls_to_start
+        if name := config.teacher.adapter:
+            lora = config.lora
+            with suppress(PostrainError):
+                lora = stored_settings(adapter_folder(name), self.architecture)
+            specs.append(AdapterSpec(self.architecture, lora))
+        return sum(_values(spec, layers, expert_ways) for spec in specs)
 
     @_remembered
     def largest_bucket_bytes(self) -> int:
@@ -151,6 +171,8 @@ class ModelFootprint:
         sizes = self._base(experts, others, rows, layers.start == 0, layers.stop == architecture.layers)
         master = 4 * self.adapter_values(layers, trainer.ep)
         sizes.update({ADAPTER: master, GRADIENTS: master, OPTIMIZER: 2 * master})
+        if frozen := self._frozen_values(layers, trainer.ep):
+            sizes[FROZEN_ADAPTERS] = 4 * frozen
         return sizes
 
     def rollout_state(self) -> Counter[str]:

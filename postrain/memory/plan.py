@@ -15,7 +15,7 @@ from postrain.nvfp4.formats import FormatLookup
 
 PHASES = ("load", "rollout", "train", "sync", "save")
 Phases = dict[str, Counter[str]]
-_NO_TRAINER: Phases = {phase: Counter() for phase in PHASES}  # in an evaluation
+_NO_ENGINE: Phases = {phase: Counter() for phase in PHASES}  # the trainer of an evaluation, or the sampler of SFT
 
 # Allowances, not measurements: a CUDA context with library workspaces, NCCL's buffers, and vLLM's CUDA graphs.
 _CUDA_CONTEXT = 2 * GB
@@ -77,6 +77,10 @@ class Plan:
     def trainer(self) -> Phases:
         return max(self.stages, key=_peak)
 
+    @property
+    def has_sampler(self) -> bool:
+        return self.rollout is not _NO_ENGINE
+
     def device(self, phase: str) -> int:
         """Returns the bytes on the fullest device in a phase."""
         sides = self.trainer[phase].total(), self.rollout[phase].total()
@@ -107,7 +111,7 @@ class Plan:
         if hardware.host_bytes and self.route_bytes > (store := _OBJECT_STORE_SHARE * hardware.host_bytes):
             need = self.route_bytes / GB
             faults.append(f"The routes need {need:.1f} GB of host memory, and Ray's store gets {store / GB:.1f} GB.")
-        if self.kv_cache_sequences < 1:
+        if self.has_sampler and self.kv_cache_sequences < 1:
             faults.append("The KV cache does not hold one sequence of the longest length.")
         return faults
 
@@ -206,7 +210,7 @@ def _sequence_bytes(model: ModelFootprint) -> int:
 
 def _step_tokens(config: Config) -> int:
     """Returns the most tokens that a step's samples can have."""
-    return config.rollout.prompts_per_step * config.rollout.group_size * config.rollout.max_length
+    return config.episodes_per_step * config.rollout.max_length
 
 
 def _route_bytes(model: ModelFootprint) -> int:
@@ -245,13 +249,13 @@ def plan_of(model: ModelFootprint, hardware: Hardware) -> Plan:
     stages = (
         [_trainer(model, layers, i) for i, layers in enumerate(stage_layers)]
         if config.trainer.workers
-        else [_NO_TRAINER] * len(stage_layers)
+        else [_NO_ENGINE] * len(stage_layers)
     )
-    groups = -(-rollout.prompts_per_step // (rollout.workers * rollout.dp))  # a group stays on one DP rank
+    groups = -(-rollout.prompts_per_step // (max(1, rollout.workers) * rollout.dp))  # a group stays on one DP rank
     sequences = min(rollout.max_sequences, max(groups * rollout.group_size, -(-config.eval.size // rollout.dp)))
     one = _sequence_bytes(model)
-    cache_bytes = _cache_bytes(model, hardware, stages, sequences)
-    sampler = _rollout(model, sequences, cache_bytes)
+    cache_bytes = _cache_bytes(model, hardware, stages, sequences) if rollout.workers else 0
+    sampler = _rollout(model, sequences, cache_bytes) if rollout.workers else _NO_ENGINE
     checkpoint = model.checkpoint_bytes()
     saves = -(-config.run.steps // (config.checkpoint.every or max(1, config.run.steps)))
     # Beside those that are kept: one that is being written, and two that the guard may need.

@@ -193,6 +193,9 @@ def _trainers(
 def _rollouts(model: ModelFootprint, hardware: Hardware, devices: int) -> Iterator[_Side[RolloutConfig]]:
     """Yields the valid layouts that fit by themselves, and in which every DP rank gets a group."""
     settings = model.config.rollout
+    if not settings.workers:  # as in SFT
+        yield _Side(settings, 0, 0.0, 0)
+        return
     for total in _rank_counts(hardware, devices):
         for tp, dp in product(_powers_of_two(min(hardware.devices_per_node, total)), divisors(total)):
             if total % (tp * dp) or total // tp > settings.prompts_per_step:

@@ -47,7 +47,7 @@ class StepTime(NamedTuple):
 
 def step_time(model: ModelFootprint, plan: Plan) -> StepTime:
     """Estimates a step without its rewards, evaluation, sync and saving."""
-    sampling = _sampling_seconds(model, plan)
+    sampling = 0.0 if model.config.is_sft else _sampling_seconds(model, plan)
     return StepTime(sampling, update_seconds(model, plan.hardware), model.config.rollout.max_staleness > 0)
 
 
@@ -153,9 +153,11 @@ def update_seconds(model: ModelFootprint, hardware: Hardware) -> float:
     """Estimates a step's updates. Their time does not depend on the sampler's layout."""
     config = model.config
     trainer = config.trainer
-    tokens = config.rollout.prompts_per_step * config.rollout.group_size * sum(_lengths(model))
+    tokens = config.episodes_per_step * sum(_lengths(model))
     replicas = trainer.workers // (trainer.tp * trainer.pp)
     per_replica = tokens / config.algo.minibatches / replicas
     packs = math.ceil(per_replica / pack_tokens(model))
     stage = sum(pack_seconds(model, hardware, per_replica / packs).values()) / trainer.pp
-    return config.algo.epochs * config.algo.minibatches * (packs + trainer.pp - 1) * stage
+    # A pass without a gradient, for the reference or a teacher, counts as one of those that an update makes.
+    scoring = (bool(config.algo.kl.coef) + bool(config.teacher.adapter)) / (2 + trainer.recompute)
+    return (config.algo.epochs + scoring) * config.algo.minibatches * (packs + trainer.pp - 1) * stage

@@ -88,4 +88,6 @@ def _seconds(time: StepTime) -> dict[str, float]:
 
 
 def _minutes(time: StepTime) -> str:
+    if not time.sampling_s:
+        return f"{time.update_s / 60:.1f} minutes to update"
     return f"{time.sampling_s / 60:.1f} minutes to sample and {time.update_s / 60:.1f} to update"

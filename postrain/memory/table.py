@@ -12,7 +12,8 @@ def _row(label: str, sizes: Iterable[int]) -> str:
 
 def _lines(plan: Plan) -> Iterator[str]:
     yield f"{'GB':<22}" + "".join(f"{phase:>9}" for phase in PHASES)
-    for title, phases in (("Trainer process", plan.trainer), ("Rollout process", plan.rollout)):
+    sides = {"Trainer process": plan.trainer} | ({"Rollout process": plan.rollout} if plan.has_sampler else {})
+    for title, phases in sides.items():
         yield _row(title, (phases[phase].total() for phase in PHASES))
         for name in dict.fromkeys(name for sizes in phases.values() for name in sizes):
             yield _row(f"  {name}", (phases[phase][name] for phase in PHASES))
@@ -22,7 +23,8 @@ def _lines(plan: Plan) -> Iterator[str]:
     yield ""
     if shared := max(plan.shared_bytes):
         yield f"The trainer computes with {shared / GB:.2f} GB of the sampler's packed experts, and holds no copy."
-    yield f"The KV cache holds {plan.kv_cache_sequences} sequences of the longest length per replica."
+    if plan.has_sampler:
+        yield f"The KV cache holds {plan.kv_cache_sequences} sequences of the longest length per replica."
     if plan.route_bytes:
         yield f"Of the host's memory, the routes take up to {plan.route_bytes / GB:.2f} GB, in Ray's object store."
     one = plan.checkpoint_bytes / GB

@@ -130,7 +130,7 @@ def check_layouts(architecture: Architecture, config: Config) -> None:
     if fault := layout_fault(architecture, layout):
         nearest = "".join(f"\n  {other.overrides()}" for other in nearest_layouts(architecture, layout))
         raise PostrainError(f"{layout.overrides()} is impossible: {fault}. The nearest layouts that work:{nearest}")
-    if fault := rollout_fault(architecture, rollout):
+    if rollout.workers and (fault := rollout_fault(architecture, rollout)):
         nearest = "".join(f"\n  {_rollout_overrides(other)}" for other in _nearest_rollouts(architecture, rollout))
         asked = f"rollout.tp={rollout.tp}" + (f" rollout.dp={rollout.dp}" if rollout.dp > 1 else "")
         raise PostrainError(f"{asked} is impossible: {fault}. The nearest layouts that work:{nearest}")

@@ -21,6 +21,7 @@ _COLUMNS = (
     ("grad", "grad_norm", "8.2e"),
     ("mismatch", "mismatch/abs", "6.4f"),
     ("kl", "kl", "6.4f"),
+    ("teacher kl", "teacher/kl", "6.4f"),
     ("tokens", "length/mean", "6.1f"),
 )
 
@@ -72,6 +73,8 @@ class StepLines:
 
     def show(self, step: int, metrics: Mapping[str, float]) -> None:
         parts = [f"step {step:{len(str(self._last_step))}d}/{self._last_step}"]
+        if "loss" in metrics and "staleness" not in metrics:  # the loss of sampled tokens says nothing of progress
+            parts.append(f"loss {figure(metrics['loss'], '6.4f')}")
         parts += [f"{label} {figure(metrics[key], spec)}" for label, key, spec in _COLUMNS if key in metrics]
         if "time/step" in metrics:
             self._recent.append(metrics["time/step"] + metrics.get("time/eval", 0))
@@ -79,6 +82,8 @@ class StepLines:
                 f"{metrics['time/step']:5.1f}s",
                 f"{duration(fmean(self._recent) * (self._last_step - step))} left",
             ]
+        if "eval/loss" in metrics:
+            parts.append(f"held-out loss {figure(metrics['eval/loss'], '.4f')}")
         if "eval/reward" in metrics:
             parts.append(f"held-out {figure(metrics['eval/reward'], '.3f')}")
         sets = {match[1]: value for key, value in metrics.items() if (match := SET_REWARD.fullmatch(key))}

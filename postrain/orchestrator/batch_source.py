@@ -14,27 +14,30 @@ from postrain import signals
 from postrain.algo.recipe import objective_of
 from postrain.cluster.engines import Engines
 from postrain.cluster.faults import ActorLost, is_trainer
+from postrain.orchestrator.advantages import compute_advantages
 from postrain.orchestrator.collector import Batch, Collector, Evaluation
+from postrain.orchestrator.job import Job
 from postrain.orchestrator.recovery import Recovery
 from postrain.orchestrator.scheduler import SamplingAbandoned
 from postrain.orchestrator.starting_point import StartingPoint
+from postrain.samples import Sample
 from postrain.store.checkpoints import Progress
 from postrain.support.timing import Metrics, timed
-from postrain.tasks.task import Task
 
 
 class BatchSource:
-    """The loop calls `next_batch` before each update, and `use_adapter` after it.
+    """The loop calls `next_batch` and `samples` before each update, and `use_adapter` after it.
 
     Batches that were sampled ahead are not saved. After a resume or a loss, their prompts are sampled again.
     Once the run is told to stop, each method raises `StopRequested`.
     """
 
-    def __init__(self, start: StartingPoint, task: Task, engines: Engines, recovery: Recovery) -> None:
+    def __init__(self, job: Job, start: StartingPoint, engines: Engines, recovery: Recovery) -> None:
+        self._job = job
         self._config = start.config
         self._engines = engines
         self._recovery = recovery
-        self._collector = Collector(start.config, task, engines.samplers.replicas, self._check_stop)
+        self._collector = Collector(start.config, job.task, engines.samplers.replicas, self._check_stop)
         self._max_staleness = start.config.rollout.max_staleness
         self._progress = start.progress  # the trainer's
         self._samplers_version: int | None = None  # None until they have been given an adapter
@@ -46,6 +49,10 @@ class BatchSource:
     def next_batch(self) -> Batch:
         """Returns the next step's batch, sampled and scored. The trainer then has the memory of any shared GPUs."""
         return self.with_ready_samplers(self._next_batch)
+
+    def samples(self, batch: Batch, step: int) -> tuple[list[list[Sample]], Metrics]:
+        """Returns the trainer's samples by group, with their advantages, and the metrics of computing those."""
+        return compute_advantages(batch.groups, step, self._config, self._engines.trainers, self._job.objective)
 
     def use_adapter(self, progress: Progress, times: Metrics) -> None:
         """Gives the samplers their memory back after an update, and the new adapter unless they are still ahead."""

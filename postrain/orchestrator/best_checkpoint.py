@@ -33,6 +33,6 @@ def require_set(config: CheckpointConfig, prompts: Prompts) -> None:
 def require_metric(config: CheckpointConfig, line: Mapping[str, float]) -> None:
     """Refuses a name that the first line which could have it lacks."""
     name = config.best or ""
-    could_have_it = "eval/reward" in line if name.startswith("eval/") else "reward/mean" in line
+    could_have_it = ("time/eval" if name.startswith("eval/") else "time/step") in line
     if name and could_have_it and name not in line:
         raise PostrainError(f"checkpoint.best={name} is not a metric of this run. {suggest(name, line)}")

@@ -1,5 +1,6 @@
 """Samples and scores the groups of episodes for one step, or for one evaluation."""
 
+import re
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -26,6 +27,7 @@ from postrain.tasks.summary import Group, agrees, summarize
 from postrain.tasks.task import Task
 
 EVALUATION = "eval"
+_OF_REWARD = re.compile(r"^reward/(?!failed)|/reward(_low|_high)?$")
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,7 @@ class Collector:
         kept = sorted(sampled, key=agrees)[: rollout.prompts_per_step] if attempt else sampled
         episodes = [episode for group in sampled for episode in survivors(group)]
         completions = [sequence.completion for episode in episodes for sequence in episode.sequences]
-        metrics = summarize(sampled) | {
+        metrics = self._without_empty_rewards(summarize(sampled)) | {
             "prompts/sampled": len(sampled),
             "prompts/too_long": too_long,
             "staleness": step - 1 - min(completion.policy_version for completion in completions),
@@ -97,7 +99,9 @@ class Collector:
         with timed(times, "eval"):
             state = self._trainer_state(finished_steps)
             groups = self.sample_groups(prompts.held_out, 1, self.config.eval.temperature, EVALUATION, state, {})
-        return Evaluation(eval_records(groups, prompts), times | eval_metrics(prompts, groups))
+        return Evaluation(
+            eval_records(groups, prompts), times | self._without_empty_rewards(eval_metrics(prompts, groups))
+        )
 
     def sample_groups(
         self,
@@ -140,6 +144,10 @@ class Collector:
         if failures := [episode.failure for group in groups for episode in group if episode.failure]:
             say(f"{len(failures)} of {count} samples have no reward, and are left out. {failures[0]}")
         return groups
+
+    def _without_empty_rewards(self, metrics: Metrics) -> Metrics:
+        """Leaves out the rewards' statistics in a distillation that has no reward, where they would all be 0."""
+        return {name: value for name, value in metrics.items() if self.config.has_reward or not _OF_REWARD.search(name)}
 
     def _trainer_state(self, finished_steps: int) -> TrainerState:
         epoch = finished_steps * self.config.rollout.prompts_per_step / self.task.prompts.epoch

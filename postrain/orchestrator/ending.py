@@ -20,10 +20,11 @@ def last_sound_version(folder: RunFolder, start: int) -> int:
     """
     lines = folder.read_metrics()
     sampled = [line["step"] - 1 - line["staleness"] for line in lines if "staleness" in line]
-    evaluated = [line["step"] for line in lines if "eval/reward" in line]
+    evaluated = [line["step"] for line in lines if "time/eval" in line]
+    trained_on = [line["step"] - 1 for line in lines if "loss" in line and "staleness" not in line]  # in SFT
     # A resume after a divergence has cut the metrics that vouched for its checkpoint.
     fallen_back_to = [start] * any(step > start for step in folder.steps_set_aside(DIVERGED))
-    return int(max([0, *sampled, *evaluated, *fallen_back_to]))
+    return int(max([0, *sampled, *evaluated, *trained_on, *fallen_back_to]))
 
 
 def go_back_before(divergence: PolicyDiverged, job: Job, start: StartingPoint, trainers: TrainerGroup) -> bool:
@@ -40,7 +41,7 @@ def go_back_before(divergence: PolicyDiverged, job: Job, start: StartingPoint, t
     for path in job.folder.set_aside(DIVERGED, after=sound):
         divergence.add_note(f"A checkpoint that may have the bad update is set aside, as {path}")
     try:
-        job.next_start(start).load_into(trainers)
+        job.next_start(start).load_into(trainers, job.objective)
         trainers.write_adapter(job.folder.adapter)
     except PostrainError as failure:
         divergence.add_note(f"Do not serve {job.folder.adapter}, which was not replaced: {first_line(failure)}")

@@ -18,7 +18,8 @@ def describe_held_out(prompts: Prompts, start: StartingPoint) -> None:
             say("data.eval is not set, so there is no held-out evaluation.")
         return
     if prompts.held_out_too_long:
-        say(f"{prompts.held_out_too_long} held-out prompts exceed rollout.max_prompt_tokens and are left out.")
+        limit = "rollout.max_prompt_tokens" + ", or with their completions both limits together," * start.config.is_sft
+        say(f"{prompts.held_out_too_long} held-out prompts exceed {limit} and are left out.")
     if start.progress.step < start.config.run.steps:
         for message in (message for overlap in prompts.overlaps for message in overlap.messages()):
             say(message)

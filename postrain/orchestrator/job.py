@@ -8,6 +8,7 @@ from postrain.monitor.console import say
 from postrain.orchestrator.best_checkpoint import require_set
 from postrain.orchestrator.held_out import describe_held_out
 from postrain.orchestrator.model_info import ModelInfo
+from postrain.orchestrator.objective_parts import ObjectiveParts
 from postrain.orchestrator.resume import changes_since, require_same_data, show_changes
 from postrain.orchestrator.starting_point import StartingPoint, find_starting_point
 from postrain.store.checkpoints import Manifest, Progress
@@ -27,7 +28,7 @@ class Job:
 
     def __init__(self, config: Config) -> None:
         self.model = ModelInfo(config)
-        config = self.model.config  # a rehearsal has its own
+        config = self.model.run_config  # a rehearsal has its own
         if self.model.base is None and folders.is_folder(config.model.path):
             self.model.fetch()  # says which file is missing
         self.folder = RunFolder(config.run.dir)
@@ -42,6 +43,7 @@ class Job:
         if start.resume:
             require_same_data(start.resume, self.data_fingerprint, changes)
         self._check_prompts(start.progress)
+        self.objective = ObjectiveParts.of(self.config, self.model, self.task)
         require_set(self.config.checkpoint, self.task.prompts)
         self.start = start.with_trained_prompts(self.task.tokenizer)
         describe_held_out(self.task.prompts, self.start)
@@ -75,9 +77,10 @@ class Job:
         )
 
     def require_base(self, fingerprint: str) -> None:
-        """Raises if the checkpoint that the job starts from was trained on other weights than those loaded."""
-        if (origin := self.start.origin) and origin.manifest:
-            self.model.require_base_of(origin.folder, origin.manifest, fingerprint)
+        """Raises if a checkpoint that the job starts or learns from was trained on other weights than those loaded."""
+        for origin in (self.start.origin, self.objective.teacher_origin):
+            if origin and origin.manifest:
+                self.model.require_base_of(origin.folder, origin.manifest, fingerprint)
 
     def leave_out_trainer(self) -> None:
         """Makes `launched` plan and start the samplers alone."""
@@ -110,7 +113,7 @@ class Job:
         wanted = max(1, self.config.run.steps - progress.step) * rollout.prompts_per_step
         rows, too_long = self.task.check(progress.prompts_used, min(wanted, _CHECKED_PROMPTS))
         if too_long:
-            limit = rollout.max_prompt_tokens
-            say(f"{too_long} of the next {rows} prompts exceed rollout.max_prompt_tokens={limit} and are left out.")
+            what = "rows" if self.config.is_sft else "prompts"
+            say(f"{too_long} of the next {rows} {what} exceed {self.task.prompts.limit} and are left out.")
         for notice in self.task.notices:
             say(f"Warning: {notice}")

@@ -1,6 +1,7 @@
-"""The RL loop: sample, score, compute advantages, update, and give the samplers the new adapter.
+"""The loop: sample, score, compute advantages, update, and give the samplers the new adapter.
 
-A loop is one attempt at a job. Whatever goes wrong in it is for `supervisor.py`, which saves and makes the next.
+In SFT the source reads its batches instead. A loop is one attempt at a job. Whatever goes wrong in it is for
+`supervisor.py`, which saves and makes the next.
 """
 
 from collections.abc import Callable, Iterator
@@ -10,13 +11,13 @@ from dataclasses import dataclass, replace
 from postrain.algo.recipe import Recipe
 from postrain.guard.actions import Guard
 from postrain.guard.diagnosis import Finding
-from postrain.orchestrator.advantages import compute_advantages
 from postrain.orchestrator.batch_source import BatchSource
 from postrain.orchestrator.checkpointer import Checkpointer
 from postrain.orchestrator.deadline import Deadline
 from postrain.orchestrator.job import Job
 from postrain.orchestrator.recovery import Recovery
 from postrain.orchestrator.run_log import RunLog, step_metrics
+from postrain.orchestrator.sft_source import SftSource
 from postrain.orchestrator.starting_point import StartingPoint
 from postrain.orchestrator.startup import RunningEngines
 from postrain.store.events import Event
@@ -58,7 +59,8 @@ class Loop:
         self.trainers = services.running.engines.trainers
         self.deadline = services.deadline
         self.log = services.log
-        self.source = BatchSource(start, job.task, services.running.engines, services.recovery)
+        source = SftSource if start.config.is_sft else BatchSource
+        self.source = source(job, start, services.running.engines, services.recovery)
         self.guard = Guard(start.config, job.folder, start.progress.step)
         self.checkpointer = Checkpointer(job, start, services.running, self.guard, services.deadline)
 
@@ -78,12 +80,12 @@ class Loop:
 
             self.deadline.require_time("train")
             with timed(times, "train", "step"):
-                samples, kl = compute_advantages(batch.groups, recipe, self.config, self.trainers)
+                samples, preparation = self.source.samples(batch, step)  # with their advantages
                 self.log.write_samples(step, batch, samples)
                 update = self.trainers.update(samples, step)
             updates = int(update["updates"])
             self.progress = replace(self.progress, step=step, optimizer_steps=updates, prompts_used=batch.position)
-            metrics = step_metrics(batch, recipe, samples, kl | update, times)
+            metrics = step_metrics(batch, recipe, samples, preparation | update, times)
             if evaluating := self._is_due(self.config.eval.every):
                 self.log.upload_samples(step, batch, samples)
             del batch, samples  # with their routes they can be gigabytes

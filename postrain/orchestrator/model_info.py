@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from postrain.adapter.spec import AdapterSpec
-from postrain.config import Config, as_overrides, changed
+from postrain.config import Config, as_overrides, changed, without_sampler
 from postrain.errors import PostrainError
 from postrain.memory.advice import remedies
 from postrain.memory.footprint import ModelFootprint
@@ -31,12 +31,14 @@ class ModelInfo:
 
     Making one reads the model's config, and its tensor headers if they are on this machine. It refuses LoRA targets,
     layouts and lengths that the model does not allow. No weights are downloaded until `fetch`.
-    For a rehearsal, `config` is the run's config cut down to a few layers and steps.
+    For a rehearsal, `run_config` is the config cut down to a few layers and steps. `config` is that as the engines are
+    planned and started with it, which for most SFT runs is without a sampler.
     """
 
     def __init__(self, config: Config) -> None:
         self.folder = folders.locate(config.model.path, weights=False)
-        self.config = config = _rehearsal(config, self.folder) if config.run.rehearsal else config
+        self.run_config = config = _rehearsal(config, self.folder) if config.run.rehearsal else config
+        self.config = config = config if config.generates else without_sampler(config)
         self.architecture = read_architecture(self.folder, config.model.layers)
         self.spec = AdapterSpec(self.architecture, config.lora)
         check_layouts(self.architecture, config)

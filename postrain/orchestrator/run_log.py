@@ -25,7 +25,8 @@ class RunLog:
         self._folder.log_samples(step, sample_records(batch.groups, samples))
 
     def write_eval_samples(self, step: int, evaluation: Evaluation) -> None:
-        self._folder.log_eval_samples(step, evaluation.records)
+        if evaluation.records:
+            self._folder.log_eval_samples(step, evaluation.records)
 
     def upload_samples(self, step: int, batch: Batch, samples: Samples) -> None:
         self._wandb.log_samples(step, sample_records(batch.groups, samples))

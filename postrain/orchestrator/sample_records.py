@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from statistics import fmean
 from typing import Any
 
-from postrain.samples import Sample
+from postrain.samples import Sample, by_episode
 from postrain.tasks.data.prompts import Prompts
 from postrain.tasks.episode import Episode
 from postrain.tasks.scoring.reward import ScoredEpisode
@@ -16,12 +17,21 @@ Record = dict[str, Any]
 
 def sample_records(groups: Sequence[Group], samples: Iterable[Iterable[Sample]]) -> list[Record]:
     """Returns a line for each of a step's episodes. One that has failed has no sample, and so no advantage."""
-    advantages = (sample.advantage for group in samples for sample in group if not sample.continues)
+    flat = [sample for group in samples for sample in group]
+    advantages = (_advantage([flat[index] for index in episode]) for episode in by_episode(flat))
     return [
-        _record(episode, number) | {"advantage": None if episode.failure else next(advantages)}
+        _record(episode, number) | ({"advantage": None} if episode.failure else next(advantages))
         for number, group in enumerate(groups)
         for episode in group
     ]
+
+
+def _advantage(samples: Sequence[Sample]) -> Record:
+    """Returns an episode's `advantage`. If each token has its own, that is their mean."""
+    if not isinstance(samples[0].advantage, list):
+        return {"advantage": samples[0].advantage}
+    values = [value for sample in samples if isinstance(sample.advantage, list) for value in sample.advantage]
+    return {"advantage": fmean(values), "token_advantages": values}
 
 
 def eval_records(groups: Sequence[Group], prompts: Prompts) -> list[Record]:

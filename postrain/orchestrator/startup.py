@@ -41,6 +41,10 @@ class RunningEngines:
     def has_trainer(self) -> bool:
         return bool(self.engines.trainers.actors)
 
+    @property
+    def has_sampler(self) -> bool:
+        return bool(self.engines.samplers.actors)
+
     def audit(self, job: Job, moment: str) -> None:
         """Holds each process's memory against the plan, and adds that to the run's memory.json under `moment`."""
         if job.config.checks.audit:
@@ -73,7 +77,7 @@ def _fitting_plan(job: Job, hardware: Hardware) -> tuple[Plan, str]:
 def launched(job: Job, passed: Callable[[Stage, Any], None] = lambda *_: None) -> Iterator[RunningEngines]:
     """Starts and checks the engines, and stops them after the block. `passed` gets each stage, and what it found."""
     has_trainer = job.model.config.trainer.workers > 0
-    config = job.config if has_trainer else job.model.config
+    config = job.config if has_trainer and job.config.generates else job.model.config
     logs = job.folder.logs
     with writing(job.folder.path):
         logs.mkdir(parents=True, exist_ok=True)

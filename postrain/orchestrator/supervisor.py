@@ -79,7 +79,7 @@ class Supervisor:
         start = self._start
         if start.resume:
             say(f"Resuming from {start.resume.folder}")
-        start.load_into(self._trainers)
+        start.load_into(self._trainers, self._job.objective)
         self._job.folder.begin(start.config, start.progress.step)
         return Loop(self._job, start, self._services)
 

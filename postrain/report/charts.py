@@ -15,9 +15,12 @@ from postrain.report.arms import Arm, Lines
 CURVES = {
     "reward/mean": "Reward",
     "eval/reward": "Held-out reward",
+    "loss": "Loss",
+    "eval/loss": "Held-out loss",
+    "teacher/kl": "KL to the teacher",
     "entropy": "Entropy (nats)",
     "reward/zero_variance": "Groups with equal rewards",
-    "kl": "KL to the base",
+    "kl": "KL to the reference",
     "grad_norm": "Gradient norm",
     "clip_share": "Clipped tokens",
     "length/mean": "Completion tokens",

@@ -22,8 +22,8 @@ from postrain.memory.sharing import share
 from postrain.models.sibling_scales import factor_multipliers
 from postrain.models.weights import BaseWeights
 from postrain.sampler.data_parallel import DataParallelRanks
-from postrain.sampler.stored_policy import factor_reader
 from postrain.samples import Completion, Decoding, Request
+from postrain.store.frozen_adapters import factor_reader
 from postrain.support.heap import keep_free_memory, return_free_memory
 from postrain.support.importing import lasting_imports
 

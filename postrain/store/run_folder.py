@@ -49,6 +49,7 @@ class RunFolder:
         self.config = self.path / "config.yaml"
         self.metrics = self.path / "metrics.jsonl"
         self.adapter = self.path / "adapter"
+        self.reference = self.path / "kl_reference"
         self.logs = self.path / "logs"
         self.memory = self.path / "memory.json"
         self.events = self.path / "guard.json"

@@ -26,6 +26,19 @@ class OneOf:
             raise PostrainError(f"{key}={value} is not supported. {suggest(value, self.choices)}")
 
 
+def is_own(name: str) -> bool:
+    """Whether a setting names the user's code, as `file.py:name`."""
+    return ".py:" in name
+
+
+class OneOfOrOwn(OneOf):
+    def check(self, key: str, value: str) -> None:
+        if not is_own(value) and value not in self.choices:
+            raise PostrainError(
+                f"{key}={value} is neither file.py:function nor built in. {suggest(value, self.choices)}"
+            )
+
+
 @dataclass(frozen=True)
 class AtLeast:
     """A finite number from `least` upward."""

@@ -4,7 +4,7 @@ import asyncio
 from functools import partial
 from pathlib import Path
 
-from postrain.config import Config
+from postrain.config import Config, changed
 from postrain.errors import PostrainError
 from postrain.samples import Completion
 from postrain.tasks.chat.parsers import TurnParser
@@ -24,7 +24,8 @@ class Task:
 
     def __init__(self, config: Config, model_folder: Path) -> None:
         self.config = config
-        self.reward = Reward(config)
+        unscored = {"reward.fn": None, "reward.weights": None, "reward.pattern": None}
+        self.reward = Reward(config if config.generates else changed(config, unscored))
         self.tokenizer = Tokenizer(model_folder, config.data.template_args)
         make_parser = partial(TurnParser, model_folder, self.tokenizer, config.env)
         if config.env.tools:
@@ -84,7 +85,7 @@ class Task:
 
     def _check_prompt(self, prompt: Prompt) -> None:
         self.reward.check(prompt)
-        if self.config.env.tools:
+        if self.config.env.tools and self.config.generates:
             self._parser.require_tools(self._toolbox.schemas, prompt.content, f"{prompt.where}: env.tools")
         for notice in prompt.notices:
             self._notices.setdefault(notice, prompt.where)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from postrain.adapter.spec import AdapterSpec, Factor, Probe, Shard
 from postrain.models.projection import Projection
 from postrain.nvfp4.adapted import Factors
+from postrain.store.frozen_adapters import REFERENCE
 from postrain.trainer.ranks import Ranks
 
 
@@ -21,14 +22,16 @@ class Lora:
 
     `parameters` has each factor of this rank's layers by name: A as `[experts, rank, in]` and B as
     `[experts, out, rank]`, where `experts` counts this rank's own, or is 1. The frozen layers call `slices`.
-    `multipliers` are those of `sibling_scales.factor_multipliers`.
+    `multipliers` are those of `sibling_scales.factor_multipliers`. `frozen` has other adapters on the same base by
+    their role, which is `REFERENCE` or `TEACHER`.
     """
 
     def __init__(self, spec: AdapterSpec, ranks: Ranks, multipliers: Mapping[str, Tensor] | None = None) -> None:
         self.multipliers = multipliers or {}
         self.spec = spec
         self.ranks = ranks
-        self.enabled = True
+        self.frozen: dict[str, dict[str, Tensor]] = {}
+        self._stand_in: Mapping[str, Tensor] | None = None
         self.factors = spec.factors_of(ranks.layers)
         self.parameters = {
             name: nn.Parameter(
@@ -61,14 +64,26 @@ class Lora:
             value.copy_(factor.probe_value(self.ranks.experts, size / self.spec.scale))
         return value
 
+    def freeze(self, role: str, spec: AdapterSpec, value_of: Callable[[Factor], Tensor]) -> None:
+        """Keeps this rank's part of another adapter. It may have any rank and targets."""
+        rescale = {"A": 1.0, "B": spec.scale / self.spec.scale}  # the layers apply the trained adapter's scale
+        self.frozen[role] = {
+            name: value_of(factor).to(self.ranks.device, torch.float32) * rescale[factor.side]
+            for name, factor in spec.factors_of(self.ranks.layers).items()
+        }
+
+    @property
+    def is_policy(self) -> bool:
+        return self._stand_in is None
+
     @contextmanager
-    def switched_off(self) -> Iterator[None]:
-        """Makes the model the bare base, which is the reference policy, within the block."""
-        self.enabled = False
+    def acting_as(self, role: str) -> Iterator[None]:
+        """Puts a frozen adapter in the trained one's place within the block. A reference without one is the base."""
+        self._stand_in = self.frozen.get(role, {}) if role == REFERENCE else self.frozen[role]
         try:
             yield
         finally:
-            self.enabled = True
+            self._stand_in = None
 
     @contextmanager
     def probing(self, probe: Probe | None) -> Iterator[None]:
@@ -84,11 +99,11 @@ class Lora:
     def slices(self, projection: Projection, rows: slice, columns: slice) -> Factors | None:
         """Returns A and B for these rows and columns of a projection, or None if it has no adapter at the moment."""
         names = [f"{projection.name}.lora_{side}" for side in "AB"]
-        if names[0] not in self.parameters or not self.enabled:
+        adapter = self.parameters if self._stand_in is None else self._stand_in
+        if names[0] not in adapter:
             return None
-        a, b = map(self._as_applied, names)
+        a, b = (self._as_applied(name, adapter[name]) for name in names)
         return a[:, :, columns], b[:, rows]
 
-    def _as_applied(self, name: str) -> Tensor:
-        parameter = self.parameters[name]
-        return parameter * self.multipliers[name] if name in self.multipliers else parameter
+    def _as_applied(self, name: str, factor: Tensor) -> Tensor:
+        return factor * self.multipliers[name] if name in self.multipliers else factor

@@ -124,11 +124,12 @@ class Pack:
         rows = [routes[start:end, layer] for routes, start, end in self.route_spans]
         return torch.from_numpy(np.concatenate(rows, dtype=np.int16, casting="unsafe"))
 
-    def per_token(self, values: Sequence[float]) -> Tensor:
-        """Repeats a value of each sample along its completion."""
+    def per_token(self, values: Sequence[float | list[float]]) -> Tensor:
+        """Returns `[sampled tokens]` from an entry for each sample: one value for all its tokens, or one for each."""
+        parts = [np.broadcast_to(value, length) for value, length in zip(values, self.lengths, strict=True)]
         with np.errstate(over="ignore"):  # an infinite advantage stops the update, and the guard says why
-            rounded = np.array(values, np.float32)
-        return torch.from_numpy(np.repeat(rounded, self.lengths)).to(self.labels.device)
+            joined = np.concatenate([[], *parts]).astype(np.float32)
+        return torch.from_numpy(joined).to(self.labels.device)
 
     def sequence_params(self) -> PackedSeqParams:
         """Returns Megatron's description of the pack, anew for each pass, as sparse attention keeps indices on it.

@@ -13,6 +13,7 @@ from torch import Tensor
 from postrain.config import Config
 from postrain.models.kernels import shares_prompts
 from postrain.samples import Sample
+from postrain.tasks.own_objective.loss import OwnLoss
 from postrain.trainer.head import Head
 from postrain.trainer.lora import Lora
 from postrain.trainer.model import head_weight
@@ -30,6 +31,7 @@ class Policy:
     model: Any
     lora: Lora
     config: Config
+    own_loss: OwnLoss | None = None
 
     @property
     def head(self) -> Head:
@@ -40,8 +42,8 @@ class Policy:
             weight=head_weight(self.model),
             vocab=architecture.vocab,
             logit_scale=architecture.logit_scale,
-            temperature=rollout.temperature,
-            top_p=rollout.top_p,
+            temperature=1.0 if self.config.is_sft else rollout.temperature,
+            top_p=1.0 if self.config.is_sft else rollout.top_p,
             chunk_tokens=self.config.trainer.logit_chunk_tokens,
         )
 
@@ -98,6 +100,11 @@ class Policy:
 
         self.run(packs, keep, backward=False)
         return results
+
+    def logprobs_as(self, role: str, packs: list[Pack]) -> dict[Pack, Tensor]:
+        """Returns those of the reference or of the teacher."""
+        with self.lora.acting_as(role):
+            return self.logprobs(packs)
 
     def score(self, samples: Sequence[Sample]) -> list[list[float]]:
         """Returns the logprobs of each sample's completion, on every rank."""

@@ -66,7 +66,7 @@ class _LayerRoutes:
         chosen = own
         first = lora.ranks.tp_rank * len(own)  # sequence parallelism gives each rank a stretch of the pack
         real = max(0, min(len(own), pack.real_tokens - first))
-        if pack.route_spans and lora.enabled:  # the KL reference is the base with its own routes
+        if pack.route_spans and lora.is_policy:  # the reference and the teacher choose their own
             sampled = pack.routes_in(self.layer)[first : first + real].to(own, non_blocking=True)
             chosen = torch.cat([sampled, own[real:]])
         if torch.is_grad_enabled():

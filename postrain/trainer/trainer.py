@@ -17,7 +17,7 @@ from postrain.algo.recipe import Recipe
 from postrain.config import Config, changed
 from postrain.errors import PostrainError
 from postrain.memory.audit import Audit, audit
-from postrain.memory.footprint import ADAPTER, GRADIENTS, OPTIMIZER
+from postrain.memory.footprint import ADAPTER, FROZEN_ADAPTERS, GRADIENTS, OPTIMIZER
 from postrain.memory.ipc import ExpertHandles
 from postrain.memory.sharing import share
 from postrain.models.layout import Layout
@@ -26,7 +26,9 @@ from postrain.models.weights import BaseWeights
 from postrain.nvfp4.buffers import free_decode_buffers
 from postrain.samples import Divergence, Sample
 from postrain.store.checkpoints import SaveRequest, is_checkpoint
+from postrain.store.frozen_adapters import REFERENCE, FrozenAdapter, factor_reader
 from postrain.support.heap import return_free_memory
+from postrain.tasks.own_objective.loss import OwnLoss
 from postrain.trainer import checkpoint, mapped_experts, ranks
 from postrain.trainer.layers import Context
 from postrain.trainer.lora import Lora
@@ -87,15 +89,22 @@ class Trainer:
         """Lets go of those, so that a new sampler has room for its own."""
         mapped_experts.unmap_experts(self.model)
 
-    def reset(self, config: Config) -> None:
-        """Starts afresh, on the base that is loaded."""
+    def reset(self, config: Config, own_loss: OwnLoss | None = None) -> None:
+        """Starts afresh, on the base that is loaded. `own_loss` is the function that `algo.loss` names, if any."""
         self.config = config
+        self.own_loss = own_loss
+        self.lora.frozen.clear()
         self.lora.fill(lambda factor, experts: factor.initial_value(experts, config.run.seed))
         self.optimizer.reset()
 
     @property
     def policy(self) -> Policy:
-        return Policy(self.model, self.lora, self.config)
+        return Policy(self.model, self.lora, self.config, self.own_loss)
+
+    def load_frozen(self, role: str, adapter: FrozenAdapter) -> None:
+        """Loads the reference's adapter or the teacher's, after `reset`."""
+        spec = AdapterSpec(self.lora.spec.architecture, adapter.lora)
+        self.lora.freeze(role, spec, factor_reader(adapter.source, spec, self.ranks.experts, torch.float32))
 
     def train_step(self, groups: Sequence[Sequence[Sample]], step: int) -> dict[str, float]:
         """Makes the step's updates, and returns their mean metrics. It stops before one that is not finite."""
@@ -119,7 +128,8 @@ class Trainer:
 
     def _gradients(self, minibatch: Minibatch) -> dict[str, float]:
         self.optimizer.zero_gradients()
-        metrics = minibatch.backward() | self.routes.take_metrics(self.config.algo.routing_replay)
+        replays = self.config.algo.routing_replay and not self.config.is_sft
+        metrics = minibatch.backward() | self.routes.take_metrics(replays)
         return metrics | {"grad_norm": self.optimizer.reduce_gradients()}
 
     def score(self, samples: Sequence[Sample], probe: Probe | None = None) -> list[list[float]]:
@@ -128,10 +138,10 @@ class Trainer:
         with self.lora.probing(probe):
             return Policy(self.model, self.lora, plain).score(samples)
 
-    def kl_to_base(self, samples: Sequence[Sample]) -> list[Divergence]:
-        """Compares the policy with the base on each sample's completion."""
+    def kl_to_reference(self, samples: Sequence[Sample]) -> list[Divergence]:
+        """Compares the policy with the reference on each sample's completion."""
         ours = map(torch.tensor, self.policy.score(samples))
-        with self.lora.switched_off():
+        with self.lora.acting_as(REFERENCE):
             pairs = zip(ours, map(torch.tensor, self.policy.score(samples)), strict=True)
         estimator = self.config.algo.kl.estimator
         return [
@@ -205,6 +215,7 @@ class Trainer:
     def audit(self) -> Audit:
         state = {
             ADAPTER: self.lora.parameters.values(),
+            FROZEN_ADAPTERS: [tensor for adapter in self.lora.frozen.values() for tensor in adapter.values()],
             GRADIENTS: self.optimizer.gradients.values(),
             OPTIMIZER: [tensor for moment in self.optimizer.moments.values() for tensor in moment.values()],
         }

@@ -15,9 +15,13 @@ from transformers import TopPLogitsWarper
 from postrain.algo.recipe import Recipe
 from postrain.config import Config, changed
 from postrain.orchestrator.advantages import compute_advantages
+from postrain.orchestrator.objective_parts import ObjectiveParts
 from postrain.samples import Completion
+from postrain.store.frozen_adapters import REFERENCE, TEACHER
 from postrain.tasks.data.rows import Prompt
 from postrain.tasks.episode import Episode
+from postrain.tasks.own_objective.advantage import OwnAdvantage
+from postrain.tasks.own_objective.loss import OwnLoss
 from postrain.trainer.head import Head
 from postrain.trainer.policy import Policy
 from postrain.trainer.trainer import Trainer
@@ -58,18 +62,18 @@ class _Head(Head):
 
 
 class _Adapter:
-    def __init__(self, logits, base):
+    def __init__(self, logits, base, teacher):
         self.logits = logits.clone().requires_grad_()
-        self.base = base
-        self.enabled = True
+        self.frozen = {REFERENCE: base, TEACHER: teacher}
+        self.role = None
         self.ranks = SimpleNamespace(dp_size=1, dp_rank=0, layout=SimpleNamespace(tp=1), device=torch.device("cpu"))
         self.spec = SimpleNamespace(architecture=None)
 
     @contextmanager
-    def switched_off(self):
-        self.enabled = False
+    def acting_as(self, role):
+        self.role = role
         yield
-        self.enabled = True
+        self.role = None
 
 
 class _Policy(Policy):
@@ -80,7 +84,7 @@ class _Policy(Policy):
     def run(self, packs, finish, backward):
         with torch.set_grad_enabled(backward):
             for pack in packs:
-                table = self.lora.logits if self.lora.enabled else self.lora.base
+                table = self.lora.frozen.get(self.lora.role, self.lora.logits)
                 loss = finish(pack, table[pack.input_ids[0, pack.positions]])
                 if backward:
                     loss.backward()
@@ -92,15 +96,20 @@ class _Policy(Policy):
 class Table(Trainer):
     """A trainer, and the driver's handle on it. Settings are dotted keys with `__` for the dot."""
 
-    def __init__(self, logits, base=None, **settings):
+    def __init__(self, logits, base=None, teacher=None, **settings):
         values = {"rollout.max_tokens": MAX_TOKENS, "rollout.group_size": 2, "trainer.share_prompts": False}
         self.config = changed(Config(), values | {key.replace("__", "."): value for key, value in settings.items()})
         self.recipe = Recipe.at(self.config, 1)
-        self.lora = _Adapter(logits, base)
+        self.lora = _Adapter(logits, base, teacher)
+        algo = self.config.algo
+        own_loss = OwnLoss(algo.loss) if ".py:" in algo.loss else None
+        self.objective = ObjectiveParts(OwnAdvantage(algo.advantage) if ".py:" in algo.advantage else None, own_loss)
+        if own_loss:
+            own_loss.check(MAX_TOKENS)
 
     @property
     def policy(self):
-        return _Policy(None, self.lora, self.config)
+        return _Policy(None, self.lora, self.config, self.objective.own_loss)
 
     def sampled_from(self, logits):
         scaled = logits.detach() / self.config.rollout.temperature
@@ -119,7 +128,8 @@ class Table(Trainer):
             completion = Completion(list(ids), token_logprobs(logprobs, ids).tolist(), "stop", 0)
             return Episode(_PROMPT, completion, [], reward(ids))
 
-        scored, metrics = compute_advantages([list(map(episode, g)) for g in groups], self.recipe, self.config, self)
+        episodes = [list(map(episode, group)) for group in groups]
+        scored, metrics = compute_advantages(episodes, 1, self.config, self, self.objective)
         minibatch = Minibatch(self.policy, [s for group in scored for s in group], self.recipe, first=moved is None)
         updated = self.lora.logits = (start if moved is None else moved).detach().clone().requires_grad_()
         metrics |= minibatch.backward()

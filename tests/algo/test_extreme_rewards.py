@@ -7,8 +7,7 @@ from itertools import product
 
 import pytest
 
-from postrain.algo.advantages import group_advantages
-from postrain.algo.recipe import Objective
+from postrain.algo.advantages import group_relative
 from postrain.config import Config, changed
 from postrain.guard.diagnosis import examine
 from postrain.samples import Completion
@@ -54,28 +53,20 @@ def test_the_summary_of_extreme_rewards_is_finite_and_has_their_mean():
 @pytest.mark.parametrize("scale", [True, False])
 def test_advantages_of_extreme_rewards_are_finite_and_in_order(scale):
     for rewards in [*product(EXTREMES, repeat=2), *product(EXTREMES, repeat=3)]:
-        advantages = [
-            advantage
-            for advantage, _ in group_advantages(rewards, [0.0] * len(rewards), Objective(scale_advantages=scale))
-        ]
+        advantages = group_relative(rewards, scale)
         assert all(map(math.isfinite, advantages)), rewards
         if len(set(rewards)) > 1:
             assert advantages[rewards.index(min(rewards))] < 0 < advantages[rewards.index(max(rewards))], rewards
 
 
 def test_scaled_advantages_of_extreme_rewards_are_those_of_ordinary_ones():
-    got = [
-        advantage
-        for advantage, _ in group_advantages([-MAX, -MAX, -MAX, MAX], [0.0] * 4, Objective(scale_advantages=True))
-    ]
+    got = group_relative([-MAX, -MAX, -MAX, MAX])
     assert got == pytest.approx([-0.5, -0.5, -0.5, 1.5])
 
 
 def test_a_penalty_that_is_not_finite_reaches_the_trainer_which_refuses_the_update():
-    assert all(
-        math.isnan(advantage)
-        for advantage, _ in group_advantages([0, 1], [math.nan, 0], Objective(scale_advantages=True))
-    )
+    table = Table(random_table(0), random_table(1) * math.nan, algo__kl__coef=0.1, algo__kl__place="reward")
+    assert math.isnan(table.learn([[(0,), (1, 2)]], len)[1]["loss"])
 
 
 @pytest.mark.parametrize(("loss", "finite"), [("grpo", True), ("dr_grpo", False)])

@@ -8,9 +8,9 @@ import pytest
 import torch
 from trl import GRPOTrainer
 
-from postrain.algo.advantages import group_advantages, overlong_share
+from postrain.algo.advantages import group_relative, kl_parts, overlong_share
 from postrain.algo.loss import Tokens, sequence_weights, token_losses
-from postrain.algo.recipe import Objective, Recipe, scheduled
+from postrain.algo.recipe import Recipe, scheduled
 from postrain.config import Config, ScheduleConfig, changed
 
 
@@ -137,11 +137,10 @@ def test_loss_and_gradients_equal_trls(ours, theirs):
 
 
 def test_advantages_are_relative_to_the_group_and_zero_where_it_agrees():
-    assert [a for a, _ in group_advantages([0, 2, 4], [0] * 3, Objective(scale_advantages=True))] == pytest.approx(
-        [-1, 0, 1], rel=1e-3
-    )
-    assert group_advantages([0, 2, 4], [0, 0, 3], Objective(scale_advantages=False)) == [(-1, 1), (1, 1), (0, -2)]
-    assert group_advantages([0.1] * 3, [0] * 3, Objective(scale_advantages=True)) == [(0, 0)] * 3
+    assert group_relative([0, 2, 4]) == pytest.approx([-1, 0, 1], rel=1e-3)
+    assert group_relative([0, 2, 1], scale=False) == [-1, 1, 0]
+    assert kl_parts([0, 2, 1], [0, 0, 3], scale=False) == [1, 1, -2]
+    assert group_relative([0.1] * 3) == kl_parts([0.1] * 3, [0, 1, 2], scale=True) == [0] * 3
 
 
 def test_the_overlong_penalty_rises_over_the_last_tokens():

@@ -12,7 +12,9 @@ from postrain.errors import PostrainError
 from postrain.hydra_config import load_config
 from postrain.memory.hardware import described
 from postrain.memory.search import fastest_layout
+from postrain.memory.summary import Summary
 from postrain.orchestrator.model_info import ModelInfo
+from tests.support import glm_5_2
 from tests.support.full_size import GLM_5_3, RECIPES, write_config
 
 # For each recipe: its GPUs, and which of transformers' parameters are published as NVFP4 and as FP8.
@@ -80,3 +82,21 @@ def test_a_scheme_that_is_declared_in_the_text_models_config_is_refused_too(tmp_
     config["text_config"]["quantization_config"] = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
     with pytest.raises(PostrainError, match="quantized as pack-quantized"):
         footprint(tmp_path, "kimi_k2_6_nvfp4", config=config)
+
+
+def test_sft_of_glm_5_2_is_planned_without_a_sampler_and_a_teacher_adds_only_its_adapter(tmp_path):
+    def planned(*overrides):
+        info, model, hardware = footprint(tmp_path, "glm_nvfp4", *overrides, config=glm_5_2.CONFIG)
+        plan, verdict = info.plan(hardware)
+        assert (plan.devices, plan.faults()) == (8, []), verdict
+        return plan, Summary(model, plan, verdict).as_json()["estimates"]
+
+    rl, rl_time = planned()
+    sft, sft_time = planned("algo.loss=sft")
+    assert sft.device("train") == sft.trainer["train"].total()
+    assert sft.trainer["load"]["packed base"] == rl.shared_bytes[0] + rl.trainer["load"]["packed base"]
+    assert sft_time["sampling_s"] == 0
+    assert sft_time["update_s"] == pytest.approx(rl_time["update_s"] / 8, rel=0.1)
+    taught, taught_time = planned("teacher.adapter=later", "algo.kl.coef=0.01", "algo.kl.reference=start")
+    assert taught.trainer["train"] - rl.trainer["train"] == {"frozen adapters": 2 * rl.trainer["train"]["adapter"]}
+    assert taught_time["update_s"] > rl_time["update_s"]

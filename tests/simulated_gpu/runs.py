@@ -42,13 +42,13 @@ def train(folder, environment, recipe, model, *overrides, program="postrain.run"
     return Run(run, output, lines(run / "metrics.jsonl"), json.loads((run / "memory.json").read_text()))
 
 
-def require_learning(run, steps):
+def require_learning(run, steps, scored=True):
     """The engines' logprobs are equal only if both applied the whole adapter, which the first update made non-zero."""
     assert [line["step"] for line in run.steps] == list(range(steps + 1))
     assert all(line["mismatch/abs"] == 0 for line in run.steps[1:])
     assert all(line["grad_norm"] > 0 for line in run.steps[1:])
     assert run.steps[-1]["updates"] == steps
-    assert "eval/reward" in run.steps[-1]
+    assert ("eval/reward" if scored else "eval/length") in run.steps[-1]
     adapter = load_file(run.folder / "adapter/adapter_model.safetensors")
     assert any(value.any() for name, value in adapter.items() if "lora_B" in name)
     for process in ("trainer-0", "rollout-0-0"):

@@ -59,12 +59,13 @@ def test_it_resumes_on_two_nodes_whose_cards_leave_room_only_for_a_tensor_parall
     shutil.copytree(rehearsal[0].folder, tmp_path / "job/run")
     card = replace(B200, bytes=18 * 10**9)  # five layers need 21 GB with rollout.dp=8, and 14 GB with rollout.tp=8
     nodes = [Node(driver, tmp_path / "network" / name, card, 8, engine_ranks=8) for name in ("head", "worker")]
-    settings = ("model.layers=5", "run.steps=3")
+    settings = ("model.layers=5", "run.steps=3", f"teacher.adapter={rehearsal[0].folder}/adapter")
     with ray_cluster([node.environment() for node in nodes]) as (address, shared):
         environment = nodes[0].environment() | shared
         run = train(tmp_path / "job", environment, "glm_nvfp4_2node", glm_5_3, f"cluster.address={address}", *settings)
     assert "Resuming from" in run.output
     assert "does not fit, so the run uses rollout.tp=8 rollout.dp=1" in run.output
     require_learning(run, steps=3)
+    assert run.steps[-1]["teacher/kl"] == 0  # so both passes have applied a whole adapter
     base = run.memory["plan"]["trainer"]["base_bytes"]
     assert all(node.peak_bytes() > base for node in nodes)

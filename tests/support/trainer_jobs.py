@@ -107,9 +107,10 @@ def _train(trainer, batches, adapter=None, warm_start=None, resume=None, save=No
 
 def train_once(trainer, adapter, samples):
     set_adapter(trainer, adapter)
-    return {"kl": trainer.kl_to_base(samples), "metrics": trainer.train_step(_groups(trainer, samples), 1)} | state(
-        trainer
-    )
+    return {
+        "kl": trainer.kl_to_reference(samples),
+        "metrics": trainer.train_step(_groups(trainer, samples), 1),
+    } | state(trainer)
 
 
 def resume_with_the_first_block_everywhere(trainer, folder):
@@ -137,6 +138,20 @@ def gradients_under(trainer, adapter, samples, changes):
     for change in changes:
         trainer.reset(changed(config, change))
         set_adapter(trainer, adapter)
+        metrics = trainer.compute_gradients(samples)
+        results.append((_whole(trainer, lambda parameter: parameter.grad), metrics))
+    return results
+
+
+def gradients_with_frozen(trainer, adapter, cases):
+    """The gradients and metrics for each case: changes to the config, frozen adapters by role, and samples."""
+    config = trainer.config
+    results = []
+    for change, frozen, samples in cases:
+        trainer.reset(changed(config, change))
+        set_adapter(trainer, adapter)
+        for role, each in frozen.items():
+            trainer.load_frozen(role, each)
         metrics = trainer.compute_gradients(samples)
         results.append((_whole(trainer, lambda parameter: parameter.grad), metrics))
     return results

@@ -96,11 +96,16 @@ def _checked(value: Any, where: str, number: int, what: str) -> dict[str, Any]:
     return message
 
 
-def checked_messages(value: Any, where: str, what: str) -> Messages:
-    """Returns messages whose `role` and `content` are text, and which the model can answer."""
+def checked_conversation(value: Any, where: str, what: str) -> Messages:
+    """Returns messages whose `role` and `content` are text."""
     if not isinstance(value, list) or not value:
         raise PostrainError(f"{where}: {what} must be text or a list of messages, not {value!r:.60}.")
-    messages = [_checked(message, where, number, what) for number, message in enumerate(value, 1)]
+    return [_checked(message, where, number, what) for number, message in enumerate(value, 1)]
+
+
+def checked_messages(value: Any, where: str, what: str) -> Messages:
+    """Returns such messages, which the model can answer."""
+    messages = checked_conversation(value, where, what)
     if messages[-1]["role"] == "assistant":
         raise PostrainError(f"{where}: {what} ends with the assistant's message, which the model would see. Remove it.")
     return messages

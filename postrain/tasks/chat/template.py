@@ -43,7 +43,9 @@ def _marked(value: Any, mark: str) -> Any:
         return [_marked(value[0], mark), *value[1:]]
     if isinstance(value, dict):
         if isinstance(value.get("function"), dict):
-            return value | {"function": _marked(value["function"], mark)}
+            # Kimi's template shows a call's id alone, which has the function's name in it.
+            named = {"id": mark} if str(value["function"].get("name")) in str(value.get("id")) else {}
+            return value | named | {"function": _marked(value["function"], mark)}
         return value | {"name": mark}
     return mark
 
@@ -51,6 +53,10 @@ def _marked(value: Any, mark: str) -> Any:
 def common_length(one: Sequence[Any], other: Sequence[Any]) -> int:
     """Returns how many characters, or messages, both begin with."""
     return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False)))
+
+
+def reasoning_of(message: dict[str, Any]) -> str:
+    return str(next(filter(None, map(message.get, _REASONING_FIELDS)), ""))
 
 
 def without_reasoning(message: dict[str, Any]) -> dict[str, Any]:
@@ -108,7 +114,15 @@ class ChatTemplate:
     @cached_property
     def shows_calls(self) -> bool:
         """Whether the template writes out an assistant's `tool_calls`."""
-        call = {"id": "call00001", "type": "function", "function": {"name": marker(0), "arguments": {}}}
+        return self._shows_mark_in_call("call00001", marker(0))
+
+    @cached_property
+    def names_calls_by_id(self) -> bool:
+        """Whether it writes out a call's id in place of its function's name, as Kimi's does."""
+        return not self.shows_calls and self._shows_mark_in_call(marker(0), "f")
+
+    def _shows_mark_in_call(self, call_id: str, name: str) -> bool:
+        call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": {}}}
         turn = {"role": "assistant", "content": "", "tool_calls": [call]}
         return marker(0) in (self.try_render([{"role": "user", "content": "?"}, turn], {}, False) or "")
 

@@ -4,12 +4,13 @@ import re
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import zip_longest
+from itertools import batched, zip_longest
 from pathlib import Path
 from typing import Any
 
 from postrain.errors import PostrainError, first_line
 from postrain.samples import Completion
+from postrain.tasks.chat.demonstrations import TurnWriter
 from postrain.tasks.chat.messages import Messages
 from postrain.tasks.chat.switches import Switches
 from postrain.tasks.chat.template import (
@@ -132,6 +133,49 @@ class Tokenizer:
                         f"Describe them in a message instead.{advice}"
                     )
             return self._ids(text, limit)
+
+    def encode_demonstration(
+        self, messages: Messages, trained: Sequence[int], where: str, row_args: Arguments, limit: int
+    ) -> list[list[list[int]]]:
+        """Returns the sequences that teach the assistant's messages at the indices `trained`.
+
+        A sequence is stretches of ids, of context and of the assistant by turns. A new one begins where the template
+        changes what came before, as by clearing reasoning. They end with the first that is longer than `limit`.
+        """
+        arguments = {**self._template_args, **row_args}
+        writer = TurnWriter(self.template, [self._text([token]) for token in self._ends(where)])
+        escaped = [self._escaped(message) if message["role"] == "tool" else message for message in messages]
+        sequences: list[list[list[int]]] = []
+        text = ""  # of the last sequence
+        with _refusals(where, "this conversation"):
+            shown = list(map(without_reasoning, messages[: trained[-1] + 1]))
+            self.template.require_whole(shown, arguments, where, "the conversation")
+            for index in trained:
+                context, turn = writer.context_and_turn(escaped, index, arguments, where)
+                if not (text and context.startswith(text)):
+                    sequences.append([])
+                    text = ""
+                sequences[-1] += [self._unescaped_ids(context[len(text) :], limit), self._ids(turn, limit)]
+                text = context + turn
+                if sum(map(len, sequences[-1])) > limit:
+                    break
+        return sequences
+
+    def encode_completion(self, text: str, where: str, limit: int) -> list[int]:
+        """Returns the ids of what follows a prompt outside a chat, with one end-of-sequence token."""
+        ids = self._ids(text, limit)
+        return ids if ids and ids[-1] in self.stop_ids else [*ids, self._ends(where)[0]]
+
+    def _ends(self, where: str) -> list[int]:
+        """Returns the stop tokens, with the tokenizer's own EOS first."""
+        if not self.stop_ids:
+            raise PostrainError(f"{where}: the model has no end-of-sequence token. Set eos_token_id in its config.")
+        return sorted(self.stop_ids, key=lambda token: token != self._tokenizer.eos_token_id)
+
+    def vocabulary_texts(self, tokens_per_text: int) -> Iterator[tuple[list[int], str]]:
+        """Yields all ids in stretches, each with its text."""
+        for ids in batched(sorted(self._tokenizer.get_vocab().values()), tokens_per_text):
+            yield list(ids), self._text(list(ids))
 
     def render_chat(self, messages: Messages, own_args: Arguments, where: str) -> str:
         """Returns an agent's conversation as text. `own_args` are its arguments for the template."""

@@ -11,6 +11,8 @@ from postrain.tasks.column_names import find_column, first_of
 
 QUESTION_COLUMNS = ("question", "problem")
 PROMPT_COLUMNS = ("prompt", "messages", *QUESTION_COLUMNS, "conversations")
+CONVERSATION_COLUMNS = ("messages", "conversations")
+COMPLETION_COLUMNS = ("completion", "response", "output", "solution", "answer")
 ANSWER_COLUMNS = ("answer", "label", "ground_truth", "solution")
 VERL_ANSWER = "reward_model.ground_truth"
 MAX_NESTING = 32
@@ -20,6 +22,11 @@ _ABSENT = object()
 def prompt_column(names: list[str], config: DataConfig) -> str | None:
     """Returns the column that holds the prompt: `data.prompt_column`, or else the first of the usual names."""
     return first_of([config.prompt_column] if config.prompt_column else PROMPT_COLUMNS, names)
+
+
+def completion_column(names: list[str], config: DataConfig) -> str | None:
+    """Returns the column that SFT trains on after the prompt, in the same way."""
+    return first_of([config.completion_column] if config.completion_column else COMPLETION_COLUMNS, names)
 
 
 def _at_path(value: Any, path: str) -> Any:

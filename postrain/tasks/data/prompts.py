@@ -35,6 +35,10 @@ class PromptBatch:
     too_long: int
 
 
+def _prompt_limit(config: Config) -> str:
+    return f"rollout.max_prompt_tokens={config.rollout.max_prompt_tokens}"
+
+
 class Prompts:
     """The training prompts as an endless stream, and the held-out ones.
 
@@ -106,7 +110,7 @@ class Prompts:
 
     def _fitting(self, source: Source) -> Iterator[Prompt]:
         for index in range(len(source)):
-            if self._fits(prompt := self._read(source, index)):
+            if self._fits(prompt := self._read(source, index), held_out=True):
                 yield prompt
             else:
                 self.held_out_too_long += 1
@@ -121,19 +125,30 @@ class Prompts:
             return replace(prompt, notices=(*prompt.notices, notice))
         return prompt
 
-    def _fits(self, prompt: Prompt) -> bool:
-        limit = self._config.rollout.max_prompt_tokens
-        if len(prompt.ids) > limit and self._config.data.too_long == "refuse":
+    def _fits(self, prompt: Prompt, held_out: bool = False) -> bool:
+        rollout = self._config.rollout
+        limits = []  # each with the tokens that it applies to, and its name
+        if prompt.demonstration:
+            limits.append((prompt.demonstration.longest, rollout.max_length, self.limit))
+        if not prompt.demonstration or (held_out and self._config.generates):
+            limits.append((len(prompt.ids), rollout.max_prompt_tokens, _prompt_limit(self._config)))
+        exceeded = [(tokens, name) for tokens, limit, name in limits if tokens > limit]
+        if exceeded and self._config.data.too_long == "refuse":
+            tokens, name = exceeded[0]
             raise PostrainError(
-                f"{prompt.where} has {len(prompt.ids)} tokens or more, above rollout.max_prompt_tokens={limit}. "
-                "Raise that, or set data.too_long=drop."
+                f"{prompt.where} has {tokens} tokens or more, above {name}. Raise that, or set data.too_long=drop."
             )
-        return len(prompt.ids) <= limit
+        return not exceeded
+
+    @property
+    def limit(self) -> str:
+        """Names the setting that a training row must fit, with its value."""
+        whole = f"rollout.max_prompt_tokens + rollout.max_tokens = {self._config.rollout.max_length}"
+        return whole if self._config.is_sft else _prompt_limit(self._config)
 
     def _nothing_fits(self, sources: list[Source]) -> PostrainError:
-        limit = self._config.rollout.max_prompt_tokens
         names = " and ".join(source.name for source in sources)
-        return PostrainError(f"Every prompt of {names} is held out or above rollout.max_prompt_tokens={limit}.")
+        return PostrainError(f"Every prompt of {names} is held out or above {self.limit}.")
 
     def fingerprint(self) -> str:
         """Returns a digest of the order of prompts, from the sources' sizes and first rows, but not their paths."""

@@ -1,6 +1,6 @@
 """Makes a tokenized prompt of one row."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -25,8 +25,9 @@ from postrain.tasks.chat.template_columns import (
     unused_notices,
 )
 from postrain.tasks.chat.tokenizer import Tokenizer
-from postrain.tasks.data import columns
+from postrain.tasks.data import columns, demonstrations
 from postrain.tasks.data.arrow_files import Dataset
+from postrain.tasks.data.demonstrations import Demonstration, SplitRow
 from postrain.tasks.data.sources import Source
 
 Row = dict[str, Any]
@@ -54,6 +55,7 @@ class Prompt:
     answer_is_nan: bool = False
     index: int = 0  # of the row in its source
     cell: dict[str, Any] = field(default_factory=dict)  # the prompt's column, as the source has it
+    demonstration: Demonstration | None = None  # in SFT
 
     def row(self, own_answer: bool) -> dict[str, Any]:
         """Returns the columns and `answer`. A column that has this name already wins, unless `own_answer`."""
@@ -139,9 +141,13 @@ def read_prompt(source: Source, index: int, config: Config, tokenizer: Tokenizer
     columns.check_nesting(row, where)
     unpadded = without_nulls(row) if isinstance(source, Dataset) else row
 
-    column, value = _prompt_of(unpadded, source.columns, where, data)
+    split = demonstrations.split_row(unpadded, source.columns, where, data) if config.is_sft else None
+    column, value = (split.column, split.prompt) if split else _prompt_of(unpadded, source.columns, where, data)
     is_question = column.strip().casefold() in columns.QUESTION_COLUMNS and tokenizer.has_template
-    content = _content(value, row, where, data, chat=is_question or bool(config.env.tools))
+    is_chat = is_question or bool(config.env.tools) or bool(split and not isinstance(split.rest, str))
+    content = _content(value, row, where, data, is_chat)
+    if split and not isinstance(content, str) and tokenizer.template.names_calls_by_id:
+        content = demonstrations.with_named_ids(content)
 
     ordinary = {column, *(name for name, each in data.template_args.items() if each is None)}
     special = special_columns(unpadded, ordinary)
@@ -162,9 +168,10 @@ def read_prompt(source: Source, index: int, config: Config, tokenizer: Tokenizer
         del arguments["tools"]
 
     answer_path = config.reward.answer_column or _answer_column(source, row)
-    return Prompt(
+    limit = config.rollout.max_length if split else config.rollout.max_prompt_tokens
+    prompt = Prompt(
         content=content,
-        ids=tokenizer.encode(content, where, arguments, config.rollout.max_prompt_tokens),
+        ids=tokenizer.encode(content, where, arguments, limit),
         columns={name: row.get(name) for name in source.columns if name != column},
         where=where,
         answer=columns.answer_at(row, answer_path),
@@ -175,3 +182,14 @@ def read_prompt(source: Source, index: int, config: Config, tokenizer: Tokenizer
         template_args=arguments,
         notices=tuple(notices),
     )
+    return _with_demonstration(prompt, split, tokenizer, limit) if split else prompt
+
+
+def _with_demonstration(prompt: Prompt, split: SplitRow, tokenizer: Tokenizer, limit: int) -> Prompt:
+    """Adds what SFT trains on, whose last words are the answer of a row that has no other."""
+    if isinstance(prompt.content, str):
+        shown = demonstrations.encode_text(prompt.ids, str(split.rest), prompt.where, tokenizer, limit)
+    else:
+        shown = demonstrations.encode_chat(prompt.content, split, prompt.template_args, prompt.where, tokenizer, limit)
+    answer = shown.answer if prompt.answer is None else prompt.answer
+    return replace(prompt, demonstration=shown, answer=answer, notices=prompt.notices + split.notices)

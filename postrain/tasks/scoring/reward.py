@@ -70,6 +70,11 @@ class Reward:
             self.close()
             raise
 
+    @property
+    def labels(self) -> list[str]:
+        """The functions' names in an episode's `parts`."""
+        return self._labels
+
     def close(self) -> None:
         """Ends the workers and the programs that they started. It may be called again, and from any thread."""
         self._pool.close()
@@ -146,7 +151,7 @@ class Reward:
         total = 0.0
         for term in [*terms, episode.reward or 0.0]:
             total += term
-        if not terms and not episode.parts:
+        if not terms and not episode.parts and self._config.has_reward:
             failure = failure or f"Every reward.fn returned None for {where}."
         if not math.isfinite(total):
             failure = failure or f"The rewards add up to {total} for {where}. Scale them or reward.weights down."

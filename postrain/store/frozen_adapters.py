@@ -1,6 +1,7 @@
-"""Reads an adapter for a sampler that has no trainer beside it, as in an evaluation."""
+"""Reads an adapter that is not trained: a teacher's, a KL reference's, or the one that is evaluated."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -8,8 +9,35 @@ from torch import Tensor
 
 from postrain.adapter.peft import AdapterFile
 from postrain.adapter.spec import AdapterSpec, Factor, Probe
-from postrain.store.checkpoints import is_checkpoint
+from postrain.config import LoraConfig
+from postrain.models.architecture import Architecture
+from postrain.store.checkpoints import is_checkpoint, peek_manifest
+from postrain.store.run_folder import RunFolder, past_best_link, run_and_checkpoint
 from postrain.store.stored_adapter import StoredAdapter
+
+REFERENCE = "reference"
+TEACHER = "teacher"
+
+
+@dataclass(frozen=True)
+class FrozenAdapter:
+    """Where an adapter is, as for `factor_reader`, and the settings that it was trained with."""
+
+    source: Path | Probe
+    lora: LoraConfig
+
+
+def adapter_folder(name: str) -> Path:
+    """Returns the folder of a checkpoint or of a PEFT adapter. A run stands for its newest checkpoint."""
+    path = past_best_link(Path(name))
+    return run_and_checkpoint(path)[1] if RunFolder(path).is_run() else path
+
+
+def stored_settings(folder: Path, architecture: Architecture) -> LoraConfig:
+    """Returns the rank, alpha, targets and layout of the adapter in such a folder."""
+    if is_checkpoint(folder):
+        return LoraConfig(**peek_manifest(folder).lora)
+    return LoraConfig(**AdapterFile.settings_in(folder, architecture))
 
 
 def factor_reader(

@@ -1,0 +1,162 @@
+"""Finds in a row what SFT teaches: a conversation's assistant messages, or the completion of a prompt."""
+
+from dataclasses import dataclass
+from itertools import chain, count
+from typing import Any
+
+from postrain.config import DataConfig
+from postrain.errors import PostrainError
+from postrain.samples import Completion
+from postrain.tasks.chat.demonstrations import split_reasoning
+from postrain.tasks.chat.messages import Messages, call_arguments, checked_conversation, ends_with_assistant, from_json
+from postrain.tasks.chat.template import Arguments
+from postrain.tasks.chat.tokenizer import Tokenizer
+from postrain.tasks.data import columns
+from postrain.tasks.sequences import TokenSequence
+
+_NOT_SAMPLED = -1  # in place of an adapter's version
+
+
+@dataclass(frozen=True)
+class Demonstration:
+    """What follows a row's prompt, and the sequences that teach the row. Their masks mark the trained tokens."""
+
+    messages: Messages
+    sequences: list[TokenSequence]
+
+    @property
+    def longest(self) -> int:
+        return max(len(prompt_ids) + len(completion.ids) for prompt_ids, completion in self.sequences)
+
+    @property
+    def answer(self) -> str:
+        """The assistant's last words, after any reasoning."""
+        return split_reasoning(self.messages[-1])[1]
+
+
+@dataclass(frozen=True)
+class SplitRow:
+    """A row as a prompt, which an evaluation can sample from, and the rest. Neither has been tokenized."""
+
+    column: str  # the prompt's
+    prompt: Any
+    rest: str | Messages
+    teaches_prompt: bool  # whether the assistant's messages within the prompt are trained too
+    notices: tuple[str, ...] = ()
+
+
+def _assistant_indices(messages: Messages) -> list[int]:
+    return [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+
+
+def _up_to_last_turn(value: Any, where: str, what: str) -> tuple[Messages, tuple[str, ...]]:
+    """Returns a column's messages up to the assistant's last, and a notice if there are more."""
+    messages = checked_conversation(value, where, what)
+    if not (turns := _assistant_indices(messages)):
+        raise PostrainError(f"{where}: {what} has no message of the assistant, so there is nothing to train on.")
+    notice = "The messages after the assistant's last are left out, as nothing is learned from them."
+    return messages[: turns[-1] + 1], (notice,) * (turns[-1] + 1 < len(messages))
+
+
+def _split_conversation(column: str, value: Any, where: str) -> SplitRow:
+    """Ends the prompt before the assistant's first reply to the user's last message."""
+    messages, notices = _up_to_last_turn(value, where, column)
+    last_question = max((i for i, message in enumerate(messages) if message["role"] == "user"), default=0)
+    if (start := next((i for i in _assistant_indices(messages) if i > last_question), None)) is None:
+        raise PostrainError(f"{where}: {column} has no message for the assistant to reply to.")
+    if messages[0]["role"] == "assistant":
+        notices += ("The assistant's message that opens a conversation is context, and is not trained on.",)
+    prompt = value[:start]  # as it is stored, since ShareGPT's form decides about the column `system`
+    return SplitRow(column, prompt, messages[start:], teaches_prompt=True, notices=notices)
+
+
+def _conversation_column(row: dict[str, Any], names: list[str], where: str, data: DataConfig) -> str | None:
+    """Returns the column with the row's whole conversation. That wins over a short answer, but not a completion."""
+    completion = columns.completion_column(names, data)
+    has_completion = row.get(completion or "") is not None
+    if data.completion_column or (has_completion and completion == columns.first_of(["completion"], names)):
+        return None
+    for wanted in [data.prompt_column] if data.prompt_column else [*columns.CONVERSATION_COLUMNS, "prompt"]:
+        value = from_json(row.get(column := columns.first_of([wanted], names) or ""), where)
+        if ends_with_assistant(value) or (isinstance(value, list) and completion is None):
+            return column
+    return None
+
+
+def split_row(row: dict[str, Any], names: list[str], where: str, data: DataConfig) -> SplitRow:
+    """Returns a row's prompt and what follows it."""
+    if column := _conversation_column(row, names, where, data):
+        return _split_conversation(column, from_json(row[column], where), where)
+    if (completion_column := columns.completion_column(names, data)) is None:
+        wanted = data.completion_column or " or ".join(columns.COMPLETION_COLUMNS)
+        raise PostrainError(
+            f"{where} has no conversation or column {wanted}, only {names}. Set data.completion_column."
+        )
+    prompt_column = columns.prompt_column(names, data) or ""
+    prompt = from_json(row.get(prompt_column), where)
+    if prompt is None:
+        raise PostrainError(f"{where} has no {prompt_column}.")
+    rest = from_json(row.get(completion_column), where)
+    if isinstance(rest, list):
+        messages, notices = _up_to_last_turn(rest, where, completion_column)
+        return SplitRow(prompt_column, prompt, messages, teaches_prompt=False, notices=notices)
+    if type(rest) not in (str, int, float) or not str(rest).strip() or rest != rest:  # pandas stores none as NaN
+        raise PostrainError(f"{where}: {completion_column} must be text or a list of messages, not {rest!r:.60}.")
+    return SplitRow(prompt_column, prompt, str(rest), teaches_prompt=False)
+
+
+def _with_argument_objects(message: dict[str, Any]) -> dict[str, Any]:
+    """Decodes a call's arguments from OpenAI's JSON text, which some templates would quote once more."""
+
+    def decoded(call: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(call.get("function"), dict):
+            return call | {"function": decoded(call["function"])}
+        return call | {"arguments": call_arguments(call.get("arguments"))}
+
+    return message | {"tool_calls": list(map(decoded, message["tool_calls"]))} if "tool_calls" in message else message
+
+
+def with_named_ids(messages: Messages) -> Messages:
+    """Gives the calls, and their replies, ids in Kimi's form `functions.NAME:NUMBER`."""
+    numbers = count()
+    ids: dict[Any, str] = {}
+
+    def renamed(call: dict[str, Any]) -> dict[str, Any]:
+        ids[call.get("id")] = f"functions.{call.get('function', call).get('name')}:{next(numbers)}"
+        return call | {"id": ids[call.get("id")]}
+
+    def converted(message: dict[str, Any]) -> dict[str, Any]:
+        if "tool_calls" in message:
+            return message | {"tool_calls": list(map(renamed, message["tool_calls"]))}
+        return message | {"tool_call_id": ids[old]} if (old := message.get("tool_call_id", "")) in ids else message
+
+    return list(map(converted, messages))
+
+
+def _sequence(stretches: list[list[int]]) -> TokenSequence:
+    """Joins stretches of context and of trained tokens, which alternate."""
+    prompt_ids, *rest = stretches
+    mask = [number % 2 == 0 for number, ids in enumerate(rest) for _ in ids]
+    return TokenSequence(prompt_ids, Completion(list(chain(*rest)), [], "stop", _NOT_SAMPLED, mask=mask))
+
+
+def encode_text(prompt_ids: list[int], text: str, where: str, tokenizer: Tokenizer, limit: int) -> Demonstration:
+    sequence = _sequence([prompt_ids, tokenizer.encode_completion(text, where, limit)])
+    return Demonstration([{"role": "assistant", "content": text}], [sequence])
+
+
+def encode_chat(
+    prompt: Messages, split: SplitRow, arguments: Arguments, where: str, tokenizer: Tokenizer, limit: int
+) -> Demonstration:
+    """A message with `"weight": 0`, as in OpenAI's files for fine-tuning, is context only."""
+    rest = [{"role": "assistant", "content": split.rest}] if isinstance(split.rest, str) else split.rest
+    messages = list(map(_with_argument_objects, prompt + rest))
+    if tokenizer.template.names_calls_by_id:
+        messages = with_named_ids(messages)
+    if odd := [message["weight"] for message in messages if message.get("weight", 1) not in (0, 1)]:
+        raise PostrainError(f"{where}: a message's weight must be 0 or 1, not {odd[0]!r:.40}.")
+    first = 1 if split.teaches_prompt else len(prompt)
+    if not (trained := [i for i in _assistant_indices(messages) if i >= first and messages[i].get("weight", 1)]):
+        raise PostrainError(f"{where}: every message of the assistant has the weight 0.")
+    sequences = tokenizer.encode_demonstration(messages, trained, where, arguments, limit)
+    return Demonstration(rest, list(map(_sequence, sequences)))

@@ -1,0 +1,1 @@
+"""The user's functions for `algo.advantage` and `algo.loss`."""
