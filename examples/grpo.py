@@ -7,7 +7,8 @@ import torch
 
 def advantage(rewards):
     """Gets the rewards of one prompt's samples, and returns a number for each."""
-    return [(reward - fmean(rewards)) / (stdev(rewards) + 1e-4) for reward in rewards]
+    spread = stdev(rewards)
+    return [(reward - fmean(rewards)) / (spread + 1e-4) if spread else 0.0 for reward in rewards]
 
 
 def loss(logprobs, old_logprobs, advantages):

@@ -1,6 +1,7 @@
 """The policy loss and its regularizers, per completion token."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,6 +12,7 @@ from postrain.algo.recipe import Objective, Recipe
 from postrain.config import ImportanceConfig
 
 _MAX_LOG_RATIO = 20.0  # keeps exp() finite
+OWN_METRICS = "objective/"  # begins the name of each metric that a user's loss returns
 
 # Takes `Tokens.keywords`. Returns each token's loss, and metrics with a value for each token.
 LossFunction = Callable[..., tuple[Tensor, dict[str, Tensor]]]
@@ -49,6 +51,11 @@ def _per_sequence(values: Tensor, lengths: list[int], mean: bool) -> Tensor:
     """Gives each token the sum or the mean of `values` over its completion: `[tokens]` to `[tokens]`."""
     parts = [(part.mean() if mean else part.sum()).expand(len(part)) for part in values.split(lengths)]
     return torch.cat(parts) if parts else values
+
+
+def is_finite_update(metrics: Mapping[str, float]) -> bool:
+    """Whether an update may be applied. A clipped ratio hides a NaN from the gradient, but not from all metrics."""
+    return all(math.isfinite(value) for name, value in metrics.items() if not name.startswith(OWN_METRICS))
 
 
 def _clamped_exp(log_ratio: Tensor) -> Tensor:

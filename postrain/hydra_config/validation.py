@@ -13,6 +13,7 @@ from postrain.hydra_config.objective_rules import validate_objective
 from postrain.support.limits import check_limits
 
 _SCHEDULES = ("optim.schedule", "optim.weight_decay_schedule", "algo.kl.schedule", "algo.entropy.schedule")
+_LOWER_IS_BETTER = re.compile(r"(eval/((?!rewards/)[^/]+/)?)?loss|teacher/kl")
 _KEYS_OF_SOME_EPISODES = {
     "concurrency": ("cls", "tools", "agent"),
     "tool_parser": ("tools", "agent"),
@@ -35,6 +36,8 @@ def validate(config: Config) -> None:
         raise PostrainError("lora.refuse_unserved=false needs checks.serving=true, or a target could go unserved.")
     if config.checkpoint.best_is != "max" and not config.checkpoint.best:
         raise PostrainError("checkpoint.best_is needs a metric in checkpoint.best.")
+    if config.checkpoint.best_is == "max" and _LOWER_IS_BETTER.fullmatch(best := config.checkpoint.best or ""):
+        raise PostrainError(f"checkpoint.best={best} would keep the worst checkpoint. Add checkpoint.best_is=min.")
     if config.rollout.batch_tokens < config.rollout.max_sequences:
         raise PostrainError("rollout.batch_tokens must be at least rollout.max_sequences.")
     if config.algo.minibatches > config.rollout.prompts_per_step:

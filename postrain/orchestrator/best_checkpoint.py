@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
-from postrain.config import CheckpointConfig
+from postrain.config import CheckpointConfig, Config
 from postrain.errors import PostrainError, suggest
 from postrain.store.run_folder import RunFolder
 from postrain.tasks.data.prompts import Prompts
@@ -18,9 +18,12 @@ def best_step(config: CheckpointConfig, folder: RunFolder, coming: Collection[in
     return choose((step for step in values if step in steps), key=values.__getitem__, default=None)
 
 
-def require_set(config: CheckpointConfig, prompts: Prompts) -> None:
+def require_set(run: Config, prompts: Prompts) -> None:
     """Refuses an evaluation's metric that the held-out prompts cannot give, before the engines load."""
+    config = run.checkpoint
     parts = (config.best or "").split("/")
+    if "reward" in parts and not run.has_reward:
+        raise PostrainError(f"checkpoint.best={config.best} needs a reward.fn, and in SFT eval.generate=true.")
     if parts[0] != "eval":
         return
     if not prompts.held_out:

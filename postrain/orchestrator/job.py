@@ -44,7 +44,8 @@ class Job:
             require_same_data(start.resume, self.data_fingerprint, changes)
         self._check_prompts(start.progress)
         self.objective = ObjectiveParts.of(self.config, self.model, self.task)
-        require_set(self.config.checkpoint, self.task.prompts)
+        self._warn_of_another_teacher(start)
+        require_set(self.config, self.task.prompts)
         self.start = start.with_trained_prompts(self.task.tokenizer)
         describe_held_out(self.task.prompts, self.start)
 
@@ -74,6 +75,7 @@ class Job:
             trained_prompts=packed(trained),
             held_out_prompts=len(prompts.held_out),
             held_out_trained_on=sum(prompts.held_out_keys.found_in(trained)),
+            teacher_fingerprint=self.objective.teacher_fingerprint,
         )
 
     def require_base(self, fingerprint: str) -> None:
@@ -104,6 +106,11 @@ class Job:
                 raise PostrainError(
                     f"{origin.folder} was made with run.seed={seed}. Set that, or choose another run.dir."
                 )
+
+    def _warn_of_another_teacher(self, start: StartingPoint) -> None:
+        before = start.resume.manifest.teacher_fingerprint if start.resume and start.resume.manifest else None
+        if before and self.objective.teacher_fingerprint not in (None, before):
+            say(f"Warning: {self.config.teacher.adapter} is not the adapter that has taught this run so far.")
 
     def _check_prompts(self, progress: Progress) -> None:
         """Reads the prompts of the coming steps, so that a bad row stops the run now."""

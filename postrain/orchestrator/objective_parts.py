@@ -1,18 +1,23 @@
 """What a job learns with beside its data and rewards: the user's own objective, and a teacher."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 from typing import Self
 
 from postrain.adapter.peft import WEIGHTS_FILE, AdapterFile
 from postrain.adapter.spec import AdapterSpec
+from postrain.algo.recipe import importance_of
+from postrain.cluster.trainers import TrainerGroup
 from postrain.config import Config, flattened
 from postrain.errors import PostrainError
 from postrain.models import read_architecture
 from postrain.monitor.console import say
 from postrain.orchestrator.model_info import ModelInfo
-from postrain.orchestrator.resume import Origin
-from postrain.store.checkpoints import is_checkpoint, read_manifest
-from postrain.store.frozen_adapters import FrozenAdapter, adapter_folder, stored_settings
+from postrain.orchestrator.resume import Origin, checkpoint_of
+from postrain.orchestrator.warm_start import warn_of_another_base
+from postrain.store.checkpoints import DIGESTS_FILE, file_checksum, is_checkpoint, read_manifest
+from postrain.store.frozen_adapters import TEACHER, FrozenAdapter, adapter_folder, stored_settings
 from postrain.support.limits import is_own
 from postrain.support.tensor_files import verify_tensors
 from postrain.tasks.own_objective.advantage import OwnAdvantage
@@ -47,6 +52,19 @@ class ObjectiveParts:
             *(_teacher_adapter(teacher.adapter, config, model) if teacher.adapter else ()),
         )
 
+    def reset(self, trainers: TrainerGroup, config: Config) -> None:
+        """Starts the trainer afresh, with the loss and the teacher."""
+        trainers.reset(config, self.own_loss)
+        if self.teacher_adapter:
+            trainers.load_frozen(TEACHER, self.teacher_adapter)
+
+    @cached_property
+    def teacher_fingerprint(self) -> str | None:
+        """Tells the versions of a teacher's adapter apart, as when its own run has gone on."""
+        if not (self.teacher_adapter and isinstance(folder := self.teacher_adapter.source, Path)):
+            return None
+        return file_checksum(folder / (DIGESTS_FILE if is_checkpoint(folder) else WEIGHTS_FILE))
+
 
 def _unused_by_sft(config: Config) -> list[str]:
     """Returns the settings for RL that are not at their defaults, as those of an experiment often are."""
@@ -70,6 +88,11 @@ def _own_loss(config: Config) -> OwnLoss:
     loss.check(config.rollout.max_tokens)
     if config.trainer.skip_zero_advantage and not loss.needs_advantages:
         say("algo.loss is not 0 where the advantage is, so the trainer skips no sample.")
+    if loss.asks_for("rollout_logprobs") and (mode := importance_of(config).mode) != "none":
+        say(
+            f"Warning: postrain multiplies algo.loss by importance weights ({mode}). If it corrects for the sampler "
+            "itself, set algo.importance.mode=none."
+        )
     return loss
 
 
@@ -85,10 +108,11 @@ def _teacher_adapter(name: str, config: Config, model: ModelInfo) -> tuple[Froze
         if origin.manifest is None:
             if config.checks.weights:
                 verify_tensors(folder / WEIGHTS_FILE)
-            AdapterFile(folder, spec).require_finite()
+            (adapter := AdapterFile(folder, spec)).require_finite()
+            warn_of_another_base(adapter.options, config.model.path)
     except PostrainError as error:
         error.add_note("That is about teacher.adapter, which must be an adapter on the same base.")
         raise
     if is_rehearsal:
         return FrozenAdapter((spec.targets[0], _PROBE_SIZE), lora), None
-    return FrozenAdapter(folder, lora), origin
+    return FrozenAdapter(folder, lora), checkpoint_of(origin)

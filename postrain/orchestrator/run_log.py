@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from postrain.algo.loss import is_finite_update
 from postrain.algo.recipe import Recipe
 from postrain.monitor.console import StepLines
 from postrain.monitor.wandb_log import WandbLog
@@ -51,4 +52,5 @@ def step_metrics(batch: Batch, recipe: Recipe, samples: Samples, update: Metrics
     finite = {name: value for name, value in update.items() if math.isfinite(value)}
     tokens = sum(len(sample) for group in samples for sample in group)
     speed = {"tokens_per_s/train": tokens / times["time/train"]}
-    return batch.metrics | recipe.metrics() | finite | {"not_finite": int(finite != update)} | times | speed
+    flag = {"not_finite": int(not is_finite_update(update))}
+    return batch.metrics | recipe.metrics() | finite | flag | times | speed

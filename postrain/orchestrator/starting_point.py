@@ -12,7 +12,7 @@ from postrain.orchestrator.resume import Origin, checkpoint_of, newest_whole, tr
 from postrain.orchestrator.warm_start import find_warm_start
 from postrain.store.checkpoints import Progress
 from postrain.store.events import kept_overrides, read_events
-from postrain.store.frozen_adapters import REFERENCE, TEACHER, FrozenAdapter
+from postrain.store.frozen_adapters import REFERENCE, FrozenAdapter
 from postrain.store.run_folder import RunFolder
 from postrain.support.files import remove, staged
 from postrain.tasks.chat.tokenizer import Tokenizer
@@ -46,15 +46,13 @@ class StartingPoint:
         folder = RunFolder(self.config.run.dir)
         if self.new_reference or not self.resume:
             self._store_reference(trainers, folder)
-        trainers.reset(self.config, objective.own_loss)
+        objective.reset(trainers, self.config)
         if self.resume:
             trainers.load_checkpoint(self.resume.folder, self.progress.optimizer_steps)
         elif self.warm_start:
             trainers.warm_start(self.warm_start.folder)
         if self.config.algo.kl.pulls_to_start and folder.reference.exists():
             trainers.load_frozen(REFERENCE, FrozenAdapter(folder.reference, self.config.lora))
-        if objective.teacher_adapter:
-            trainers.load_frozen(TEACHER, objective.teacher_adapter)
 
     def _store_reference(self, trainers: TrainerGroup, folder: RunFolder) -> None:
         """Keeps the starting policy in the run folder. By a resume, `lora.init_from` may be gone or trained further."""
@@ -74,5 +72,7 @@ def find_starting_point(folder: RunFolder, config: Config, spec: AdapterSpec) ->
     resume = newest_whole(folder)
     needs_reference = config.algo.kl.pulls_to_start and not (resume and folder.reference.exists())
     initial = find_warm_start(config, spec) if resume is None or needs_reference else None
+    if needs_reference and initial is None:
+        say("Warning: lora.init_from is not set, so algo.kl.reference=start is the base model.")
     progress = resume.manifest.progress if resume and resume.manifest else Progress(config.run.seed)
     return StartingPoint(config, resume, None if resume else initial, progress, initial if needs_reference else None)

@@ -33,7 +33,7 @@ def find_warm_start(config: Config, spec: AdapterSpec) -> Origin | None:
         verify_tensors(folder / WEIGHTS_FILE)
     adapter.require_finite()
     _name_fresh_targets(spec, adapter.targets, folder)
-    _warn_of_another_base(adapter.options, config.model.path)
+    warn_of_another_base(adapter.options, config.model.path)
     if adapter.options.get("lora_dropout"):
         say(f"{adapter.options.sets('lora_dropout')}, but postrain trains without dropout.")
     if unknown := adapter.options.unknown:
@@ -52,7 +52,7 @@ def _model_name(path: str) -> str:
     return (cached[1] if cached else Path(path).name).lower()
 
 
-def _warn_of_another_base(options: PeftOptions, model_path: str) -> None:
+def warn_of_another_base(options: PeftOptions, model_path: str) -> None:
     """PEFT records only a name, and the same weights go by many: a copy's, or a quantized release's."""
     theirs = options.get("base_model_name_or_path")
     if theirs and _model_name(str(theirs)) != _model_name(model_path):

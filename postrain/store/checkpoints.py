@@ -52,6 +52,7 @@ class Manifest:
     trained_prompts: str | None = field(default=None, repr=False)  # packed digests, those of a warm start included
     held_out_prompts: int = 0
     held_out_trained_on: int = 0
+    teacher_fingerprint: str | None = None
 
 
 class Damaged(PostrainError):

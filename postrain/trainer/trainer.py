@@ -1,6 +1,5 @@
 """One rank of the trainer. Every rank gets the same calls in the same order, but for `write_adapter`."""
 
-import math
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -12,7 +11,7 @@ import torch.distributed as dist
 from postrain.adapter.channel import Channel, Membership, ShardHeader
 from postrain.adapter.peft import AdapterFile, save_adapter
 from postrain.adapter.spec import AdapterSpec, Probe, Shard
-from postrain.algo.loss import estimate_kl
+from postrain.algo.loss import estimate_kl, is_finite_update
 from postrain.algo.recipe import Recipe
 from postrain.config import Config, changed
 from postrain.errors import PostrainError
@@ -117,7 +116,7 @@ class Trainer:
         results = []
         for minibatch in minibatches * algo.epochs:
             results.append(metrics := self._gradients(minibatch))
-            if not all(map(math.isfinite, metrics.values())):  # a clipped ratio hides a NaN from the gradient itself
+            if not is_finite_update(metrics):
                 break
             self.optimizer.step(metrics["grad_norm"], self.config.optim, recipe)
         return {name: fmean(each[name] for each in results) for name in results[0]} | {"updates": self.optimizer.steps}

@@ -1,11 +1,13 @@
 """The user's `algo.advantage` and `algo.loss`, and a teacher, on a policy that is a table."""
 
+import math
 import pickle
 from pathlib import Path
 
 import pytest
 import torch
 
+from postrain.algo.loss import is_finite_update
 from postrain.config import Config
 from postrain.errors import PostrainError
 from postrain.orchestrator.advantages import compute_advantages
@@ -93,6 +95,20 @@ def test_a_faulty_loss_is_reported_by_its_trial(own, parameters, result, message
 def test_a_faulty_advantage_is_reported_by_its_trial(own, result, message):
     with pytest.raises(PostrainError, match=f"algo.advantage=.*{message}"):
         OwnAdvantage(own("rewards", result)).check(4, [], PROMPT)
+
+
+def test_a_ratio_of_whole_sequences_passes_the_trial_at_any_length(own):
+    ratios = "torch.cat([part.sum().exp().expand(len(part)) for part in (logprobs - old_logprobs).split(lengths)])"
+    loss = OwnLoss(own("logprobs, old_logprobs, advantages, lengths", f"-advantages * {ratios}"))
+    loss.check(longest=65536)
+    assert loss.needs_advantages
+
+
+def test_a_metric_that_is_nan_does_not_hold_up_the_update(own):
+    _, metrics = learn(algo__loss=own("logprobs, advantages", "-logprobs * advantages, {'log': advantages.log()}"))
+    assert math.isnan(metrics["objective/log"])
+    assert is_finite_update(metrics)
+    assert not is_finite_update(metrics | {"loss": math.nan})
 
 
 def test_a_trainer_gets_the_loss_as_it_was_when_the_run_began(own):

@@ -13,8 +13,9 @@ from postrain.config import changed
 from postrain.errors import PostrainError
 from postrain.evaluation import config_of_run, evaluate
 from postrain.export.command import export
-from postrain.hydra_config import load_config
+from postrain.hydra_config import load_config, saved_config
 from postrain.models import folders
+from postrain.orchestrator.checks.memory import check_longest_step
 from postrain.orchestrator.job import Job
 from postrain.report.page import write_report
 from postrain.session import Session
@@ -93,6 +94,26 @@ def test_the_guard_blames_the_learning_rate_for_a_rising_loss(job):
     assert (event.kind, event.overrides) == ("rising_loss", {"optim.lr": 0.5})
 
 
+def test_distillation_needs_no_reward_and_a_server_teaches_as_its_adapter_does(job):
+    """It is the first to need a sampler, so its engines start with a teacher."""
+    run = job.run("student", teacher__adapter=str(job.sft), reward__fn=None, run__steps=10)
+    _, *steps = lines(run / "metrics.jsonl")
+    assert steps[-1]["teacher/kl"] < 0.8 * steps[0]["teacher/kl"]
+    assert not {"reward/mean", "eval/reward"} & steps[-1].keys()
+    result = evaluate(job.session, config_of_run(run, ["reward.fn=digit_share"]), 8, 1.0)
+    assert result["estimates"]["reward"]["value"] > 0.3
+
+    with teacher_server(
+        folders.locate("tiny-glm"), lambda ids: logprobs_under(job.sft, [(ids[:1], ids[1:])]).tolist()
+    ) as server:
+        served = job.run("served", teacher__url=server.url, reward__fn=None, run__steps=1, eval__size=0)
+        served_job = Job(changed(config_of_run(served, []), {"run.dir": str(job.root / "checked")}))
+        check_longest_step(served_job, job.session.load(served_job).engines)
+    (line,) = lines(served / "metrics.jsonl")
+    for name in ("teacher/kl", "grad_norm"):
+        assert line[name] == pytest.approx(steps[0][name], rel=1e-4)
+
+
 def test_with_generation_sft_trains_alike_and_scores_against_the_completions(job):
     settings = {"algo__loss": "sft", "eval__generate": True, "reward__fn": "exact_match", "eval__temperature": 0}
     run = job.run("generating", **settings, run__steps=8)
@@ -122,21 +143,11 @@ def test_the_kl_to_the_start_is_to_the_sft_adapter_even_once_that_is_gone(job):
     assert abs(second["kl"]) > 0.01
 
 
-def test_distillation_needs_no_reward_and_a_server_teaches_as_its_adapter_does(job):
-    run = job.run("student", teacher__adapter=str(job.sft), reward__fn=None, run__steps=10)
-    _, *steps = lines(run / "metrics.jsonl")
-    assert steps[-1]["teacher/kl"] < 0.8 * steps[0]["teacher/kl"]
-    assert not {"reward/mean", "eval/reward"} & steps[-1].keys()
-    result = evaluate(job.session, config_of_run(run, ["reward.fn=digit_share"]), 8, 1.0)
-    assert result["estimates"]["reward"]["value"] > 0.3
-
-    with teacher_server(
-        folders.locate("tiny-glm"), lambda ids: logprobs_under(job.sft, [(ids[:1], ids[1:])]).tolist()
-    ) as server:
-        served = job.run("served", teacher__url=server.url, reward__fn=None, run__steps=1, eval__size=0)
-    (line,) = lines(served / "metrics.jsonl")
-    for name in ("teacher/kl", "grad_norm"):
-        assert line[name] == pytest.approx(steps[0][name], rel=1e-4)
+def test_a_resume_warns_of_a_teacher_that_has_changed(job, capsys):
+    for step, warns in ((8, False), (4, True)):
+        teacher = f"teacher.adapter={job.sft}/checkpoints/step_00000{step}"
+        Job(saved_config(job.root / "student/config.yaml", [teacher]))
+        assert ("is not the adapter that has taught" in capsys.readouterr().out) == warns
 
 
 def test_a_teacher_that_was_trained_on_another_base_is_refused(job):

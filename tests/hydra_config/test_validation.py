@@ -43,6 +43,8 @@ def test_every_experiment_loads(name):
         ("algo.loss=sft algo.kl.coef=0.1", "sft cannot use algo.kl.coef"),
         ("algo.loss=sft eval.generate=true reward.fn=null", "reward.fn may be empty only where"),
         ("algo.loss=sft data.completion_column=reply", "no conversation or column reply"),
+        ("algo.loss=sft checkpoint.best=eval/loss", "would keep the worst checkpoint"),
+        ("algo.loss=sft checkpoint.best=eval/reward", "in SFT eval.generate=true"),
         ("data.completion_column=reply", "needs algo.loss=sft"),
         ("algo.loss=a.py:f algo.clip_high=0.3", "Set algo.clip_high=null"),
         ("algo.loss=nowhere.py:f", "algo.loss: there is no file nowhere.py"),

@@ -50,4 +50,5 @@ def check_longest_step(job: Job, engines: Engines) -> None:
         own = (ids[shift:] + ids[:shift])[:size]  # or the samples would share their prompt
         samples.append(as_sample(own, max(1, size - rollout.max_tokens)))
     with engines.training():
+        job.objective.reset(engines.trainers, job.config)
         engines.trainers.compute_gradients(samples[: rollout.prompts_per_step * rollout.group_size])

@@ -14,4 +14,5 @@ def natural_text(job: Job, length: int, skip: int = 0) -> list[int]:
 
 def as_sample(ids: list[int], prompt_length: int) -> Sample:
     completion = ids[prompt_length:]
-    return Sample(ids[:prompt_length], Completion(completion, [0.0] * len(completion), "length", 0), -1.0)
+    logprobs = [0.0] * len(completion)
+    return Sample(ids[:prompt_length], Completion(completion, logprobs, "length", 0), -1.0, teacher_logprobs=logprobs)

@@ -36,13 +36,20 @@ class TurnWriter:
         self._stop = re.compile(stop)
         self._closing = re.compile(rf"({stop})(\s|{stop})*\Z")
 
+    def with_reasoning_apart(self, message: dict[str, Any]) -> dict[str, Any]:
+        """Moves reasoning from the start of an assistant's content into its field, if the template has that."""
+        reasoning, content = split_reasoning(message)
+        if message["role"] != "assistant" or content == message["content"] or not self._template.shows_reasoning:
+            return message
+        return message | {"reasoning_content": reasoning, "content": content}
+
     def context_and_turn(self, messages: Messages, index: int, arguments: Arguments, where: str) -> tuple[str, str]:
         """Returns the prompt for the message at `index`, and that message's text with its end mark."""
         message = messages[index]
         context = self._template.render(messages[:index], arguments)
         whole = self._template.render(messages[: index + 1], arguments, generation_prompt=False)
         turn = whole[len(context) :]
-        if not (whole.startswith(context) and split_reasoning(message)[0].strip() in turn):
+        if not (whole.startswith(context) and all(part.strip() in turn for part in split_reasoning(message))):
             turn = self._pieced_together(context, messages, index, arguments, where)
         if closing := self._closing.search(turn):
             return context, turn[: closing.end(1)]
@@ -59,9 +66,11 @@ class TurnWriter:
         if context.rstrip().endswith(_OPEN):
             return reasoning + _CLOSE + rest
         if reasoning.strip():
+            switches = sorted(self._template.variables & {"enable_thinking", "thinking"})
+            advice = f"Set +data.template_args.{switches[0]}=true" if switches else "Make it plain text in the content"
             raise PostrainError(
-                f"{where}: the model's chat template has no place for the reasoning of message {index + 1}. Switch its "
-                "thinking on in data.template_args, or remove the reasoning, or move it into the content."
+                f"{where}: the model's chat template has no place for the reasoning of message {index + 1}. "
+                f"{advice}, or remove it."
             )
         return rest
 

@@ -127,6 +127,17 @@ class ChatTemplate:
         return marker(0) in (self.try_render([{"role": "user", "content": "?"}, turn], {}, False) or "")
 
     @cached_property
+    def shows_reasoning(self) -> bool:
+        """Whether the template writes out the `reasoning_content` of the last turn, be that an answer or a call."""
+        call = {"id": "call00001", "type": "function", "function": {"name": "f", "arguments": {}}}
+        turn = {"role": "assistant", "content": "!", "reasoning_content": marker(0)}
+        texts = (
+            self.try_render([{"role": "user", "content": "?"}, each], {}, False)
+            for each in (turn, turn | {"tool_calls": [call]})
+        )
+        return any(marker(0) in (text or "") for text in texts)
+
+    @cached_property
     def shows_names(self) -> bool:
         """Whether the template writes out the `name` of a message's author."""
         return marker(0) in (self.try_render([{"role": "user", "content": "?", "name": marker(0)}], {}) or "")

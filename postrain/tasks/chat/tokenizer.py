@@ -145,6 +145,7 @@ class Tokenizer:
         arguments = {**self._template_args, **row_args}
         writer = TurnWriter(self.template, [self._text([token]) for token in self._ends(where)])
         escaped = [self._escaped(message) if message["role"] == "tool" else message for message in messages]
+        escaped = list(map(writer.with_reasoning_apart, escaped))
         sequences: list[list[list[int]]] = []
         text = ""  # of the last sequence
         with _refusals(where, "this conversation"):

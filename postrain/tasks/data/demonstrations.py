@@ -14,6 +14,7 @@ from postrain.tasks.chat.tokenizer import Tokenizer
 from postrain.tasks.data import columns
 from postrain.tasks.sequences import TokenSequence
 
+_PARTS_OF_A_DEMONSTRATION = ("instruction", "input", "context", "reasoning", "reasoning_content", "thinking")
 _NOT_SAMPLED = -1  # in place of an adapter's version
 
 
@@ -80,7 +81,16 @@ def _conversation_column(row: dict[str, Any], names: list[str], where: str, data
         value = from_json(row.get(column := columns.first_of([wanted], names) or ""), where)
         if ends_with_assistant(value) or (isinstance(value, list) and completion is None):
             return column
+        if has_completion and wanted in columns.CONVERSATION_COLUMNS and _has_a_turn(value):
+            raise PostrainError(
+                f"{where}: {column} has the assistant's messages, but does not end with one. To train on them, remove "
+                f"what follows the last. To train on the column {completion}, set data.completion_column={completion}."
+            )
     return None
+
+
+def _has_a_turn(value: Any) -> bool:
+    return isinstance(value, list) and any(ends_with_assistant([message]) for message in value)
 
 
 def split_row(row: dict[str, Any], names: list[str], where: str, data: DataConfig) -> SplitRow:
@@ -102,7 +112,22 @@ def split_row(row: dict[str, Any], names: list[str], where: str, data: DataConfi
         return SplitRow(prompt_column, prompt, messages, teaches_prompt=False, notices=notices)
     if type(rest) not in (str, int, float) or not str(rest).strip() or rest != rest:  # pandas stores none as NaN
         raise PostrainError(f"{where}: {completion_column} must be text or a list of messages, not {rest!r:.60}.")
-    return SplitRow(prompt_column, prompt, str(rest), teaches_prompt=False)
+    if isinstance(rest, float) and rest.is_integer():  # in a column that also has fractions, 7 is stored as 7.0
+        rest = int(rest)
+    notices = _unseen_columns(row, names, (prompt_column, completion_column))
+    return SplitRow(prompt_column, prompt, str(rest), teaches_prompt=False, notices=notices)
+
+
+def _unseen_columns(row: dict[str, Any], names: list[str], used: tuple[str, str]) -> tuple[str, ...]:
+    found = (columns.first_of([name], names) for name in _PARTS_OF_A_DEMONSTRATION)
+    unseen = [name for name in found if name and name not in used and row.get(name)]
+    return tuple(f"The model does not see the column {name}. Put it into {' or '.join(used)}." for name in unseen)
+
+
+def has_argument_objects(*parts: str | Messages) -> bool:
+    messages = (message for part in parts if not isinstance(part, str) for message in part)
+    calls = (call for message in messages for call in message.get("tool_calls", ()))
+    return any(isinstance(call.get("function", call).get("arguments"), dict) for call in calls)
 
 
 def _with_argument_objects(message: dict[str, Any]) -> dict[str, Any]:
@@ -148,15 +173,16 @@ def encode_text(prompt_ids: list[int], text: str, where: str, tokenizer: Tokeniz
 def encode_chat(
     prompt: Messages, split: SplitRow, arguments: Arguments, where: str, tokenizer: Tokenizer, limit: int
 ) -> Demonstration:
-    """A message with `"weight": 0`, as in OpenAI's files for fine-tuning, is context only."""
+    """A message with OpenAI's `"weight": 0`, or with axolotl's `"train": false`, is context only."""
     rest = [{"role": "assistant", "content": split.rest}] if isinstance(split.rest, str) else split.rest
     messages = list(map(_with_argument_objects, prompt + rest))
     if tokenizer.template.names_calls_by_id:
         messages = with_named_ids(messages)
-    if odd := [message["weight"] for message in messages if message.get("weight", 1) not in (0, 1)]:
+    weights = [message.get("weight", message.get("train", 1)) for message in messages]
+    if odd := [weight for weight in weights if weight not in (0, 1)]:
         raise PostrainError(f"{where}: a message's weight must be 0 or 1, not {odd[0]!r:.40}.")
     first = 1 if split.teaches_prompt else len(prompt)
-    if not (trained := [i for i in _assistant_indices(messages) if i >= first and messages[i].get("weight", 1)]):
+    if not (trained := [index for index in _assistant_indices(messages) if index >= first and weights[index]]):
         raise PostrainError(f"{where}: every message of the assistant has the weight 0.")
     sequences = tokenizer.encode_demonstration(messages, trained, where, arguments, limit)
     return Demonstration(rest, list(map(_sequence, sequences)))

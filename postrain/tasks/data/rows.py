@@ -158,6 +158,11 @@ def read_prompt(source: Source, index: int, config: Config, tokenizer: Tokenizer
         notices.append("The prompt is read as text, since none of its objects has a role such as user.")
     if column != "system" and not config.env.reads_rows and _misses_system_column(row, content):
         notices.append("The model does not see the column system. Put its text into a system message of the prompt.")
+    if split and isinstance(source, Dataset) and demonstrations.has_argument_objects(content, split.rest):
+        notices.append(
+            "Parquet gives the arguments of all tool calls one schema, which can reorder them and make 3.0 of 3. "
+            "To train on them as they were written, store them as JSON text."
+        )
     # Neither TRL nor verl hands a column of documents to the template, so one for a reward's use is no mistake.
     if "documents" in special and "documents" not in tokenizer.template.variables:
         arguments.pop("documents", None)

@@ -35,6 +35,9 @@ class OwnFunction:
     def _parameters(self) -> list[inspect.Parameter]:
         return list(inspect.signature(self._function).parameters.values())
 
+    def asks_for(self, keyword: str) -> bool:
+        return any(each.name == keyword for each in self._parameters)
+
     def _fault(self, what: str) -> PostrainError:
         return PostrainError(f"{self.key}={self._name} {what}")
 

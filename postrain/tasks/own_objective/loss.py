@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from postrain.algo.loss import OWN_METRICS
 from postrain.errors import PostrainError
 from postrain.tasks.own_objective.function import OwnFunction
 
@@ -18,12 +19,16 @@ def _made_up_tokens(longest: int, advantages: float) -> dict[str, Any]:
     lengths = [min(length, longest) for length in (*_TRIAL_LENGTHS, longest)]
     noise = torch.rand(5, sum(lengths), generator=torch.Generator().manual_seed(0))
     logprobs = -20 * noise[0] ** 4
+    # Other logprobs stay below 0, and their log-ratios add up to no more in a long sample than in a short one.
+    sizes = torch.tensor(lengths)
+    spread = (-logprobs).clamp(max=1) * (16 / sizes).sqrt().clamp(max=1).repeat_interleave(sizes)
+    old_logprobs, rollout_logprobs = logprobs + spread * (2 * noise[2:4] - 1)
     return {
         "lengths": lengths,
         "logprobs": logprobs.requires_grad_(),
         "entropy": (12 * noise[1] ** 4).requires_grad_(),
-        "old_logprobs": (logprobs.detach() + 8 * (noise[2] - 0.5) ** 3).clamp(max=0),
-        "rollout_logprobs": (logprobs.detach() + 8 * (noise[3] - 0.5) ** 3).clamp(max=0),
+        "old_logprobs": old_logprobs,
+        "rollout_logprobs": rollout_logprobs,
         "advantages": advantages * (2 * noise[4] - 1),
     }
 
@@ -39,9 +44,9 @@ class OwnLoss(OwnFunction):
         if not len(logprobs):  # a rank's empty pack, on which `max` and the like would raise
             return logprobs, {}
         # Clones keep a function that works in place from changing what postrain goes on with.
-        result = self._call(
-            {name: value.copy() if name == "lengths" else value.clone() for name, value in tokens.items()}
-        )
+        copies = {name: value.copy() if name == "lengths" else value.clone() for name, value in tokens.items()}
+        with torch.device(logprobs.device):  # for the tensors that it makes
+            result = self._call(copies)
         loss, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
         if not isinstance(metrics, Mapping):
             raise self._fault("must return a tensor, or a tensor and a dictionary of metrics.")
@@ -52,7 +57,7 @@ class OwnLoss(OwnFunction):
                     f"must return {what} for each token, as a tensor of the shape {list(logprobs.shape)}, and not "
                     f"{got}. postrain takes the mean."
                 )
-        named = {name if name == "clip_share" else f"objective/{name}": value for name, value in metrics.items()}
+        named = {name if name == "clip_share" else OWN_METRICS + str(name): value for name, value in metrics.items()}
         return loss + 0 * logprobs, named  # a pack in which the loss is constant must still be passed backward
 
     def check(self, longest: int) -> None:

@@ -4,6 +4,7 @@ import json
 from itertools import groupby
 
 import pytest
+from pyarrow import Table, parquet
 
 from postrain.errors import PostrainError
 from postrain.samples import Completion
@@ -148,6 +149,15 @@ def test_reasoning_that_the_template_would_drop_is_trained_or_refused(chats):
         shown(chat, row)
 
 
+@pytest.mark.parametrize("name", WITH_REASONING)
+def test_reasoning_in_the_content_trains_as_it_does_in_its_field(chats, name):
+    inline = said("assistant", "<think>\nHM\n</think>\n\nStrip </think> tags.")
+    apart = said("assistant", "Strip </think> tags.", reasoning_content="HM")
+    (text,) = texts(chats[name], {"messages": [said("user", "Why?"), inline]})
+    assert [text] == texts(chats[name], {"messages": [said("user", "Why?"), apart]})
+    assert "Strip </think> tags." in text
+
+
 def test_calls_that_the_template_has_no_place_for_are_refused(chats):
     with pytest.raises(PostrainError, match="leaves out the tool_calls of message 3"):
         shown(chats["granite"], {"messages": conversation()})
@@ -192,6 +202,8 @@ END = "<|im_end|>"
         ({"prompt": "b", "completion": ANSWERED[3:]}, ["TWO"]),
         ({"prompt": "1 + 1 =", "completion": " 2"}, [" 2"]),
         ({"prompt": "1 + 1 =", "completion": f" 2{END}"}, [" 2"]),
+        ({"messages": [ASKED[0], ASKED[1] | {"train": False}, *ANSWERED[2:]]}, ["TWO"]),
+        ({"prompt": ASKED, "answer": 7.0}, ["7"]),
         ({"question": "1 - 1?", "answer": 0}, ["0"]),
         ({"problem": "1 + 1?", "solution": "SO 2", "answer": 2}, ["SO 2"]),
     ],
@@ -212,6 +224,7 @@ def test_a_prompt_that_is_text_gets_no_template_and_a_conversation_has_an_answer
     ("row", "message"),
     [
         ({"messages": ASKED[:1]}, "has no message of the assistant"),
+        ({"messages": ASKED, "answer": 2}, "set data.completion_column=answer"),
         ({"prompt": "a"}, "Set data.completion_column"),
         ({"prompt": "a", "completion": None}, "completion must be text"),
         ({"prompt": "a", "completion": " "}, "completion must be text"),
@@ -222,6 +235,15 @@ def test_a_prompt_that_is_text_gets_no_template_and_a_conversation_has_an_answer
 def test_a_row_without_anything_to_train_on_is_named(chats, row, message):
     with pytest.raises(PostrainError, match=f"line 1.*{message}"):
         shown(chats["small qwen"], row)
+
+
+def test_what_may_not_be_trained_as_it_was_meant_gets_a_notice(chats, tmp_path):
+    chat = chats["small qwen"]
+    alpaca = {"instruction": "Translate.", "input": "Hallo", "output": "Hello"}
+    assert "does not see the column input" in shown(chat, alpaca, data__prompt_column="instruction").notices[0]
+    messages = [message | {"tool_calls": message.get("tool_calls")} for message in conversation()[1:3]]
+    parquet.write_table(Table.from_pylist([{"messages": messages}]), tmp_path / "rows.parquet")
+    assert "store them as JSON text" in chat.task(tmp_path / "rows.parquet", algo__loss="sft").notices[0]
 
 
 def test_a_row_that_is_too_long_as_a_whole_is_counted_and_never_cut(chats):
