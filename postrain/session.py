@@ -16,6 +16,7 @@ from postrain.orchestrator.startup import RunningEngines, launched
 from postrain.orchestrator.supervisor import Supervisor
 from postrain.store.checkpoints import remove_checkpoint
 from postrain.store.events import read_events
+from postrain.store.frozen_adapters import REFERENCE
 from postrain.store.run_folder import folder_of
 
 # Settings that loaded engines, their memory plan and their checks do not depend on.
@@ -36,13 +37,18 @@ def _engine_settings(config: Config) -> dict[str, Any]:
     sections = {key: value for key, value in flattened(config).items() if key.split(".")[0] not in _FREE_SECTIONS}
     return {key: value for key, value in sections.items() if key not in _FREE_KEYS} | {
         "routes": config.algo.routing_replay,
-        # On a GPU, the KV cache is sized to leave room for these.
-        "frozen adapters": config.cluster.device != "cpu" and (config.algo.kl.pulls_to_start, config.teacher.adapter),
         "eval.size": max(config.eval.size, config.rollout.prompts_per_step * config.rollout.group_size),
     }
 
 
+def _frozen_adapters(config: Config) -> set[str | None]:
+    return {config.teacher.adapter, REFERENCE if config.algo.kl.pulls_to_start else None} - {None}
+
+
 def _suffice(running: RunningEngines, job: Job, needs_trainer: bool) -> bool:
+    """Whether the engines have the sides that a job needs. On a GPU, the KV cache must also have left it room."""
+    if running.plan.hardware.gpu and _frozen_adapters(job.config) - _frozen_adapters(running.engines.config):
+        return False
     return (running.has_trainer or not needs_trainer) and (running.has_sampler or not job.config.generates)
 
 
