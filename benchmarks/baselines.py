@@ -8,11 +8,12 @@ import sys
 import tempfile
 import time
 from itertools import pairwise
+from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
-from postrain.config import Config
+from postrain.config import Config, changed
 from postrain.hydra_config import load_config
 from postrain.models import folders
 from postrain.tasks.task import Task
@@ -22,17 +23,10 @@ SAMPLING_TOKENS = 32
 
 
 def trl(config: Config, task: Task, model: torch.nn.Module, steps: int) -> dict[str, list[float]]:
-    from datasets import Dataset
-    from peft import LoraConfig
-    from trl import GRPOConfig, GRPOTrainer
+    from benchmarks.trl_job import grpo_trainer
 
-    rollout = config.rollout
     marks = []
     lengths = []
-    prompts = task.prompts.draw(0, steps * rollout.prompts_per_step).prompts
-    tokenizer = AutoTokenizer.from_pretrained(model.name_or_path)
-    texts = [tokenizer.decode(prompt.ids) for prompt in prompts]
-    assert [tokenizer.encode(text) for text in texts] == [prompt.ids for prompt in prompts]
 
     def reward(completions: list[str], completion_ids: list[list[int]], answer: list[str], **_: object) -> list[float]:
         lengths.append(sum(map(len, completion_ids)) / len(completions))
@@ -45,30 +39,10 @@ def trl(config: Config, task: Task, model: torch.nn.Module, steps: int) -> dict[
         on_step_end = on_train_begin
 
     with tempfile.TemporaryDirectory() as scratch:
-        arguments = GRPOConfig(
-            scratch,
-            use_cpu=True,
-            bf16=model.dtype == torch.bfloat16,
-            max_steps=steps,
-            per_device_train_batch_size=rollout.prompts_per_step * rollout.group_size,
-            num_generations=rollout.group_size,
-            max_completion_length=rollout.max_tokens,
-            learning_rate=config.optim.lr,
-            lr_scheduler_type="constant",
-            shuffle_dataset=False,
-            save_strategy="no",
-            report_to=[],
-        )
-        targets = ["q_proj", "k_proj", "v_proj", "o_proj"]
-        GRPOTrainer(
-            model,
-            reward,
-            arguments,
-            Dataset.from_dict({"prompt": texts, "answer": [str(prompt.answer) for prompt in prompts]}),
-            processing_class=tokenizer,
-            peft_config=LoraConfig(r=config.lora.rank, lora_alpha=config.lora.alpha, target_modules=targets),
-            callbacks=[Clock()],
-        ).train()
+        job = changed(config, {"run.steps": steps})
+        trainer = grpo_trainer(job, task, model, reward, Path(scratch), save_strategy="no")
+        trainer.add_callback(Clock())
+        trainer.train()
     return {"seconds": [end - start for start, end in pairwise(marks)], "lengths": lengths}
 
 

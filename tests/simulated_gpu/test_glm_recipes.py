@@ -6,6 +6,7 @@ The checkpoint is GLM-5.3's, whose recipe is `glm_nvfp4` with another `model.pat
 import shutil
 from dataclasses import replace
 from itertools import product
+from pathlib import Path
 
 import pytest
 
@@ -15,6 +16,7 @@ from tests.support.cluster import ray_cluster
 
 pytestmark = pytest.mark.simulated_gpu
 PROCESSES = {"trainer": "trainer-0", "rollout": "rollout-0-0"}
+GRPO = Path(__file__).parents[2] / "examples/grpo.py"
 UNUSED_SLOTS = 3e6  # the plan leaves out the bytes that vLLM keeps for adapters on routers and indexers
 
 
@@ -59,13 +61,18 @@ def test_it_resumes_on_two_nodes_whose_cards_leave_room_only_for_a_tensor_parall
     shutil.copytree(rehearsal[0].folder, tmp_path / "job/run")
     card = replace(B200, bytes=18 * 10**9)  # five layers need 21 GB with rollout.dp=8, and 14 GB with rollout.tp=8
     nodes = [Node(driver, tmp_path / "network" / name, card, 8, engine_ranks=8) for name in ("head", "worker")]
-    settings = ("model.layers=5", "run.steps=3", f"teacher.adapter={rehearsal[0].folder}/adapter")
+    adapter = rehearsal[0].folder / "adapter"
+    settings = (
+        *("model.layers=5", "run.steps=3", f"teacher.adapter={adapter}"),
+        *(f"lora.init_from={adapter}", "algo.kl.coef=0.01", "algo.kl.reference=start"),
+        *(f"algo.loss={GRPO}:loss", f"algo.advantage={GRPO}:advantage", "algo.clip_low=null", "algo.clip_high=null"),
+    )
     with ray_cluster([node.environment() for node in nodes]) as (address, shared):
         environment = nodes[0].environment() | shared
         run = train(tmp_path / "job", environment, "glm_nvfp4_2node", glm_5_3, f"cluster.address={address}", *settings)
     assert "Resuming from" in run.output
     assert "does not fit, so the run uses rollout.tp=8 rollout.dp=1" in run.output
     require_learning(run, steps=3)
-    assert run.steps[-1]["teacher/kl"] == 0  # so both passes have applied a whole adapter
+    assert run.steps[-1]["teacher/kl"] == run.steps[-1]["kl"] == 0  # so each pass has applied a whole adapter
     base = run.memory["plan"]["trainer"]["base_bytes"]
     assert all(node.peak_bytes() > base for node in nodes)

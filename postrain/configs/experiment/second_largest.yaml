@@ -18,6 +18,9 @@ trainer:
 data:
   train: runs/second_largest_data/train.jsonl
   eval: runs/second_largest_data/eval.jsonl
+  system_prompt: Reply with one digit.
+optim:
+  lr: 5.0e-5
 eval:
   every: 12
   size: 96
