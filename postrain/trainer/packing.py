@@ -4,6 +4,8 @@ A pack is a row of trees. A tree is one sample, or a prompt followed by several 
 computed once. So is a beginning that all of a pack's prompts have in common, such as a system prompt.
 """
 
+import heapq
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -68,17 +70,26 @@ def plan_packs(samples: Sequence[Sample], max_tokens: int, replicas: int, share:
     sized = [(tree_tokens(samples, tree) - common, tree) for tree in trees]
     max_tokens = max(1, max_tokens - common)
     sized.sort(key=lambda pair: -pair[0])
-    each = max(1, sum(min(size, max_tokens) for size, _ in sized) // (max_tokens * replicas))
-    while True:
-        packs: list[list[Tree]] = [[] for _ in range(each * replicas)]
-        sizes = [0] * len(packs)
-        for size, tree in sized:
-            lightest = sizes.index(min(sizes))
-            packs[lightest].append(tree)
-            sizes[lightest] += size
-        if all(size <= max_tokens or len(pack) == 1 for size, pack in zip(sizes, packs, strict=True)):
-            return [packs[replica::replicas] for replica in range(replicas)]
-        each += 1
+    fewest = max(1, sum(min(size, max_tokens) for size, _ in sized) // (max_tokens * replicas))
+    # More packs never make one heavier. A tree overflows only if all packs are over half full, which bounds the search.
+    counts = range(fewest * replicas, 2 * (fewest + 1) * replicas + 1, replicas)
+    enough = bisect_left(counts, True, key=lambda count: _balanced(sized, count, max_tokens) is not None)
+    packs = _balanced(sized, counts[enough], max_tokens)
+    assert packs is not None
+    return [packs[replica::replicas] for replica in range(replicas)]
+
+
+def _balanced(sized: Sequence[tuple[int, Tree]], count: int, max_tokens: int) -> list[list[Tree]] | None:
+    """Puts each tree in turn into the lightest of `count` packs. Returns None if one does not fit beside the others."""
+    packs: list[list[Tree]] = [[] for _ in range(count)]
+    lightest_first = [(0, number) for number in range(count)]
+    for size, tree in sized:
+        tokens, number = lightest_first[0]
+        if tokens and tokens + size > max_tokens:
+            return None
+        packs[number].append(tree)
+        heapq.heapreplace(lightest_first, (tokens + size, number))
+    return packs
 
 
 @dataclass(eq=False)

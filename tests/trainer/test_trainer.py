@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from postrain.adapter.peft import save_adapter
 from postrain.errors import PostrainError
+from postrain.samples import Completion, Sample
 from postrain.trainer.packing import build_pack, plan_packs
 from tests.support.models import make_config, random_adapter, random_samples, spec_for
 from tests.support.ranks import on_trainers
@@ -85,6 +86,20 @@ def test_packs_hold_every_completion_token_once_after_its_own_context(lengths, l
         assert got == [
             s.prompt_ids + s.completion.ids[: i + 1] for s in pack.samples for i in range(len(s.completion.ids))
         ]
+
+
+@given(st.lists(st.integers(1, 60), max_size=80), st.integers(1, 100), st.integers(1, 4))
+def test_the_packs_are_the_fewest_for_which_filling_the_lightest_one_works(sizes, limit, replicas):
+    def fits(count):
+        packs = [[] for _ in range(count)]
+        for size in sorted(sizes, reverse=True):
+            min(packs, key=sum).append(size)
+        return all(len(pack) == 1 or sum(pack) <= limit for pack in packs)
+
+    samples = [Sample([0] * size, Completion([0], [], "stop", 0), 0.0) for size in sizes]
+    each = len(plan_packs(samples, limit, replicas, share=False)[0])
+    assert fits(each * replicas)
+    assert each == 1 or not fits((each - 1) * replicas)
 
 
 @pytest.mark.parametrize("tp", [1, 2])
