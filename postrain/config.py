@@ -88,6 +88,8 @@ class RolloutConfig:
     A step samples `group_size` completions for each of `prompts_per_step` prompts, on `workers` replicas of `tp * dp`
     processes each. With `dp` above 1, attention is data parallel, and the experts are spread over all of a replica's
     processes. With `max_staleness` above 0, sampling runs ahead of training by at most so many adapter versions.
+    With `carry_over`, `carry_over_groups` more groups are under way than a step trains on. The step takes those that
+    end first, and the others go on under the next adapter, for at most `carry_over_steps` further steps.
     """
 
     workers: int = limited(1, AtLeast(1))
@@ -105,6 +107,19 @@ class RolloutConfig:
     batch_tokens: int = limited(2048, AtLeast(1))
     kv_cache_gb: float | None = limited(None, Positive())
     max_staleness: int = limited(0, AtLeast(0))
+    carry_over: bool = False
+    carry_over_groups: int | None = limited(None, AtLeast(1))  # None for `prompts_per_step`
+    carry_over_steps: int = limited(3, AtLeast(1))
+
+    @property
+    def extra_groups(self) -> int:
+        """How many more groups are under way than a step trains on."""
+        return (self.carry_over_groups or self.prompts_per_step) if self.carry_over else 0
+
+    @property
+    def staleness_bound(self) -> int:
+        """The most adapter versions by which a trained token can be behind the trainer."""
+        return self.max_staleness + (self.carry_over_steps if self.carry_over else 0)
 
     @property
     def ranks(self) -> int:
@@ -300,8 +315,8 @@ class KlConfig(RegularizerConfig):
 class ImportanceConfig:
     """`algo.importance.*`: weights each token's loss by the trainer's probability over the sampler's.
 
-    A weight outside `low` and `high` is clamped by `truncate`, and set to 0 by `mask`. `auto` truncates if
-    `rollout.max_staleness` is above 0, and is otherwise `none`.
+    A weight outside `low` and `high` is clamped by `truncate`, and set to 0 by `mask`. `auto` truncates with
+    `rollout.carry_over` or a `rollout.max_staleness` above 0, and is otherwise `none`.
     """
 
     mode: str = limited("auto", OneOf("auto", "none", "truncate", "mask"))
@@ -501,7 +516,8 @@ def changed(config: Config, values: Mapping[str, Any]) -> Config:
 
 def _alone(config: Config, values: Mapping[str, Any]) -> Config:
     unshared = {"cluster.colocate": False, "cluster.share_base": False, "cluster.offload": False}
-    return changed(config, {**values, **unshared, "algo.routing_replay": False, "rollout.max_staleness": 0})
+    untrained = {"algo.routing_replay": False, "rollout.max_staleness": 0, "rollout.carry_over": False}
+    return changed(config, {**values, **unshared, **untrained})
 
 
 def without_trainer(config: Config) -> Config:

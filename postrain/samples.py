@@ -15,7 +15,7 @@ class Request:
 
     prompt_ids: list[int]
     seed: int
-    group: int = 0  # its number on the replica. A group's requests go to one data-parallel rank, which has their prefix
+    group: int = 0  # names the data-parallel rank. It is the same for a group's requests, as that rank has their prefix
 
 
 @dataclass(frozen=True)
@@ -52,13 +52,20 @@ class Completion:
     ids: list[int]
     logprobs: list[float]
     finish_reason: str  # "stop" or "length"
-    policy_version: int  # the steps that the adapter which sampled it had been trained for
+    policy_version: int  # the steps that the adapter which sampled it had been trained for; of several, the oldest
     # For the prompt and all of `ids` but the last
     routes: Routes | None = field(default=None, compare=False, repr=False)
     # False for the tokens that an environment added. They are context only, and have no entry in `logprobs`.
     mask: list[bool] | None = None
     # By position in `ids`: the stop tokens that were sampled where the context has the chat template's own instead
     replaced: dict[int, int] = field(default_factory=dict)
+    # If it was carried over from one adapter to the next: the version behind each of `logprobs`
+    versions: list[int] | None = None
+
+    @property
+    def token_versions(self) -> list[int]:
+        """The version of the adapter that sampled each token."""
+        return self.versions or [self.policy_version] * len(self.logprobs)
 
     @property
     def labels(self) -> list[int]:

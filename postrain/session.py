@@ -30,6 +30,7 @@ _FREE_KEYS = (
     "rollout.temperature",
     "rollout.top_p",
     "rollout.max_staleness",
+    "rollout.carry_over_steps",
 )
 
 

@@ -162,3 +162,6 @@ teacher.key_variable: TEACHER_API_KEY
 teacher.patience_s: 600.0
 teacher.coef: 1.0
 teacher.reward_coef: 1.0
+rollout.carry_over: false
+rollout.carry_over_groups: null
+rollout.carry_over_steps: 3

@@ -47,7 +47,7 @@ def objective_of(config: Config) -> Objective:
 def importance_of(config: Config) -> ImportanceConfig:
     """Returns `algo.importance`, with the mode `auto` replaced by what it means for this run."""
     importance = config.algo.importance
-    automatic = "truncate" if config.rollout.max_staleness else "none"
+    automatic = "truncate" if config.rollout.staleness_bound else "none"
     return replace(importance, mode=automatic) if importance.mode == "auto" else importance
 
 

@@ -56,6 +56,10 @@ class Replica(ActorGroup["Sampler"]):
             raise wait.timed_out(calls)
         return ended
 
+    def pause(self, check_stop: Callable[[], None]) -> dict[int, Completion]:
+        """Ends the requests under way at their next token, and returns what those that have begun have so far."""
+        return dict(ChainMap(*self.wait.interruptible(check_stop).finish(self.start(lambda rank: rank.pause()))))
+
     def generate_all(self, requests: Sequence[Request], decoding: Decoding) -> list[Completion]:
         """Samples the requests to their ends, in one call."""
         return self.wait.interruptible().finish(self.start(lambda rank: rank.generate_all(requests, decoding)))[0]

@@ -46,6 +46,19 @@ def lora_manager_of(runner: Any) -> Any:
     return runner.lora_manager._adapter_manager
 
 
+def end_at_next_token(engine: Any) -> None:
+    """Lowers the length limit of each request that has begun to its next token, and aborts the others.
+
+    An abort would return nothing of a request. One that ends at its limit returns its tokens, logprobs and routes.
+    """
+    requests = engine.engine_core.engine_core.scheduler.requests
+    under_way = {name: requests[name] for name in engine.output_processor.request_states}
+    for request in under_way.values():
+        request.max_tokens = request.num_output_tokens + 1
+    if unbegun := [name for name, request in under_way.items() if not request.num_output_tokens]:
+        engine.abort_request(unbegun, internal=True)
+
+
 def activate_empty_adapter(manager: Any, lora_id: int, rank: int) -> None:
     """Gives the slot to an adapter without tensors, so that the real ones can be written straight into it.
 

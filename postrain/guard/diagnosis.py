@@ -58,7 +58,7 @@ def examine(history: History, config: Config, repeat: bool = False) -> tuple[dic
     findings = []
     for kind, symptom in found.items():
         if symptom.severity >= 1 and (repeat or not _already_raised(history[:-1], kind)):
-            before_symptoms = step - symptom.steps - 1 - config.rollout.max_staleness
+            before_symptoms = step - symptom.steps - 1 - config.rollout.staleness_bound
             healthy = max(0, min(last_healthy_version(history[:-1], kind, config.guard.window), before_symptoms))
             suspects = [line for line in history if healthy < line["step"] <= max(healthy + 1, step - 1)]
             cause, overrides = likely_cause(Alarm(kind, symptom, history, suspects, config))

@@ -7,7 +7,7 @@ depend on each other.
 import math
 import re
 
-from postrain.config import Config, EnvConfig, JudgeConfig, TeacherConfig, listed, value_of
+from postrain.config import Config, EnvConfig, JudgeConfig, RolloutConfig, TeacherConfig, listed, value_of
 from postrain.errors import PostrainError
 from postrain.hydra_config.objective_rules import validate_objective
 from postrain.support.limits import check_limits
@@ -30,8 +30,7 @@ def validate(config: Config) -> None:
         raise PostrainError(f"optim.betas={config.optim.betas} must be two numbers from 0 to below 1.")
     if config.cluster.offload and not config.cluster.colocate:
         raise PostrainError("cluster.offload=true needs cluster.colocate=true: on separate GPUs nothing has to move.")
-    if config.rollout.max_staleness and config.cluster.colocate:
-        raise PostrainError("rollout.max_staleness needs cluster.colocate=false: both sides then compute at once.")
+    _validate_staleness(config)
     if not config.lora.refuse_unserved and not config.checks.serving:
         raise PostrainError("lora.refuse_unserved=false needs checks.serving=true, or a target could go unserved.")
     if config.checkpoint.best_is != "max" and not config.checkpoint.best:
@@ -51,6 +50,22 @@ def validate(config: Config) -> None:
     if config.teacher.url:
         _validate_server("teacher", config.teacher)
     _validate_schedules(config)
+
+
+def _validate_staleness(config: Config) -> None:
+    rollout = config.rollout
+    if rollout.max_staleness and config.cluster.colocate:
+        advice = " The bound for carry-over is rollout.carry_over_steps." * rollout.carry_over
+        raise PostrainError(
+            f"rollout.max_staleness needs cluster.colocate=false: both sides then compute at once.{advice}"
+        )
+    for key in ("carry_over_groups", "carry_over_steps"):
+        if getattr(rollout, key) != getattr(RolloutConfig(), key) and not rollout.carry_over:
+            raise PostrainError(f"rollout.{key} needs rollout.carry_over=true.")
+    if rollout.extra_groups > rollout.prompts_per_step:
+        raise PostrainError(
+            "rollout.carry_over_groups must be at most rollout.prompts_per_step, so that one step can take them all."
+        )
 
 
 def _validate_schedules(config: Config) -> None:

@@ -215,7 +215,9 @@ def _step_tokens(config: Config) -> int:
 
 def _route_bytes(model: ModelFootprint) -> int:
     """Returns the routes of the batches that exist at one time. A trainer rank copies only one layer of one pack."""
-    return (1 + model.config.rollout.max_staleness) * _step_tokens(model.config) * model.route_bytes_per_token()
+    rollout = model.config.rollout
+    carried = rollout.extra_groups * rollout.group_size * rollout.max_length
+    return ((1 + rollout.max_staleness) * _step_tokens(model.config) + carried) * model.route_bytes_per_token()
 
 
 def _host(model: ModelFootprint, hardware: Hardware, trainer: Phases, rollout: Phases) -> dict[str, int]:
@@ -251,7 +253,8 @@ def plan_of(model: ModelFootprint, hardware: Hardware) -> Plan:
         if config.trainer.workers
         else [_NO_ENGINE] * len(stage_layers)
     )
-    groups = -(-rollout.prompts_per_step // (max(1, rollout.workers) * rollout.dp))  # a group stays on one DP rank
+    under_way = rollout.prompts_per_step + rollout.extra_groups
+    groups = -(-under_way // (max(1, rollout.workers) * rollout.dp))  # a group stays on one DP rank
     sequences = min(rollout.max_sequences, max(groups * rollout.group_size, -(-config.eval.size // rollout.dp)))
     one = _sequence_bytes(model)
     cache_bytes = _cache_bytes(model, hardware, stages, sequences) if rollout.workers else 0

@@ -53,7 +53,7 @@ def step_time(model: ModelFootprint, plan: Plan) -> StepTime:
 
 def assumptions(model: ModelFootprint, hardware: Hardware) -> Iterator[str]:
     """Yields what the estimates take for granted, as sentences."""
-    prompt, completion = _lengths(model)
+    prompt, completion = assumed_lengths(model)
     yield f"Every sample has {prompt} + {completion} tokens, {_LENGTH_SHARE:.0%} of the limits, and is trained on."
     yield "The experts get an even load. Rewards, evaluation, the sync and saving take no time."
     sparse = model.architecture.attention.has_sparse_kernels
@@ -65,7 +65,8 @@ def assumptions(model: ModelFootprint, hardware: Hardware) -> Iterator[str]:
     yield f"Collectives reach {_LINK_SHARE:.0%} of NVLink, or of {_NETWORK_BANDWIDTH / GB:.0f} GB/s a GPU across nodes."
 
 
-def _lengths(model: ModelFootprint) -> tuple[int, int]:
+def assumed_lengths(model: ModelFootprint) -> tuple[int, int]:
+    """Returns the tokens of every prompt and of every completion."""
     rollout = model.config.rollout
     return math.ceil(_LENGTH_SHARE * rollout.max_prompt_tokens), math.ceil(_LENGTH_SHARE * rollout.max_tokens)
 
@@ -109,7 +110,7 @@ def forward_seconds(model: ModelFootprint, hardware: Hardware, tokens: float, co
 def _sampling_seconds(model: ModelFootprint, plan: Plan) -> float:
     """Estimates the busiest DP rank's time, with as many sequences at once as its cache holds."""
     rollout = model.config.rollout
-    prompt, completion = _lengths(model)
+    prompt, completion = assumed_lengths(model)
     groups = math.ceil(rollout.prompts_per_step / (rollout.workers * rollout.dp))
     samples = groups * rollout.group_size
     cached = plan.kv_cache_bytes // model.cache_bytes(prompt + completion)
@@ -131,7 +132,7 @@ def pack_seconds(model: ModelFootprint, hardware: Hardware, tokens: float) -> di
     passes = forwards + 1  # the base is frozen, so its backward pass is one product, like its forward pass
     own = tokens / trainer.tp
     vector = architecture.hidden * model.value_bytes
-    attending = own * attention.flops_per_token(architecture.layers, sum(_lengths(model)) // 2)
+    attending = own * attention.flops_per_token(architecture.layers, sum(assumed_lengths(model)) // 2)
     attention_share = _SPARSE_ATTENTION_SHARE if attention.has_sparse_kernels else _MATMUL_SHARE
     # A packed weight is read, written to the decode buffer in 16 bits, and read from there.
     decoded = 8 * model.trainer_state(range(architecture.layers))[PACKED]
@@ -153,7 +154,7 @@ def update_seconds(model: ModelFootprint, hardware: Hardware) -> float:
     """Estimates a step's updates. Their time does not depend on the sampler's layout."""
     config = model.config
     trainer = config.trainer
-    tokens = config.episodes_per_step * sum(_lengths(model))
+    tokens = config.episodes_per_step * sum(assumed_lengths(model))
     replicas = trainer.workers // (trainer.tp * trainer.pp)
     per_replica = tokens / config.algo.minibatches / replicas
     packs = math.ceil(per_replica / pack_tokens(model))

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from postrain.config import as_overrides
+from postrain.memory.carry_over_gain import ASSUMED_TAIL, carry_over_gain
 from postrain.memory.footprint import ModelFootprint
 from postrain.memory.plan import Plan
 from postrain.memory.search import Proposal, fastest_layout
@@ -31,6 +32,10 @@ class Summary:
         """The search's layout, or None on a CPU and where none fits on the GPUs that the run may use."""
         return fastest_layout(self.model, self.plan.hardware, self._allowed_devices) if self.model.gpu else None
 
+    @cached_property
+    def _carry_over_gain(self) -> float | None:
+        return None if self.model.config.is_sft else carry_over_gain(self.model, self.plan.hardware)
+
     @property
     def _sharing_fault(self) -> str | None:
         model = self.model
@@ -44,6 +49,7 @@ class Summary:
         if self.model.gpu:
             assumed = list(assumptions(self.model, self.plan.hardware))
             result["estimates"] = _seconds(step_time(self.model, self.plan)) | {"assumptions": assumed}
+            result["estimates"]["carry_over_gain"] = self._carry_over_gain
         if proposal := self.proposal:
             result["proposal"] = {
                 "overrides": as_overrides(proposal.changes_from(self.model.config)),
@@ -64,6 +70,8 @@ class Summary:
             yield ""
             yield f"Estimated, not measured: {_minutes(step_time(self.model, self.plan))}. The estimates assume:"
             yield from (f"  {sentence}" for sentence in assumptions(self.model, self.plan.hardware))
+            if gain := self._carry_over_gain:
+                yield f"With {ASSUMED_TAIL}, rollout.carry_over=true would be {gain:.2f} times as fast as false."
             yield ""
             yield from self._proposal_lines()
         yield self.verdict

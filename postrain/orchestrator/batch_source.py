@@ -3,6 +3,7 @@
 By default a batch is sampled with the newest adapter, when the loop asks for it. With rollout.max_staleness = k, the
 samplers work through k batches while the trainer learns from the k before, and then they sync. That schedule depends
 on the step numbers alone, so a run repeats whichever side is faster.
+With rollout.carry_over, the groups that a batch leaves under way are paused until the next one is sampled.
 """
 
 import threading
@@ -16,9 +17,9 @@ from postrain.cluster.engines import Engines
 from postrain.cluster.faults import ActorLost, is_trainer
 from postrain.orchestrator.advantages import compute_advantages
 from postrain.orchestrator.collector import Batch, Collector, Evaluation
+from postrain.orchestrator.episode_pool import SamplingAbandoned
 from postrain.orchestrator.job import Job
 from postrain.orchestrator.recovery import Recovery
-from postrain.orchestrator.scheduler import SamplingAbandoned
 from postrain.orchestrator.starting_point import StartingPoint
 from postrain.samples import Sample
 from postrain.store.checkpoints import Progress
@@ -28,7 +29,7 @@ from postrain.support.timing import Metrics, timed
 class BatchSource:
     """The loop calls `next_batch` and `samples` before each update, and `use_adapter` after it.
 
-    Batches that were sampled ahead are not saved. After a resume or a loss, their prompts are sampled again.
+    What was sampled ahead or carried over is not saved. After a resume or a loss, its prompts are sampled again.
     Once the run is told to stop, each method raises `StopRequested`.
     """
 
@@ -42,6 +43,7 @@ class BatchSource:
         self._progress = start.progress  # the trainer's
         self._samplers_version: int | None = None  # None until they have been given an adapter
         self._position = start.progress.prompts_used  # in the stream of prompts, after the batches sampled ahead
+        self._carried = start.progress.carried_prompts  # the places before it that those batches have left over
         self._ahead: deque[Future[Batch]] = deque()
         self._thread = ThreadPoolExecutor(1)
         self._dropping_ahead = threading.Event()
@@ -99,11 +101,14 @@ class BatchSource:
     def close(self) -> None:
         self._dropping_ahead.set()
         self._thread.shutdown(cancel_futures=True)
+        self._collector.drop_carried()
 
     def _start_sampling(self) -> None:
         """Brings the samplers, which may be new, to the trainer's step."""
         self._samplers_version = None
         self._position = self._progress.prompts_used
+        self._carried = self._progress.carried_prompts
+        self._collector.drop_carried()
         self._engines.share_cores(concurrent=self._max_staleness > 0)
         self._engines.hand_to_samplers()
         self._sync()
@@ -116,7 +121,7 @@ class BatchSource:
             batch = self._ahead.popleft().result()
         else:
             batch = self._collect(step)
-        if not 0 <= batch.metrics["staleness"] <= self._max_staleness:
+        if not 0 <= batch.metrics["staleness"] <= self._config.rollout.staleness_bound:
             raise RuntimeError(f"The samples of step {step} are {batch.metrics['staleness']} versions old.")
         signals.raise_if_pending()
         self._engines.hand_to_trainers()
@@ -130,8 +135,9 @@ class BatchSource:
             self._ahead.append(self._thread.submit(self._collect, later))
 
     def _collect(self, step: int) -> Batch:
-        batch = self._collector.collect(step, self._position, objective_of(self._config).resample)
+        batch = self._collector.collect(step, self._position, objective_of(self._config).resample, self._carried)
         self._position = batch.position
+        self._carried = batch.carried
         return batch
 
     def _await_samplers(self) -> None:

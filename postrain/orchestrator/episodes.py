@@ -1,9 +1,8 @@
 """The kinds of episode. Each is a coroutine over one token-level call, `await policy.sample(ids, decoding, seed)`.
 
-A coroutine knows nothing of batches or replicas. `scheduler.py` runs many at once, and batches their calls.
+A coroutine knows nothing of batches or replicas. `episode_pool.py` runs many at once.
 """
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
@@ -38,14 +37,7 @@ def episode_function(task: Task, decoding: Decoding, episodes: int) -> EpisodeFu
         episode = partial(with_tools, task, decoding)
     elif env.agent:
         episode = partial(with_agent, task, decoding, Failures(episodes))
-    return partial(_in_turn, asyncio.Semaphore(env.concurrency), episode) if env.concurrency else episode
-
-
-async def _in_turn(
-    places: asyncio.Semaphore, episode: EpisodeFunction, policy: SamplingPolicy, prompt: Prompt, seed: int
-) -> Episode:
-    async with places:
-        return await episode(policy, prompt, seed)
+    return episode
 
 
 async def single_turn(task: Task, decoding: Decoding, policy: SamplingPolicy, prompt: Prompt, seed: int) -> Episode:

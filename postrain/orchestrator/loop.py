@@ -6,7 +6,7 @@ In SFT the source reads its batches instead. A loop is one attempt at a job. Wha
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from postrain.algo.recipe import Recipe
 from postrain.guard.actions import Guard
@@ -20,6 +20,7 @@ from postrain.orchestrator.run_log import RunLog, step_metrics
 from postrain.orchestrator.sft_source import SftSource
 from postrain.orchestrator.starting_point import StartingPoint
 from postrain.orchestrator.startup import RunningEngines
+from postrain.store.checkpoints import Progress
 from postrain.store.events import Event
 from postrain.store.run_folder import EVAL_PENDING
 from postrain.support.timing import Metrics, timed
@@ -83,8 +84,7 @@ class Loop:
                 samples, preparation = self.source.samples(batch, step)  # with their advantages
                 self.log.write_samples(step, batch, samples)
                 update = self.trainers.update(samples, step)
-            updates = int(update["updates"])
-            self.progress = replace(self.progress, step=step, optimizer_steps=updates, prompts_used=batch.position)
+            self.progress = Progress(self.progress.seed, step, int(update["updates"]), batch.position, batch.carried)
             metrics = step_metrics(batch, recipe, samples, preparation | update, times)
             if evaluating := self._is_due(self.config.eval.every):
                 self.log.upload_samples(step, batch, samples)

@@ -26,7 +26,7 @@ from postrain.tasks.task import Task
 from postrain.tasks.teacher_server import TeacherServer
 
 _PROBE_SIZE = 0.3
-_FOR_RL = ("algo.", "rollout.group_size", "rollout.temperature", "rollout.max_staleness")
+_FOR_RL = ("algo.", "rollout.group_size", "rollout.temperature", "rollout.max_staleness", "rollout.carry_over")
 _FOR_GENERATING = ("reward.", "judge.", "eval.temperature", "rollout.top_p")
 
 

@@ -42,7 +42,7 @@ def eval_records(groups: Sequence[Group], prompts: Prompts) -> list[Record]:
     ]
 
 
-def _tokens(sequence: TokenSequence) -> Record:
+def _tokens(sequence: TokenSequence, with_versions: bool) -> Record:
     completion = sequence.completion
     record: Record = {
         "prompt_ids": sequence.prompt_ids,
@@ -51,6 +51,8 @@ def _tokens(sequence: TokenSequence) -> Record:
     }
     if completion.mask is not None:
         record["mask"] = list(map(int, completion.mask))
+    if with_versions:
+        record["policy_versions"] = completion.token_versions
     return record | ({"sampled_ids": completion.labels} if completion.replaced else {})
 
 
@@ -61,7 +63,9 @@ def plain(value: Any) -> Any:
 
 def _record(episode: Episode, group: int) -> Record:
     prompt = episode.prompt
-    sequences = list(map(_tokens, episode.sequences))
+    oldest = min(each.completion.policy_version for each in episode.sequences)
+    carried = any(set(each.completion.token_versions) - {oldest} for each in episode.sequences)
+    sequences = [_tokens(each, with_versions=carried) for each in episode.sequences]
     record: Record = {
         "source": prompt.source,
         "row": prompt.index,
@@ -73,7 +77,7 @@ def _record(episode: Episode, group: int) -> Record:
         "rewards": episode.parts,
         "info": episode.info if isinstance(episode, ScoredEpisode) else {},
         "finish_reason": episode.completion.finish_reason,
-        "policy_version": episode.completion.policy_version,
+        "policy_version": oldest,
         **sequences[0],
     }
     optional = {

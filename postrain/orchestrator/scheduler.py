@@ -1,29 +1,44 @@
-"""Runs a batch's episodes at once, and turns their `policy.sample` calls into batched calls of the samplers."""
+"""Turns the `policy.sample` calls of one replica's episodes into batched calls of that replica."""
 
 import asyncio
 import itertools
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from postrain.cluster.samplers import Replica
 from postrain.orchestrator.episodes import EpisodeFunction
-from postrain.samples import Completion, Decoding, Request
+from postrain.samples import Completion, Decoding, Request, derive_seed
 from postrain.tasks.data.rows import Prompt
 from postrain.tasks.episode import Episode
-from postrain.tasks.summary import Group
+from postrain.tasks.sequences import continued
 
 # How many tokens a replica decodes before it looks for new requests, if none of its own ends sooner.
 _STEPS_WHILE_EPISODES_WAIT = 4  # for an environment, whose reply brings a request
 _STEPS_OTHERWISE = 64
-_POLL_S = 0.2
-
-SeededGroup = tuple[Prompt, Sequence[int]]  # a prompt, and the seed of each episode on it
 
 
-class SamplingAbandoned(Exception):
-    """Nobody wants this batch any more."""
+@dataclass
+class _Call:
+    """An episode's call of `policy.sample`. With carry-over, it may be answered in several stretches."""
+
+    request: Request
+    decoding: Decoding
+    answer: asyncio.Future[Completion]
+    so_far: Completion | None = None
+
+    def add(self, stretch: Completion) -> Completion:
+        self.so_far = continued(self.so_far, stretch) if self.so_far else stretch
+        return self.so_far
+
+    def rest(self) -> tuple[Request, Decoding]:
+        """Returns the request for the tokens that are still missing."""
+        if not self.so_far:
+            return self.request, self.decoding
+        ids = self.so_far.ids
+        seed = derive_seed(self.request.seed, len(ids))  # the same seed would repeat the first stretch's random numbers
+        request = replace(self.request, prompt_ids=self.request.prompt_ids + ids, seed=seed)
+        return request, replace(self.decoding, max_tokens=self.decoding.max_tokens - len(ids))
 
 
 class ReplicaScheduler:
@@ -38,112 +53,85 @@ class ReplicaScheduler:
         self._threads = threads
         self._check_stop = check_stop
         self._numbers = itertools.count()
-        self._unsent: dict[int, tuple[Request, Decoding]] = {}
-        self._unanswered: dict[int, asyncio.Future[Completion]] = {}
-        self._has_requests = asyncio.Event()
+        self._unanswered: dict[int, _Call] = {}
+        self._unsent: set[int] = set()
+        self._woken = asyncio.Event()
         self._running_episodes = 0
+        self.sampled_tokens = 0
 
-    async def run_episode(self, episode: EpisodeFunction, prompt: Prompt, seed: int, group: int) -> Episode:
-        """Plays one episode. `group` counts the groups of this replica."""
+    async def run_episode(self, episode: EpisodeFunction, prompt: Prompt, seed: int, rank: int) -> Episode:
+        """Plays one episode, whose requests all go to the data-parallel rank `rank`."""
         self._running_episodes += 1
         try:
-            return await episode(_GroupPolicy(self, group), prompt, seed)
+            return await episode(_RankPolicy(self, rank), prompt, seed)
         finally:
             self._running_episodes -= 1
 
     async def sample(self, request: Request, decoding: Decoding) -> Completion:
         number = next(self._numbers)
-        self._unsent[number] = request, decoding
-        self._unanswered[number] = asyncio.get_running_loop().create_future()
-        self._has_requests.set()
-        return await self._unanswered[number]
+        call = _Call(request, decoding, asyncio.get_running_loop().create_future())
+        self._unanswered[number] = call
+        self._unsent.add(number)
+        self.wake()
+        return await call.answer
 
-    async def serve(self) -> None:
-        """Keeps the replica decoding while there are requests, until this coroutine is cancelled."""
-        loop = asyncio.get_running_loop()
-        await loop.run_in_executor(self._threads, self._replica.clear, self._check_stop)
-        while await self._has_requests.wait():
-            new = self._unsent
-            self._unsent = {}
-            all_are_sampling = len(self._unanswered) >= self._running_episodes
-            steps = _STEPS_OTHERWISE if all_are_sampling else _STEPS_WHILE_EPISODES_WAIT
-            ended = await loop.run_in_executor(self._threads, self._replica.generate, new, steps, self._check_stop)
-            for number, completion in ended.items():
-                if not (answer := self._unanswered.pop(number)).cancelled():  # an agent may stop waiting
-                    answer.set_result(completion)
-            if not self._unanswered:
-                self._has_requests.clear()
-            await asyncio.sleep(0)  # so that those episodes end, or ask again, before the next call
+    def wake(self) -> None:
+        """Makes `serve` look again for requests, and whether it has done enough."""
+        self._woken.set()
+
+    async def serve(self, enough: Callable[[], bool]) -> None:
+        """Keeps the replica decoding until `enough()`. What is then under way is paused, for the next `serve`.
+
+        It starts from an empty cache, so a paused request's context is computed again with the adapter of that time.
+        """
+        await self._call(lambda: self._replica.clear(self._check_stop))
+        while not enough():
+            if self._unanswered:
+                await self._decode()
+                await asyncio.sleep(0)  # so that the answered episodes end, or ask again, before the next call
+            else:
+                self._woken.clear()
+                await self._woken.wait()
+        await self._pause()
+
+    async def _decode(self) -> None:
+        new = {number: self._unanswered[number].rest() for number in sorted(self._unsent)}
+        self._unsent = set()
+        all_are_sampling = len(self._unanswered) >= self._running_episodes
+        steps = _STEPS_OTHERWISE if all_are_sampling else _STEPS_WHILE_EPISODES_WAIT
+        ended = await self._call(lambda: self._replica.generate(new, steps, self._check_stop))
+        for number, stretch in ended.items():
+            self._answer(number, self._add(number, stretch))
+
+    async def _pause(self) -> None:
+        sent = self._unanswered.keys() - self._unsent
+        if any(not self._unanswered[number].answer.cancelled() for number in sent):
+            stretches = await self._call(lambda: self._replica.pause(self._check_stop))
+            for number, stretch in stretches.items():
+                so_far = self._add(number, stretch)
+                if so_far.finish_reason == "stop" or len(so_far.ids) == self._unanswered[number].decoding.max_tokens:
+                    self._answer(number, so_far)
+        self._unanswered = {number: call for number, call in self._unanswered.items() if not call.answer.cancelled()}
+        self._unsent = set(self._unanswered)
+
+    def _add(self, number: int, stretch: Completion) -> Completion:
+        self.sampled_tokens += len(stretch.ids)
+        return self._unanswered[number].add(stretch)
+
+    def _answer(self, number: int, completion: Completion) -> None:
+        if not (answer := self._unanswered.pop(number).answer).cancelled():  # an agent may stop waiting
+            answer.set_result(completion)
+
+    async def _call[T](self, blocking: Callable[[], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._threads, blocking)
 
 
 @dataclass(frozen=True)
-class _GroupPolicy:
-    """The `SamplingPolicy` of one group's episodes, whose requests all go to the same data-parallel rank."""
+class _RankPolicy:
+    """The `SamplingPolicy` of the episodes on one data-parallel rank."""
 
     scheduler: ReplicaScheduler
-    group: int
+    rank: int
 
     async def sample(self, ids: list[int], decoding: Decoding, seed: int) -> Completion:
-        return await self.scheduler.sample(Request(ids, seed, self.group), decoding)
-
-
-def sample_episodes(
-    replicas: Sequence[Replica],
-    episode: EpisodeFunction,
-    groups: Sequence[SeededGroup],
-    on_group: Callable[[int, Group], None],
-    check_stop: Callable[[], None],
-) -> None:
-    """Plays every episode to its end, and calls `on_group` with a group's index and episodes as soon as it has ended.
-
-    The groups go to the replicas in turn, and to each replica's data-parallel ranks in turn. A group stays on its rank,
-    which has its prompt and its earlier turns cached. `check_stop` is called now and then, and raises to end the
-    sampling. No call to a replica starts after this function has returned or raised.
-    """
-    left = threading.Event()
-
-    def check_wanted() -> None:
-        check_stop()
-        if left.is_set():
-            raise SamplingAbandoned
-
-    # The event loop has a thread of its own, since the caller's may have one already, as in a notebook.
-    with ThreadPoolExecutor(len(replicas)) as replica_threads, ThreadPoolExecutor(1) as loop_thread:
-        schedulers = [ReplicaScheduler(replica, replica_threads, check_wanted) for replica in replicas[: len(groups)]]
-        try:
-            loop_thread.submit(asyncio.run, _run(schedulers, episode, groups, on_group, check_wanted)).result()
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
-        finally:
-            left.set()
-
-
-async def _run(
-    schedulers: Sequence[ReplicaScheduler],
-    episode: EpisodeFunction,
-    groups: Sequence[SeededGroup],
-    on_group: Callable[[int, Group], None],
-    check_stop: Callable[[], None],
-) -> None:
-    async def hand_over(index: int, episodes: Sequence[asyncio.Task[Episode]]) -> None:
-        await asyncio.wait(episodes)
-        on_group(index, [each.result() for each in episodes])
-
-    async def watch_for_stop() -> None:
-        while True:
-            check_stop()
-            await asyncio.sleep(_POLL_S)
-
-    async with asyncio.TaskGroup() as tasks:
-        handovers = []
-        for index, (prompt, seeds) in enumerate(groups):
-            group, replica = divmod(index, len(schedulers))
-            scheduler = schedulers[replica]
-            episodes = [tasks.create_task(scheduler.run_episode(episode, prompt, seed, group)) for seed in seeds]
-            handovers.append(tasks.create_task(hand_over(index, episodes)))
-        # Tasks start in order, so every episode has made its first request before a replica is served.
-        services = [tasks.create_task(scheduler.serve()) for scheduler in schedulers]
-        services.append(tasks.create_task(watch_for_stop()))
-        await asyncio.wait(handovers)
-        for service in services:
-            service.cancel()
+        return await self.scheduler.sample(Request(ids, seed, self.rank), decoding)

@@ -29,7 +29,8 @@ class SftSource(BatchSource):
     """Each row is a group of one episode. Samplers, if there are any, get the adapter only for an evaluation."""
 
     def _next_batch(self) -> Batch:
-        drawn = self._job.task.prompts.draw(self._progress.prompts_used, self._config.rollout.prompts_per_step)
+        rows = self._config.rollout.prompts_per_step
+        drawn = self._job.task.prompts.draw(self._progress.prompts_used, rows, self._progress.carried_prompts)
         episodes = list(map(_as_episode, drawn.prompts))
         trained = (sum(len(sequence.completion.sampled) for sequence in each.sequences) for each in episodes)
         metrics = {
@@ -39,7 +40,7 @@ class SftSource(BatchSource):
         }
         signals.raise_if_pending()
         self._engines.hand_to_trainers()
-        return Batch([[episode] for episode in episodes], drawn.position, metrics)
+        return Batch([[episode] for episode in episodes], drawn.position, metrics, drawn.carried)
 
     def samples(self, batch: Batch, step: int) -> tuple[list[list[Sample]], Metrics]:
         return [samples_of(episode) for (episode,) in batch.groups], {}

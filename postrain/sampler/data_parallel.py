@@ -26,7 +26,7 @@ class DataParallelRanks:
         self._host_group = group.cpu_group  # a collective on the GPU would wait for the batch that runs ahead
 
     def is_mine(self, request: Request) -> bool:
-        """Says whether this rank samples the request. The groups go to the ranks in turn."""
+        """Says whether this rank samples the request."""
         return request.group % self.size == self.rank
 
     def any(self, flag: bool) -> bool:

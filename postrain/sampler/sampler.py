@@ -152,11 +152,7 @@ class Sampler:
         """Samples the requests to their ends, from an empty cache. Every rank returns all completions, in order."""
         self.clear()
         self._add({i: (request, decoding) for i, request in enumerate(requests)})
-        ended: dict[int, Completion] = {}
-        while self.dp_ranks.any(self._has_unfinished()):
-            ended |= self._step()
-        return_free_memory()
-        ended = self._checked(self.dp_ranks.merged(ended))
+        ended = self._checked(self.dp_ranks.merged(self._finish()))
         return [ended[i] for i in range(len(requests))]
 
     def generate(self, new: Mapping[int, tuple[Request, Decoding]], steps: int) -> dict[int, Completion]:
@@ -173,6 +169,24 @@ class Sampler:
                     return_free_memory()  # for a trainer on the same machine
                 return self._checked(ended)
         return {}
+
+    def pause(self) -> dict[int, Completion]:
+        """Ends the requests under way at their next token, and returns what each has so far, as `generate` does.
+
+        A request that has no token yet is dropped. The caller asks for the rest of each in a new request.
+        """
+        from postrain.compat.vllm import end_at_next_token
+
+        end_at_next_token(self.llm.llm_engine)
+        return self._checked(self._finish())
+
+    def _finish(self) -> dict[int, Completion]:
+        """Steps until no rank has a request under way, and returns this rank's completions."""
+        ended: dict[int, Completion] = {}
+        while self.dp_ranks.any(self._has_unfinished()):
+            ended |= self._step()
+        return_free_memory()
+        return ended
 
     def _add(self, new: Mapping[int, tuple[Request, Decoding]]) -> None:
         """Gives the engine those of the requests that are this data-parallel rank's."""

@@ -34,6 +34,7 @@ class Progress:
     step: int = 0  # also the position in the learning-rate schedule
     optimizer_steps: int = 0
     prompts_used: int = 0
+    carried_prompts: tuple[int, ...] = ()  # the places before `prompts_used` whose groups are still to be trained on
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,8 @@ def write_manifest(folder: Path, manifest: Manifest, parts: Sequence[SavedPart])
     files = {name: checksum for part in parts for name, checksum in part.checksums.items()}
     files[DIGESTS_FILE] = file_checksum(folder / DIGESTS_FILE)
     content = {"format_version": FORMAT_VERSION, **asdict(manifest), "files": files}
+    if not manifest.progress.carried_prompts:
+        del content["progress"]["carried_prompts"]
     write_json(folder / MANIFEST_FILE, content | {"checksum": _own_checksum(content)})
 
 
@@ -167,4 +170,5 @@ def peek_manifest(folder: Path) -> Manifest:
 
 def _to_manifest(content: dict[str, Any]) -> Manifest:
     stored = {each.name: content[each.name] for each in fields(Manifest) if each.name in content}
-    return Manifest(Progress(**stored.pop("progress")), **stored)
+    progress = stored.pop("progress")
+    return Manifest(Progress(**progress | {"carried_prompts": tuple(progress.get("carried_prompts", ()))}), **stored)

@@ -17,19 +17,26 @@ class TokenSequence(NamedTuple):
     completion: Completion
 
 
+def continued(before: Completion, rest: Completion) -> Completion:
+    """Appends tokens that the model has sampled after `before`, which keeps its logprobs, routes and versions."""
+    routes = rest.routes
+    if routes is not None and before.routes is not None:
+        routes = np.concatenate([before.routes[:], routes[len(before.routes) :]])
+    versions = before.token_versions + rest.token_versions
+    return replace(
+        rest,
+        ids=before.ids + rest.ids,
+        logprobs=before.logprobs + rest.logprobs,
+        policy_version=min(versions, default=rest.policy_version),
+        routes=routes,
+        versions=versions if len(set(versions)) > 1 else None,
+    )
+
+
 def with_turn(before: Completion, turn: Completion) -> Completion:
     """Appends a turn that the model has sampled after `before`."""
-    routes = turn.routes
-    if routes is not None and before.routes is not None:  # earlier tokens keep the experts that sampled them
-        routes = np.concatenate([before.routes[:], routes[len(before.routes) :]])
-    return replace(
-        turn,
-        ids=before.ids + turn.ids,
-        logprobs=before.logprobs + turn.logprobs,
-        routes=routes,
-        mask=[*(before.mask or ()), *[True] * len(turn.ids)],
-        replaced=before.replaced,
-    )
+    mask = [*(before.mask or ()), *[True] * len(turn.ids)]
+    return replace(continued(before, turn), mask=mask, replaced=before.replaced)
 
 
 def with_reply(before: Completion, ids: list[int]) -> Completion:

@@ -57,6 +57,14 @@ def test_every_request_is_answered_after_a_release(run):
             assert [len(each.routes) for each in completions] == [len(each.prompt_ids) + 11 for each in REQUESTS]
 
 
+def test_a_pause_returns_the_tokens_so_far_with_their_routes(run):
+    assert run.paused
+    for number, part in run.paused.items():
+        assert 0 < len(part.ids) == len(part.logprobs) < 12
+        if run.config.algo.routing_replay:
+            assert len(part.routes) == len(REQUESTS[number].prompt_ids) + len(part.ids) - 1
+
+
 def test_the_audit_finds_the_planned_bytes_and_no_copy(run):
     assert run.audit.copies == []
     assert run.audit.base_bytes == pytest.approx(run.planned, rel=0.02)

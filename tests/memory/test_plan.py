@@ -163,6 +163,7 @@ def test_the_host_holds_a_steps_routes_once_for_each_batch_under_way(config_only
     assert plan(config_only)[0].host["train"] - without.host["train"] == step
     ahead = ("cluster.colocate=false", "rollout.max_staleness=2")
     assert plan(config_only, *ahead)[0].route_bytes == 3 * step
+    assert plan(config_only, "rollout.carry_over=true")[0].route_bytes == 2 * step
     crowded, _ = plan(config_only, "rollout.prompts_per_step=4096", "memory.host_gb=500")
     assert ["Ray's store" in fault for fault in crowded.faults()] == [True]
 

@@ -4,10 +4,12 @@ import json
 from dataclasses import replace
 from itertools import product
 
+import numpy as np
 import pytest
 
 from postrain.config import as_overrides, changed
 from postrain.hydra_config import load_config
+from postrain.memory.carry_over_gain import sampling_seconds
 from postrain.memory.hardware import described
 from postrain.memory.plan import plan_of
 from postrain.memory.search import TIE, fastest_layout, smallest_cluster
@@ -109,6 +111,16 @@ def test_the_text_labels_its_estimates_and_says_why_a_layout_does_not_share(summ
     assert "Estimated, not measured" in text
     assert "Every sample has 1229 + 4916 tokens" in text
     assert "Each engine holds its own experts, because with cluster.colocate=false" in text
+
+
+def test_carry_over_gains_only_where_lengths_differ(summary):
+    plain, carrying = (summary(f"rollout.carry_over={value}") for value in ("false", "true"))
+    gain = plain.as_json()["estimates"]["carry_over_gain"]
+    assert 1 < gain == carrying.as_json()["estimates"]["carry_over_gain"]
+    assert f"rollout.carry_over=true would be {gain:.2f} times as fast" in plain.as_text()
+    even = np.full((4 * 32, 8), 4916)  # the lengths that the estimate of a step assumes
+    seconds = sampling_seconds(plain.model, plain.plan.hardware, even)
+    assert seconds == pytest.approx(4 * step_time(plain.model, plain.plan).sampling_s, rel=0.1)
 
 
 def test_a_search_of_64_gpus_finds_a_layout_unless_they_are_too_small(summary):

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from postrain.cluster.faults import ActorLost
-from postrain.orchestrator.scheduler import sample_episodes
+from postrain.orchestrator.episode_pool import sample_episodes
 from postrain.samples import Completion, Decoding
 from postrain.signals import StopRequested
 
@@ -41,9 +41,9 @@ def groups_of(count, size=2):
     return [(SimpleNamespace(ids=[i]), range(10 * i, 10 * i + size)) for i in range(count)]
 
 
-def run(replicas, groups, episode=one_turn, check_stop=lambda: None):
+def run(replicas, groups, episode=one_turn, check_stop=lambda: None, dp=1):
     ended = {}
-    sample_episodes(replicas, episode, groups, ended.__setitem__, check_stop)
+    sample_episodes(replicas, episode, groups, ended.__setitem__, check_stop, dp)
     return ended
 
 
@@ -55,7 +55,7 @@ def test_requests_that_are_ready_together_go_to_their_groups_replica_together_an
     assert ended == {0: [0, 1], 1: [10, 11], 2: [20, 21]}
 
 
-def test_each_replica_numbers_its_groups_in_turn_and_all_turns_of_a_group_carry_its_number():
+def test_a_replicas_groups_go_to_its_ranks_in_turn_and_all_turns_of_a_group_to_the_same():
     numbers = {}
 
     class Numbering(Replica):
@@ -67,8 +67,8 @@ def test_each_replica_numbers_its_groups_in_turn_and_all_turns_of_a_group_carry_
     async def two_turns(*arguments):
         return [await one_turn(*arguments) for _ in range(2)]
 
-    run([Numbering(), Numbering()], groups_of(5), two_turns)
-    assert numbers == {0: {0}, 1: {0}, 2: {1}, 3: {1}, 4: {2}}
+    run([Numbering(), Numbering()], groups_of(7), two_turns, dp=3)
+    assert numbers == {0: {0}, 1: {0}, 2: {1}, 3: {1}, 4: {2}, 5: {2}, 6: {0}}
 
 
 def test_a_group_is_handed_over_while_others_are_still_sampled():

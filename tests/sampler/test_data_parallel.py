@@ -56,6 +56,19 @@ def test_a_group_stays_on_one_rank_and_the_ranks_return_together(run):
     assert len({rank["steps"] for rank in run["ranks"]}) == 1
 
 
+def test_a_pause_returns_the_beginning_of_each_completion_that_has_begun(run):
+    for rank in run["ranks"][:: run["tp"]]:
+        assert rank["paused"][5]
+        for number, part in [*rank["paused"][1].items(), *rank["paused"][5].items()]:
+            whole = rank["unpaused"][number]
+            count = len(part.ids)
+            assert 0 < count < len(whole.ids)
+            assert part.ids == whole.ids[:count]
+            assert part.logprobs == pytest.approx(whole.logprobs[:count], abs=1e-5)
+            assert part.routes.tolist() == whole.routes[: len(GROUPS[number].prompt_ids) + count - 1].tolist()
+    assert 5 not in run["ranks"][0]["paused"][1]  # its prompt was still waiting
+
+
 def test_a_dummy_batch_writes_nothing_into_the_cache(run):
     assert all(rank["cache_kept"] and all(rank["cache_kept"]) for rank in run["ranks"])
 

@@ -59,7 +59,7 @@ def test_the_tests_of_the_sampler_pass_up_to_the_values_of_vllms_kernels(card, t
     passed, others = run_tests((), ["tests/gpu/test_sampler.py", "-k", "offloaded"], card, tmp_path)
     assert {name.partition("[")[0] for name in others} == {"test_the_logprobs_are_close_to_transformers"}
     assert set(others.values()) == {NO_VALUES}
-    assert len(passed) >= 3
+    assert len(passed) >= 4
 
 
 def test_the_expert_layer_benchmark_runs_without_vllm_or_ray(card):

@@ -12,7 +12,7 @@ from tests.support.commands import command, lines
 
 pytestmark = pytest.mark.simulated_gpu
 RECIPE = "qwen3_30b_nvfp4"
-RESUMING = ("model.layers=2", "run.steps=3")
+RESUMING = ("model.layers=2", "run.steps=4", "rollout.carry_over=true")
 # In the second step, this reward kills the process whose memory the trainer has open, by the simulated card's ledger.
 KILL_THE_OWNER = """
 import os
@@ -63,13 +63,16 @@ def test_it_passes_its_checks_and_trains_on_one_card(first):
     assert run.cache_bytes == run.memory["plan"]["rollout"]["kv_cache_bytes"]
 
 
-def test_it_resumes_with_offload_on_a_card_that_has_less_free_than_planned(first, driver, qwen, tmp_path):
+def test_it_resumes_with_offload_and_carry_over_on_a_card_with_less_free_than_planned(first, driver, qwen, tmp_path):
     shutil.copytree(first[0].folder, tmp_path / "job/run")
     node = Node(driver, tmp_path / "node", H100, 1)
     node.occupy(H100.bytes - 10**10)
     run = train(tmp_path / "job", node.environment(), RECIPE, qwen, *RESUMING, "cluster.offload=true")
     assert "Resuming from" in run.output
-    require_learning(run, steps=3)
+    require_learning(run, steps=4)
+    assert [line["staleness"] for line in run.steps[3:]] == [0, 1]
+    samples = lines(run.folder / "samples/step_000004.jsonl")
+    assert any(set(sample.get("policy_versions", ())) == {2, 3} for sample in samples)
     assert run.cache_bytes < run.memory["plan"]["rollout"]["kv_cache_bytes"] / 2
 
 

@@ -55,6 +55,13 @@ def sample_and_audit(sampler, adapter, requests, decoding):
     return completions, sampler.score([requests[0].prompt_ids])[0], sampler.audit()
 
 
+def pause_after(sampler, steps, requests, decoding):
+    """Returns what this rank's requests have when they are paused. None of them may end before."""
+    sampler.clear()
+    assert not sampler.generate({number: (request, decoding) for number, request in enumerate(requests)}, steps)
+    return sampler.pause()
+
+
 def sample_unevenly(sampler, adapter, batches, decoding):
     """Makes every call that steps the engine, with work that differs between the data-parallel ranks."""
     engine = sampler.llm.llm_engine
@@ -69,6 +76,10 @@ def sample_unevenly(sampler, adapter, batches, decoding):
     found["calls"] = [sampler.generate(numbered, steps=100)]
     while sampler.dp_ranks.any(bool(engine.get_num_unfinished_requests())):
         found["calls"].append(sampler.generate({}, steps=100))
+
+    endless = replace(decoding, stop_ids=())
+    found["paused"] = {steps: pause_after(sampler, steps, requests, endless) for steps in (1, 5)}
+    found["unpaused"] = sampler.generate_all(requests, endless)
 
     load(sampler, 1, {name: 1e30 * factor for name, factor in adapter.items()})
     found["diverged"] = False
@@ -100,8 +111,10 @@ def sample_around_a_release(sampler, first, second, requests, decoding):
     sampler.restore()
     after = sampler.generate_all(requests, decoding)
     load(sampler, 1, second)
+    paused = pause_after(sampler, 6, requests, decoding)
     swapped = sampler.generate_all(requests, decoding)
-    return {"before": before, "after": after, "swapped": swapped, "freed": freed, "audit": sampler.audit()}
+    completions = {"before": before, "after": after, "paused": paused, "swapped": swapped}
+    return completions | {"freed": freed, "audit": sampler.audit()}
 
 
 def serve_folder(sampler, folder, requests):

@@ -8,8 +8,8 @@ from importlib.resources import files
 
 import numpy as np
 
+from postrain.orchestrator.episode_pool import sample_episodes
 from postrain.orchestrator.episodes import episode_function
-from postrain.orchestrator.scheduler import sample_episodes
 from postrain.samples import Decoding
 from tests.tasks.chat_forms import GRANITE, Form
 
@@ -122,7 +122,8 @@ def play(task, script, count=1):
     rollout = task.config.rollout
     episode = episode_function(task, Decoding(0.7, 0.9, rollout.max_tokens, task.tokenizer.stop_ids), count)
     groups = {}
-    sample_episodes([script], episode, [(prompt, range(count))], groups.__setitem__, lambda: None)
+    concurrency = task.config.env.concurrency
+    sample_episodes([script], episode, [(prompt, range(count))], groups.__setitem__, lambda: None, 1, concurrency)
     return groups[0]
 
 

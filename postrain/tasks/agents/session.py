@@ -132,7 +132,10 @@ class AgentSession:
     def _cut_at_stop(self, turn: Completion, stops: list[str], context_tokens: int) -> Completion:
         def first(count: int) -> Completion:
             routes = None if turn.routes is None else turn.routes[: context_tokens + count - 1]
-            return Completion(turn.ids[:count], turn.logprobs[:count], "length", turn.policy_version, routes)
+            versions = turn.versions and turn.versions[:count]
+            return Completion(
+                turn.ids[:count], turn.logprobs[:count], "length", turn.policy_version, routes, versions=versions
+            )
 
         counts = range(len(turn.ids))
         return first(bisect_left(counts, True, key=lambda count: self._before_stop(first(count), stops) is not None))

@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -33,6 +34,8 @@ class PromptBatch:
     prompts: list[Prompt]
     position: int  # where the next draw starts
     too_long: int
+    places: list[int]  # of each prompt in the stream
+    carried: tuple[int, ...]  # the earlier places that the next draw takes first
 
 
 def _prompt_limit(config: Config) -> str:
@@ -158,26 +161,34 @@ class Prompts:
         facts = [list(map(len, self._train)), self.epoch, first]
         return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()
 
-    def draw(self, position: int, count: int) -> PromptBatch:
-        """Returns the next `count` prompts from `position` on, without those that are held out or too long."""
-        prompts: list[Prompt] = []
+    def draw(self, position: int, count: int, carried: Sequence[int] = ()) -> PromptBatch:
+        """Returns the next `count` prompts from `position` on, without those that are held out or too long.
+
+        Those at the earlier places `carried`, which were drawn but not trained on, come first.
+        """
+        prompts: dict[int, Prompt] = {}  # by place
+        earlier = deque(carried)
         too_long = 0
         last_found = position
         while len(prompts) < count:
             if position - last_found >= 2 * self.epoch:  # so a whole epoch has passed
                 raise self._nothing_fits(self._train)
-            source, index = self._order.at(position)
+            if earlier:
+                place = earlier.popleft()
+            else:
+                place = position
+                position += 1
+            source, index = self._order.at(place)
             prompt = self._read(self._train[source], index)
             if self._fits(prompt):
                 identity = identify(prompt, self._config)
                 if not self.overlaps[source].skips(identity):
-                    self._drawn[position] = identity
-                    prompts.append(prompt)
-                    last_found = position + 1
+                    self._drawn[place] = identity
+                    prompts[place] = prompt
+                    last_found = position
             else:
                 too_long += 1
-            position += 1
-        return PromptBatch(prompts, position, too_long)
+        return PromptBatch(list(prompts.values()), position, too_long, list(prompts), tuple(earlier))
 
     def digests_drawn(self, start: int, end: int) -> set[bytes]:
         """Returns the digests of the prompts that were drawn between two positions. It reads no file."""

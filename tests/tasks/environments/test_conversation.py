@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from postrain.errors import PostrainError
+from postrain.orchestrator.episode_pool import sample_episodes
 from postrain.orchestrator.episodes import episode_function
-from postrain.orchestrator.scheduler import sample_episodes
 from postrain.samples import Decoding, Sample, derive_seed
 from tests.tasks.chat_forms import DEEPSEEK, FORMS, GLM, GRANITE, QWEN, Chat, said
 
