@@ -78,11 +78,13 @@ def evaluate(arguments: argparse.Namespace) -> None:
 def export(arguments: argparse.Namespace) -> None:
     """Write a run's adapter for vLLM or PEFT, or its base with the adapter merged in."""
     from postrain.export import command
+    from postrain.support.heap import keep_free_memory
 
     if arguments.merge and arguments.with_base:
         raise PostrainError("--with-base is for an adapter. A merged model needs no base.")
     destination = arguments.destination.expanduser().resolve()
     form = arguments.merge or arguments.consumer or "vllm"
+    keep_free_memory()  # a merge makes the same temporaries thousands of times
     notes = command.export(arguments.source, destination, form, arguments.with_base, not arguments.no_measure)
     say("\n".join([f"Wrote {destination}. Its README.md says how to load it.", *notes]))
 

@@ -21,6 +21,8 @@ from postrain.store.checkpoints import read_manifest
 from postrain.store.run_folder import run_and_checkpoint
 from postrain.store.stored_adapter import StoredAdapter
 from postrain.support.files import staged, write_json
+from postrain.support.heap import return_free_memory
+from postrain.support.progress import progress
 
 MERGED = ("bf16", "nvfp4")
 _HOST = torch.device("cpu")
@@ -47,6 +49,12 @@ def _fits_in_memory(base: BaseWeights, form: str) -> bool:
     return sum(sizes) < psutil.virtual_memory().available / 2
 
 
+def _write(base: BaseWeights, folder: Path, merge: Merge) -> None:
+    with progress("Writing the model", merge.tally):
+        write_model(base, folder, merge.weights())
+    return_free_memory()
+
+
 def export(source: Path, destination: Path, form: str, with_base: bool = False, measure: bool = True) -> list[str]:
     """Writes the adapter of a run or a checkpoint to the new folder `destination`, and returns notes for the user.
 
@@ -71,7 +79,7 @@ def export(source: Path, destination: Path, form: str, with_base: bool = False, 
     with staged(destination) as draft:
         if form in MERGED:
             merge = Merge(base, adapter, nvfp4=form == "nvfp4")
-            write_model(base, draft, merge.weights())
+            _write(base, draft, merge)
             figures = merge.figures()
             measured = measure and step in run.sample_files() and _fits_in_memory(base, form)
             if measured:
@@ -86,7 +94,7 @@ def export(source: Path, destination: Path, form: str, with_base: bool = False, 
             multipliers = factor_multipliers(base, experts, spec.layers, _HOST) if form == "vllm" else {}
             if with_base:
                 base_name = str(destination / "base")
-                write_model(base, draft / "base", Merge(base, None, form == "vllm" and base.quantized).weights())
+                _write(base, draft / "base", Merge(base, None, form == "vllm" and base.quantized))
             elif config.model.quantize or (form == "peft" and base.quantized):
                 notes = [
                     "This adapter was trained on NVFP4 weights, and gives other logprobs on the unquantized model. "

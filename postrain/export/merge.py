@@ -6,12 +6,14 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from postrain.export.rounding import Rounding
 from postrain.models.projection import Projection
 from postrain.models.sibling_scales import read_for_engine, unfusable
 from postrain.models.weights import BaseWeights
-from postrain.nvfp4.codec import Weight, global_scale_for, quantize
+from postrain.nvfp4.codec import Weight
 from postrain.nvfp4.formats import NVFP4, format_of
 from postrain.store.stored_adapter import StoredAdapter
+from postrain.support.progress import Tally
 
 
 def _values(weight: Weight) -> Tensor:
@@ -32,20 +34,20 @@ class Merge:
         self._nvfp4 = nvfp4
         self._quantized = base.quantized
         self._unfusable = unfusable(base)
-        # Sums over all weights.
-        self._wanted = 0.0  # the adapter's change, squared
-        self._kept = 0.0  # that change times the one that is written
-        self._error = 0.0  # their difference, squared
+        self._rounding = Rounding()
+        self.tally = Tally()  # of the projections' values
 
     def figures(self) -> dict[str, float]:
         """Returns the shares of the adapter's change that were kept and added as error. Call it after `weights`."""
-        if not self._wanted:
+        sums = self._rounding
+        if not sums.wanted:
             return {}
-        return {"weights_survived": self._kept / self._wanted, "weights_error": math.sqrt(self._error / self._wanted)}
+        return {"weights_survived": sums.kept / sums.wanted, "weights_error": math.sqrt(sums.error / sums.wanted)}
 
     def weights(self) -> Iterator[tuple[str, Weight]]:
         """Yields every weight of the merged model by name."""
         architecture = self._base.architecture
+        self.tally.total = sum((each.experts or 1) * self._size(each) for each in architecture.projections())
         for name in architecture.plain_tensors():
             weight = self._base.read(name)
             kept = isinstance(weight, Tensor) or (self._nvfp4 and format_of(weight) is NVFP4)
@@ -56,13 +58,25 @@ class Merge:
             block, _, _ = siblings[0].parent.rpartition(".")
             suffix = stacked_names.get(".experts.gate_up_proj" if len(siblings) > 1 else ".experts.down_proj")
             if siblings[0].experts and suffix and not self._nvfp4:  # the only form in which transformers reads them
-                yield (
-                    block + suffix,
-                    torch.stack([torch.cat([_values(w).bfloat16() for w in each]) for each in experts]),
-                )
+                yield block + suffix, self._stacked(siblings, experts)
                 continue
             for expert, weights in enumerate(experts):
                 yield from ((p.weight_name(expert), w) for p, w in zip(siblings, weights, strict=True))
+
+    def _shape(self, projection: Projection) -> tuple[int, ...]:
+        return self._base.shapes[projection.weight_name()]
+
+    def _size(self, projection: Projection) -> int:
+        return math.prod(self._shape(projection))
+
+    def _stacked(self, siblings: list[Projection], experts: Iterator[list[Weight]]) -> Tensor:
+        """Returns `[experts, out, in]` in bfloat16, with each expert's siblings one above the other."""
+        heights = [self._shape(projection)[0] for projection in siblings]
+        stack = torch.empty(siblings[0].experts, sum(heights), self._shape(siblings[0])[1], dtype=torch.bfloat16)
+        for matrix, weights in zip(stack, experts, strict=True):
+            for rows, weight in zip(matrix.split(heights), weights, strict=True):
+                rows.copy_(format_of(weight).decode(weight, torch.bfloat16))
+        return stack
 
     def _experts(self, siblings: list[Projection]) -> Iterator[list[Weight]]:
         """Yields the siblings' merged weights for one expert at a time."""
@@ -74,22 +88,17 @@ class Merge:
         belongs_in_nvfp4 = stored_format is NVFP4 if self._quantized else siblings[0].experts > 0
         packed = self._nvfp4 and belongs_in_nvfp4 and (fusable or not kept)
         for expert in range(siblings[0].experts or 1):
+            self.tally.done += sum(map(self._size, siblings))
             if kept and fusable and stored_format is NVFP4:
                 yield [read_for_engine(self._base, projection, expert) for projection in siblings]
                 continue
-            before = [_values(self._base.read(projection.weight_name(expert))) for projection in siblings]
-            changes = [self._change(pair, expert) for pair in factors]
-            exact = [weight + change for weight, change in zip(before, changes, strict=True)]
-            scale = global_scale_for(*exact) if packed else None
-            written: list[Weight] = [quantize(weight, scale) if packed else weight.bfloat16() for weight in exact]
-            for old, change, new in zip(before, changes, written, strict=True):
-                made = _values(new) - old
-                self._wanted += change.square().sum().item()
-                self._kept += (made * change).sum().item()
-                self._error += (made - change).square().sum().item()
-            yield written
+            pairs = [
+                (_values(self._base.read(projection.weight_name(expert))), self._change(projection, own, expert))
+                for projection, own in zip(siblings, factors, strict=True)
+            ]
+            yield [*self._rounding.to_nvfp4(pairs)] if packed else [self._rounding.to_bfloat16(*pair) for pair in pairs]
 
-    def _change(self, factors: tuple[Tensor, Tensor] | None, expert: int) -> Tensor:
+    def _change(self, projection: Projection, factors: tuple[Tensor, Tensor] | None, expert: int) -> Tensor:
         if not factors or not self._adapter:
-            return torch.zeros(())
+            return torch.zeros(self._shape(projection))
         return self._adapter.spec.scale * factors[1][expert].float() @ factors[0][expert].float()

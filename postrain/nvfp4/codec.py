@@ -58,13 +58,18 @@ def global_scale_for(*weights: Tensor) -> Tensor:
     return torch.where(amax == 0, 1.0, amax / (MAGNITUDES[-1] * _E4M3_MAX))
 
 
+def block_scales_for(maxima: Tensor, global_scale: Tensor) -> Tensor:
+    """Returns the scales of blocks whose largest magnitudes are `maxima`."""
+    ideal = maxima / (MAGNITUDES[-1] * global_scale)
+    return torch.where(ideal == 0, 1.0, ideal).clamp(_E4M3_MIN, _E4M3_MAX).to(torch.float8_e4m3fn)
+
+
 def quantize(weight: Tensor, global_scale: Tensor | None = None) -> Packed:
     """Rounds a matrix to the nearest NVFP4 values, ties to the even code."""
     if global_scale is None:
         global_scale = global_scale_for(weight)
     blocks = weight.float().unflatten(-1, (-1, BLOCK))
-    ideal = blocks.abs().amax(-1) / (MAGNITUDES[-1] * global_scale)
-    block_scales = torch.where(ideal == 0, 1.0, ideal).clamp(_E4M3_MIN, _E4M3_MAX).to(torch.float8_e4m3fn)
+    block_scales = block_scales_for(blocks.abs().amax(-1), global_scale)
     scaled = (blocks / (block_scales.float() * global_scale).unsqueeze(-1)).flatten(-2)
     size = scaled.abs()
     # The grid's step is 0.5 up to 2, 1 up to 4 and 2 up to 6. Each term counts the steps within one stretch, and

@@ -39,12 +39,15 @@ def _use_threads(threads: int) -> int:
     return threads
 
 
-def _threads() -> int:
+def share_threads_with_numba() -> int:
+    """Makes numba's kernels run on PyTorch's threads, and returns how many those are."""
     return _use_threads(torch.get_num_threads())
 
 
-def _scratch() -> int:
-    return decode_buffer(_threads() * cpu_kernels.SCRATCH_BYTES, torch.uint8, _CPU).data_ptr()
+def _workspace() -> tuple[int, int]:
+    """Returns the address of the kernels' scratch memory, and their number of threads."""
+    threads = share_threads_with_numba()
+    return decode_buffer(threads * cpu_kernels.SCRATCH_BYTES, torch.uint8, _CPU).data_ptr(), threads
 
 
 def _in_words(tensor: Tensor) -> Tensor:
@@ -67,7 +70,7 @@ def _multiply(mode: int, x: Tensor, weight: Packed | Tensor, spans: Tensor, out:
     else:
         values = _in_words(weight)
     matrices = _matrix(x), (*_matrix(values), scales.data_ptr()), (*_matrix(out), factors.data_ptr())
-    cpu_kernels.multiply(mode, *matrices, (len(x), out.shape[-1], x.shape[1]), spans.numpy(), _scratch(), _threads())
+    cpu_kernels.multiply(mode, *matrices, (len(x), out.shape[-1], x.shape[1]), spans.numpy(), *_workspace())
 
 
 def decode(codes: Tensor, block_scales: Tensor, out: Tensor) -> None:
@@ -76,7 +79,7 @@ def decode(codes: Tensor, block_scales: Tensor, out: Tensor) -> None:
     scales = block_scales.contiguous()
     address, bits, _ = _matrix(out.view(-1))
     sources = codes.data_ptr(), scales.data_ptr(), scales.numel()
-    cpu_kernels.decode(*sources, address, bits, _ONE.data_ptr(), _scratch(), _threads())
+    cpu_kernels.decode(*sources, address, bits, _ONE.data_ptr(), *_workspace())
 
 
 def _tiles(weight: Packed | Tensor, expert: int) -> Iterator[tuple[slice, Tensor]]:

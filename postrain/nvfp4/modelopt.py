@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -55,16 +56,26 @@ def quantization_config(formats: Mapping[str, WeightFormat[Any]]) -> dict[str, A
 
 
 def write_weights(folder: Path, weights: Iterable[tuple[str, Weight]], shard_bytes: int = SHARD_BYTES) -> None:
-    """Writes shards and their index, holding one shard in memory at a time."""
+    """Writes shards and their index. Two shards are in memory at most: one is written while the next is made."""
     weight_map: dict[str, str] = {}
     total = 0
-    for number, shard in enumerate(_shards(weights, shard_bytes), 1):
-        file = f"model-{number:05d}.safetensors"
-        write_tensors(folder / file, partial(sorted, shard.items(), key=lambda pair: -pair[1].itemsize))
-        weight_map.update(dict.fromkeys(shard, file))
-        total += sum(tensor.nbytes for tensor in shard.values())
-        shard.clear()
+    writing: Future[None] | None = None
+    with ThreadPoolExecutor(1) as writer:
+        for number, shard in enumerate(_shards(weights, shard_bytes), 1):
+            file = f"model-{number:05d}.safetensors"
+            weight_map.update(dict.fromkeys(shard, file))
+            total += sum(tensor.nbytes for tensor in shard.values())
+            if writing:
+                writing.result()
+            writing = writer.submit(_write_shard, folder / file, shard)
+    if writing:
+        writing.result()
     write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": weight_map})
+
+
+def _write_shard(path: Path, shard: dict[str, Tensor]) -> None:
+    write_tensors(path, partial(sorted, shard.items(), key=lambda pair: -pair[1].itemsize))
+    shard.clear()
 
 
 def _shards(weights: Iterable[tuple[str, Weight]], shard_bytes: int) -> Iterator[dict[str, Tensor]]:
@@ -72,7 +83,8 @@ def _shards(weights: Iterable[tuple[str, Weight]], shard_bytes: int) -> Iterator
     size = 0
     for name, weight in weights:
         for key, tensor in stored_tensors(name, weight):
-            shard[key] = tensor.clone()  # a view would keep all of its source in memory
+            is_view = tensor.untyped_storage().nbytes() > tensor.nbytes  # which would keep all of its source in memory
+            shard[key] = tensor.clone() if is_view else tensor
             size += tensor.nbytes
         if size >= shard_bytes:
             yield shard
