@@ -70,26 +70,31 @@ def plan_packs(samples: Sequence[Sample], max_tokens: int, replicas: int, share:
     sized = [(tree_tokens(samples, tree) - common, tree) for tree in trees]
     max_tokens = max(1, max_tokens - common)
     sized.sort(key=lambda pair: -pair[0])
-    fewest = max(1, sum(min(size, max_tokens) for size, _ in sized) // (max_tokens * replicas))
-    # More packs never make one heavier. A tree overflows only if all packs are over half full, which bounds the search.
-    counts = range(fewest * replicas, 2 * (fewest + 1) * replicas + 1, replicas)
-    enough = bisect_left(counts, True, key=lambda count: _balanced(sized, count, max_tokens) is not None)
-    packs = _balanced(sized, counts[enough], max_tokens)
-    assert packs is not None
-    return [packs[replica::replicas] for replica in range(replicas)]
-
-
-def _balanced(sized: Sequence[tuple[int, Tree]], count: int, max_tokens: int) -> list[list[Tree]] | None:
-    """Puts each tree in turn into the lightest of `count` packs. Returns None if one does not fit beside the others."""
+    count = _pack_count([size for size, _ in sized], max_tokens, replicas)
     packs: list[list[Tree]] = [[] for _ in range(count)]
     lightest_first = [(0, number) for number in range(count)]
     for size, tree in sized:
         tokens, number = lightest_first[0]
-        if tokens and tokens + size > max_tokens:
-            return None
         packs[number].append(tree)
         heapq.heapreplace(lightest_first, (tokens + size, number))
-    return packs
+    return [packs[replica::replicas] for replica in range(replicas)]
+
+
+def _pack_count(sizes: Sequence[int], max_tokens: int, replicas: int) -> int:
+    """Returns the fewest packs, a multiple of `replicas`, for which each size in turn fits into the lightest."""
+
+    def suffice(count: int) -> bool:
+        tokens = sorted(sizes[:count])  # a heap
+        for size in sizes[count:]:
+            if tokens[0] + size > max_tokens:
+                return False
+            heapq.heapreplace(tokens, tokens[0] + size)
+        return True
+
+    fewest = max(1, sum(min(size, max_tokens) for size in sizes) // (max_tokens * replicas))
+    # More packs never make one heavier. The sizes fall, so one overflows only if all packs are over half full.
+    counts = range(fewest * replicas, 2 * (fewest + 1) * replicas + 1, replicas)
+    return counts[bisect_left(counts, True, key=suffice)]
 
 
 @dataclass(eq=False)
