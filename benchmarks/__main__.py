@@ -6,7 +6,18 @@ python -m benchmarks [NAME ...]
 import argparse
 import importlib
 
-NAMES = ("expert_layer", "step", "sampling", "sync", "scaling", "waiting")
+NAMES = (
+    "expert_layer",
+    "step",
+    "real_lengths",
+    "carry_over",
+    "sampling",
+    "sync",
+    "scaling",
+    "packing",
+    "waiting",
+    "export",
+)
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -1,6 +1,6 @@
-"""The quickstart's job in TRL and in transformers, on the unquantized model. Each prints its result as JSON.
+"""An experiment's job in TRL and in transformers, on the unquantized model. Each prints its result as JSON.
 
-python -m benchmarks.baselines trl|generate DTYPE REPEATS
+python -m benchmarks.baselines trl|generate DTYPE REPEATS EXPERIMENT
 """
 
 import json
@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
+from postrain import rewards
 from postrain.config import Config, changed
 from postrain.hydra_config import load_config
 from postrain.models import folders
@@ -30,7 +31,7 @@ def trl(config: Config, task: Task, model: torch.nn.Module, steps: int) -> dict[
 
     def reward(completions: list[str], completion_ids: list[list[int]], answer: list[str], **_: object) -> list[float]:
         lengths.append(sum(map(len, completion_ids)) / len(completions))
-        return [float(text.strip() == wanted) for text, wanted in zip(completions, answer, strict=True)]
+        return getattr(rewards, config.reward.fn)(completions, answer=answer)
 
     class Clock(TrainerCallback):
         def on_train_begin(self, *_: object, **__: object) -> None:
@@ -60,9 +61,9 @@ def generate(config: Config, task: Task, model: torch.nn.Module, repeats: int) -
 
 
 if __name__ == "__main__":
-    name, dtype, repeats = sys.argv[1:]
-    quickstart = load_config(["+experiment=quickstart"])
-    folder = folders.locate(quickstart.model.path)
+    name, dtype, repeats, experiment = sys.argv[1:]
+    settings = load_config([f"+experiment={experiment}"])
+    folder = folders.locate(settings.model.path)
     loaded = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
     measure = {"trl": trl, "generate": generate}[name]
-    print("\n" + json.dumps(measure(quickstart, Task(quickstart, folder), loaded, int(repeats))))
+    print("\n" + json.dumps(measure(settings, Task(settings, folder), loaded, int(repeats))))

@@ -57,6 +57,6 @@ def watched(module: str, *arguments: object) -> tuple[str, float]:
     return output, peak / 1e9
 
 
-def baseline(name: str, dtype: str, repeats: int) -> tuple[dict[str, Any], float]:
-    output, peak = watched("benchmarks.baselines", name, dtype, repeats)
+def baseline(name: str, dtype: str, repeats: int, experiment: str = "quickstart") -> tuple[dict[str, Any], float]:
+    output, peak = watched("benchmarks.baselines", name, dtype, repeats, experiment)
     return json.loads(next(line for line in output.splitlines() if line.startswith('{"seconds"'))), peak

@@ -49,7 +49,7 @@ report RUN --steps 1 2
 evaluate RUN --against base
 """
 EXPERIMENTS = "smoke quickstart second_largest calculator qwen3_30b_nvfp4 glm_nvfp4 glm_nvfp4_2node"
-EXPERIMENTS += " glm_nvfp4_h200 glm_nvfp4_h100 tools agent distill"
+EXPERIMENTS += " glm_nvfp4_h200 glm_nvfp4_h100 tools agent distill word_problems"
 
 
 @pytest.mark.parametrize("name", PYTHON)

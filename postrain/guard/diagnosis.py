@@ -36,7 +36,8 @@ def last_healthy_version(history: History, kind: str, window: int) -> int:
     """Returns the newest adapter version whose samples, and the next steps', were free of this kind of collapse."""
     for line in reversed(history):
         if _severity(line, kind) < _HEALTHY_BELOW:
-            return max(0, int(line["step"] - line.get("staleness", 0)) - window)
+            sampled_in = min(line["step"] - line.get("staleness", 0), line.get("cohort/step", line["step"]))
+            return max(0, int(sampled_in) - window)
     return 0
 
 

@@ -37,6 +37,15 @@ def _series(history: History, key: str) -> np.ndarray:
     return np.array([line[key] for line in history if key in line])
 
 
+def _by_cohort(history: History) -> History:
+    """Replaces each step with carry-over, whose batch was chosen by length, by the cohort that it has completed."""
+
+    def cohort(line: Mapping[str, float]) -> dict[str, float]:
+        return {key.removeprefix("cohort/"): value for key, value in line.items() if key.startswith("cohort/")}
+
+    return [each for line in history if (each := cohort(line) if "staleness_min" in line else line)]
+
+
 @dataclass(frozen=True)
 class _Rise:
     """A metric's rise from its lowest earlier mean over a window of steps to its mean over the last ones."""
@@ -98,6 +107,8 @@ def _reward_collapse(history: History, window: int) -> Iterator[Symptom]:
 
     It also looks at the ordinary steps alone, as the noise of one huge reward would hide every later fall.
     """
+    if not (history := _by_cohort(history)):
+        return
     curve = RewardCurve.of(history)
     yield from _reward_falls(curve, window)
     if curve.outsized.any():
@@ -137,6 +148,7 @@ def _entropy_collapse(history: History, window: int) -> Iterator[Symptom]:
 
 def _runaway_length(history: History, window: int) -> Iterator[Symptom]:
     """Detects a rise in the share of completions that are cut off."""
+    history = _by_cohort(history)
     for rise in _rises(_series(history, "length/truncated"), window, _series(history, "length/truncated_error")):
         yield Symptom(
             (rise.recent - rise.low) / max(0.5, rise.noise_bound),

@@ -62,6 +62,11 @@ def _validate_staleness(config: Config) -> None:
     for key in ("carry_over_groups", "carry_over_steps"):
         if getattr(rollout, key) != getattr(RolloutConfig(), key) and not rollout.carry_over:
             raise PostrainError(f"rollout.{key} needs rollout.carry_over=true.")
+    if rollout.carry_over and rollout.max_staleness and config.env.concurrency and config.eval.size:
+        raise PostrainError(
+            "With both rollout.carry_over and rollout.max_staleness, an evaluation would exceed env.concurrency. "
+            "Switch one of them off, or set eval.size=0."
+        )
     if rollout.extra_groups > rollout.prompts_per_step:
         raise PostrainError(
             "rollout.carry_over_groups must be at most rollout.prompts_per_step, so that one step can take them all."

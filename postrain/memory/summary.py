@@ -48,8 +48,8 @@ class Summary:
         result |= {"estimates": None, "proposal": None}
         if self.model.gpu:
             assumed = list(assumptions(self.model, self.plan.hardware))
-            result["estimates"] = _seconds(step_time(self.model, self.plan)) | {"assumptions": assumed}
-            result["estimates"]["carry_over_gain"] = self._carry_over_gain
+            more = {"assumptions": assumed, "carry_over_gain": self._carry_over_gain}
+            result["estimates"] = _seconds(step_time(self.model, self.plan)) | more
         if proposal := self.proposal:
             result["proposal"] = {
                 "overrides": as_overrides(proposal.changes_from(self.model.config)),

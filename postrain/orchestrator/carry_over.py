@@ -33,10 +33,14 @@ class CarryOver:
         return self._pool.sampled_tokens
 
     def room(self, step: int) -> int:
-        """Returns how many groups may begin in this step. The run's last step leaves none over."""
-        rollout = self._config.rollout
-        extra = rollout.extra_groups if step < self._config.run.steps else 0
-        return rollout.prompts_per_step + extra - len(self._due)
+        """Returns how many groups may begin in this step.
+
+        The run's last step leaves none over. With `env.concurrency`, nor does one that is followed by an evaluation.
+        """
+        config = self._config
+        evaluates = config.eval.size and config.eval.every and step % config.eval.every == 0
+        leaves_none = step >= config.run.steps or (evaluates and config.env.concurrency)
+        return config.rollout.prompts_per_step + (0 if leaves_none else config.rollout.extra_groups) - len(self._due)
 
     def sample(self, step: int, drawn: PromptBatch, episode: EpisodeFunction, on_group: OnGroup) -> None:
         """Begins groups on the drawn prompts, and samples until it has given `on_group` a batch, by their places."""

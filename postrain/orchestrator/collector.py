@@ -1,5 +1,6 @@
 """Samples and scores the groups of episodes for one step, or for one evaluation."""
 
+import random
 import re
 import time
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ from postrain.cluster.samplers import Replica
 from postrain.config import Config
 from postrain.monitor.console import say
 from postrain.orchestrator.carry_over import CarryOver
+from postrain.orchestrator.cohorts import Cohorts
 from postrain.orchestrator.episode_pool import OnGroup, sample_episodes
 from postrain.orchestrator.episodes import EpisodeFunction, SamplingPolicy, episode_function
 from postrain.orchestrator.eval_metrics import eval_metrics
@@ -64,6 +66,7 @@ class Collector:
     # The seconds that the last sampling took, by its label. Episodes end in bursts, so their count tells no time left.
     _last_seconds: dict[str, float] = field(default_factory=dict)
     _carry_over: CarryOver | None = None
+    _cohorts: Cohorts = field(default_factory=Cohorts)
 
     def collect(self, step: int, position: int, resample: int, carried: Sequence[int] = ()) -> Batch:
         """Returns a step's batch, from the prompts at the places `carried` and those after `position`.
@@ -88,6 +91,7 @@ class Collector:
             for prompt in drawn.prompts:
                 self.task.reward.check(prompt)
             if carry_over:
+                self._cohorts.begin(step, (place for place in drawn.places if place >= position))
                 sampled += self._first_groups(carry_over, step, drawn, state, times)
             else:
                 occasion = f"{step}.{attempt}" if attempt else step
@@ -99,25 +103,31 @@ class Collector:
             too_long += drawn.too_long
             if sum(not agrees(group) for group in sampled) >= rollout.prompts_per_step:
                 break
+        if attempt and carry_over:  # a group's round depends on its length, and must not decide whether it is surplus
+            random.Random(derive_seed(self.config.run.seed, "surplus", step)).shuffle(sampled)
         kept = sorted(sampled, key=agrees)[: rollout.prompts_per_step] if attempt else sampled
         episodes = [episode for group in sampled for episode in survivors(group)]
         completions = [sequence.completion for episode in episodes for sequence in episode.sequences]
-        tokens = sum(len(completion.sampled) for completion in completions)
-        if carry_over:
-            tokens = carry_over.sampled_tokens - tokens_before
         metrics = self._without_empty_rewards(summarize(sampled)) | {
             "prompts/sampled": len(sampled),
             "prompts/too_long": too_long,
             "staleness": step - 1 - min(completion.policy_version for completion in completions),
-            "tokens_per_s/rollout": tokens / times["time/rollout"],
+            "tokens_per_s/rollout": sum(len(completion.sampled) for completion in completions) / times["time/rollout"],
         }
-        return Batch(kept, position, metrics | times, (carry_over.places if carry_over else ()) + unbegun)
+        if not carry_over:
+            return Batch(kept, position, metrics | times, unbegun)
+        cohort = self._without_empty_rewards(self._cohorts.pop(step - rollout.carry_over_steps))
+        metrics |= {f"cohort/{name}": value for name, value in cohort.items()}
+        metrics["staleness_min"] = step - 1 - max(max(each.versions or [each.policy_version]) for each in completions)
+        metrics["tokens_per_s/rollout"] = (carry_over.sampled_tokens - tokens_before) / times["time/rollout"]
+        return Batch(kept, position, metrics | times, carry_over.places + unbegun)
 
     def drop_carried(self) -> None:
         """Cancels the groups that are under way. The next `collect` begins them again, if it is given their places."""
         if self._carry_over:
             self._carry_over.close()
             self._carry_over = None
+            self._cohorts = Cohorts()
 
     def evaluate(self, finished_steps: int) -> Evaluation:
         """Samples and scores one episode on each held-out prompt."""
@@ -184,7 +194,10 @@ class Collector:
         groups = self._sample_and_score(
             sample, lambda: len(places) * size, rollout.prompts_per_step, size, True, state, times
         )
-        return [group for _, group in sorted(zip(places, groups, strict=True), key=lambda pair: pair[0])]
+        by_place = dict(zip(places, groups, strict=True))
+        for place, group in by_place.items():
+            self._cohorts.add(place, [_with_routes_put_away(episode, training=False) for episode in group])
+        return [by_place[place] for place in sorted(places)]
 
     def _episode_function(self, temperature: float, episodes: int, training: bool) -> EpisodeFunction:
         rollout = self.config.rollout

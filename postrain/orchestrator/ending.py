@@ -19,7 +19,7 @@ def last_sound_version(folder: RunFolder, start: int) -> int:
     In async mode not every version samples.
     """
     lines = folder.read_metrics()
-    sampled = [line["step"] - 1 - line["staleness"] for line in lines if "staleness" in line]
+    sampled = [line["step"] - 1 - line.get("staleness_min", line["staleness"]) for line in lines if "staleness" in line]
     evaluated = [line["step"] for line in lines if "time/eval" in line]
     trained_on = [line["step"] - 1 for line in lines if "loss" in line and "staleness" not in line]  # in SFT
     # A resume after a divergence has cut the metrics that vouched for its checkpoint.

@@ -60,7 +60,7 @@ class EpisodePool:
         self._turn: AbstractAsyncContextManager[None] = asyncio.Semaphore(concurrency) if concurrency else nullcontext()
         self._episodes: set[asyncio.Task[None]] = set()  # the event loop itself keeps no task alive
         self._ended: deque[tuple[int, Group]] = deque()
-        self._errors: list[Exception] = []
+        self._errors: list[BaseException] = []
         self._has_news = asyncio.Event()
         self._closed = asyncio.Event()
         # The event loop has a thread of its own, since the caller's may have one already, as in a notebook.
@@ -82,7 +82,7 @@ class EpisodePool:
         """
         try:
             asyncio.run_coroutine_threadsafe(self._sample(episode, new, on_group, enough), self._loop).result()
-        except ExceptionGroup as errors:
+        except BaseExceptionGroup as errors:
             raise errors.exceptions[0] from None
 
     def close(self) -> None:
@@ -138,7 +138,7 @@ class EpisodePool:
             try:
                 async with self._turn:
                     self._record(group, index, await rank.scheduler.run_episode(episode, prompt, seed, rank.number))
-            except Exception as error:
+            except BaseException as error:  # also a panic in Rust. After `close`, nobody reads the cancellations.
                 self._errors.append(error)
                 self._has_news.set()
 

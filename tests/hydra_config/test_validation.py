@@ -58,6 +58,10 @@ def test_every_experiment_loads(name):
         ("rollout.carry_over_steps=1", "rollout.carry_over_steps needs rollout.carry_over=true"),
         ("rollout.carry_over=true rollout.carry_over_groups=5", "must be at most rollout.prompts_per_step"),
         ("rollout.carry_over=true rollout.max_staleness=2", "bound for carry-over is rollout.carry_over_steps"),
+        (
+            "rollout.carry_over=true rollout.max_staleness=1 cluster.colocate=false env.agent=a.py:f env.concurrency=4",
+            "would exceed env.concurrency",
+        ),
         ("env.port=8000", "env.port needs env.agent"),
         ("env.tools=a.py:g reward.fn=null", "reward.fn may be empty only where"),
         ("judge.model=wise", r"judge.\* need judge among reward.fn"),

@@ -4,11 +4,13 @@ import json
 import random
 from collections import Counter
 from contextlib import closing
+from functools import cache
 
 import numpy as np
 import pytest
 
 from postrain.cluster.faults import ActorLost
+from postrain.guard.symptoms import detect_symptoms
 from postrain.orchestrator import collector as collector_module
 from postrain.orchestrator.collector import Collector
 from postrain.orchestrator.sample_records import sample_records
@@ -49,7 +51,7 @@ class Replica:
         self.passes += 1
         ended = {}
         for number, (request, decoding, ids) in list(self._running.items()):
-            row, written = self.place_of(request.prompt_ids)
+            row, written = self.place_of(tuple(request.prompt_ids))
             ids.append(END if written + len(ids) + 1 == self.lengths[row] else LETTER)
             if ids[-1] == END or len(ids) == decoding.max_tokens or pausing:
                 routes = np.full(len(request.prompt_ids) + len(ids) - 1, self.version)
@@ -69,14 +71,15 @@ def start(models, tmp_path, monkeypatch):
         data = tmp_path / "rows.jsonl"
         data.write_text("".join(json.dumps({"prompt": f"{row}=", "answer": 1}) + "\n" for row in range(len(lengths))))
         sizes = {"rollout__prompts_per_step": 2, "rollout__group_size": 2, "rollout__max_tokens": LIMIT}
-        settings = {"rollout__carry_over": True, "reward__fn": "exact_match", "eval__size": 0} | settings
-        config = make_config(data__train=str(data), run__steps=steps, **sizes, **settings)
+        settings = {"rollout__carry_over": True, "reward__fn": "exact_match", "eval__size": 0} | sizes | settings
+        config = make_config(data__train=str(data), run__steps=steps, **settings)
         task = Task(config, models("glm", "experts"))
         prompts = task.prompts.draw(0, len(lengths)).prompts
         order = [prompt.index for prompt in prompts]
 
+        @cache
         def place_of(ids):
-            place = next(place for place, prompt in enumerate(prompts) if ids[: len(prompt.ids)] == prompt.ids)
+            place = next(place for place, prompt in enumerate(prompts) if [*ids[: len(prompt.ids)]] == prompt.ids)
             return place, len(ids) - len(prompts[place].ids)
 
         collectors.append(Collector(config, task, [Replica(lengths) for _ in range(replicas)]))
@@ -107,6 +110,7 @@ def test_a_step_takes_the_first_groups_to_end_and_waits_for_one_only_when_it_is_
     batches = batches_of(collector, range(1, 6))
     assert list(map(collector.places_in, batches)) == [[1, 2], [3, 4], [0, 5], [6, 7], [8, 9]]
     assert [batch.metrics["staleness"] for batch in batches] == [0, 1, 2, 1, 0]
+    assert [batch.metrics["staleness_min"] for batch in batches] == [0, 0, 0, 1, 0]
     assert batches[-1].carried == ()
 
 
@@ -178,5 +182,33 @@ def test_dynamic_sampling_takes_its_further_rounds_from_the_same_groups(start):
     collector = start([30, *[2] * 19], steps=3, rollout__carry_over_steps=1)
     batches = batches_of(collector, range(1, 4), resample=1)  # all rewards are 0, so each step has both rounds
     assert [batch.metrics["prompts/sampled"] for batch in batches] == [4, 4, 4]
-    assert collector.places_in(batches[1])[0] == 0
     assert (batches[-1].position, batches[-1].carried) == (12, ())
+
+
+def test_dynamic_sampling_leaves_out_its_surplus_from_all_rounds(start, tmp_path):
+    (tmp_path / "reward.py").write_text("def score(completion_ids): return [0, len(completion_ids[0]) > 2]")
+    collector = start([2, 3, 3, 3] * 30, steps=99, reward__fn=f"{tmp_path}/reward.py:score")
+    batches = batches_of(collector, range(1, 21), resample=1)
+    assert all(episode.reward for batch in batches for _, episode in batch.groups[:1])
+    with_surplus = [collector.places_in(batch) for batch in batches if batch.metrics["prompts/sampled"] == 4]
+    assert {first < second for first, second in with_surplus} == {False, True}
+
+
+def test_with_a_limit_on_episodes_none_is_left_under_way_for_an_evaluation(start):
+    settings = {"eval__size": 1, "eval__every": 2, "env__concurrency": 8}
+    collector = start([30, *[2] * 9], steps=5, **settings)
+    assert [len(batch.carried) for batch in batches_of(collector, range(1, 6))] == [2, 0, 2, 0, 0]
+
+
+@pytest.mark.parametrize(("later", "alarms"), [([2, 30], []), ([30, 30], ["reward_collapse"])])
+def test_the_guard_judges_by_cohorts_which_length_does_not_sort(start, tmp_path, later, alarms):
+    """A short answer is right."""
+    (tmp_path / "reward.py").write_text("def score(completion_ids): return [len(ids) < 9 for ids in completion_ids]")
+    settings = {"reward__fn": f"{tmp_path}/reward.py:score", "rollout__prompts_per_step": 64}
+    collector = start([2, 30] * 96 + later * 96, steps=6, rollout__carry_over_steps=1, **settings)
+    history = [{"step": step} | each.metrics for step, each in enumerate(batches_of(collector, range(1, 7)), 1)]
+    assert [line["reward/mean"] for line in history[:2]] == [1, 0]
+    assert [line["cohort/step"] for line in history[1:]] == [1, 2, 3, 4, 5]
+    assert [line["cohort/reward/mean"] for line in history[1:3]] == [0.5, 0.5]
+    symptoms = [pair for step in range(1, 7) for pair in detect_symptoms(history[:step], window=1).items()]
+    assert sorted({kind for kind, symptom in symptoms if symptom.severity >= 1}) == alarms

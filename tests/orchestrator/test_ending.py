@@ -18,8 +18,9 @@ def folder_after(path, lines):
     ("lines", "sound"),
     [
         ([{"staleness": 0}] * 3, 2),
-        ([{"staleness": 0}] * 2 + [{"staleness": 0, "eval/reward": 1}], 3),
+        ([{"staleness": 0}] * 2 + [{"staleness": 0, "time/eval": 1}], 3),
         ([{"staleness": age} for age in (0, 1, 2, 3)], 0),
+        ([{"staleness": age, "staleness_min": 0} for age in (0, 1, 2, 3)], 3),
     ],
 )
 def test_an_adapter_is_sound_only_if_it_or_a_later_one_has_sampled(tmp_path, lines, sound):

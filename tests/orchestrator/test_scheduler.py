@@ -109,6 +109,17 @@ def test_one_lost_replica_ends_the_batch_with_its_own_error():
         run([Replica(), Replica(die)], groups_of(2), waits_for_ever)
 
 
+def test_an_error_that_is_no_exception_ends_the_batch_too():
+    class Panic(BaseException):
+        pass
+
+    async def panics(*_):
+        raise Panic
+
+    with pytest.raises(Panic):
+        run([Replica()], groups_of(1), panics)
+
+
 def test_a_stop_does_not_wait_for_episodes_that_are_with_their_environments():
     waiting = threading.Event()
 
