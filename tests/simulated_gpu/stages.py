@@ -1,9 +1,12 @@
 """SFT of GLM-5.2's first layers from the command line, and distillation from its result, on 8 simulated B200s."""
 
+import math
+
 import pytest
 
 from tests.simulated_gpu.device.environment import B200, Node
 from tests.simulated_gpu.runs import require_learning, train
+from tests.support.commands import lines
 
 LAYERS = "model.layers=4"
 
@@ -25,13 +28,15 @@ def check_sft(driver, glm, folder):
 
 
 def check_distillation(driver, glm, teacher, folder):
-    """The student begins without any LoRA product, and has as many as the teacher after its first update."""
+    """`teacher/kl` is the teacher's number of LoRA products less the student's, which begins with none."""
     node = Node(driver, folder / "node", B200, 8, engine_ranks=8)
-    settings = (LAYERS, "run.steps=2", f"teacher.adapter={teacher}", "reward.fn=null")
+    settings = (LAYERS, "run.steps=2", f"teacher.adapter={teacher.folder}", "reward.fn=null")
     run = train(folder / "job", node.environment(), "glm_nvfp4", glm, *settings)
     require_learning(run, steps=2, scored=False)
-    assert run.steps[1]["teacher/kl"] > 1
-    assert run.steps[2]["teacher/kl"] == 0
+    taught = teacher.steps[-1]["eval/loss"] - teacher.steps[0]["eval/loss"]
+    learned = math.floor(-1 - lines(run.folder / "samples/step_000002.jsonl")[0]["logprobs"][0])
+    assert min(taught, learned) > 1
+    assert [line["teacher/kl"] for line in run.steps[1:]] == pytest.approx([taught, taught - learned])
     held = run.memory["after_first_step"]["trainer-0"]["bytes"]
     assert held["frozen adapters"] == run.memory["plan"]["trainer"]["phases"]["train"]["frozen adapters"]
     assert node.peak_bytes() <= max(run.memory["plan"]["device_bytes"].values())
