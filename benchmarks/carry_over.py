@@ -1,6 +1,6 @@
 """Trained tokens per second with and without carry-over, on the same word problems.
 
-The groups are small and the limit is high, so that the lengths' tail is not cut off.
+The limit is high, so that the longest answers are not cut off.
 """
 
 import tempfile
