@@ -499,6 +499,11 @@ def value_of(config: Config, key: str) -> Any:
     return reduce(getattr, key.split("."), config)
 
 
+def is_changed(config: Config, key: str) -> bool:
+    """Says whether the setting at a dotted key differs from its default."""
+    return value_of(config, key) != value_of(Config(), key)
+
+
 def changed(config: Config, values: Mapping[str, Any]) -> Config:
     """Returns a copy of `config` with new values at dotted keys.
 

@@ -20,6 +20,10 @@ def _values(weight: Weight) -> Tensor:
     return format_of(weight).decode(weight, torch.float32)
 
 
+def _size(projection: Projection) -> int:
+    return projection.out_features * projection.in_features
+
+
 class Merge:
     """Adds an adapter to a base's weights as they are written, and measures how much of it survives rounding.
 
@@ -47,7 +51,7 @@ class Merge:
     def weights(self) -> Iterator[tuple[str, Weight]]:
         """Yields every weight of the merged model by name."""
         architecture = self._base.architecture
-        self.tally.total = sum((each.experts or 1) * self._size(each) for each in architecture.projections())
+        self.tally.total = sum((each.experts or 1) * _size(each) for each in architecture.projections())
         for name in architecture.plain_tensors():
             weight = self._base.read(name)
             kept = isinstance(weight, Tensor) or (self._nvfp4 and format_of(weight) is NVFP4)
@@ -63,16 +67,10 @@ class Merge:
             for expert, weights in enumerate(experts):
                 yield from ((p.weight_name(expert), w) for p, w in zip(siblings, weights, strict=True))
 
-    def _shape(self, projection: Projection) -> tuple[int, ...]:
-        return self._base.shapes[projection.weight_name()]
-
-    def _size(self, projection: Projection) -> int:
-        return math.prod(self._shape(projection))
-
     def _stacked(self, siblings: list[Projection], experts: Iterator[list[Weight]]) -> Tensor:
         """Returns `[experts, out, in]` in bfloat16, with each expert's siblings one above the other."""
-        heights = [self._shape(projection)[0] for projection in siblings]
-        stack = torch.empty(siblings[0].experts, sum(heights), self._shape(siblings[0])[1], dtype=torch.bfloat16)
+        heights = [projection.out_features for projection in siblings]
+        stack = torch.empty(siblings[0].experts, sum(heights), siblings[0].in_features, dtype=torch.bfloat16)
         for matrix, weights in zip(stack, experts, strict=True):
             for rows, weight in zip(matrix.split(heights), weights, strict=True):
                 rows.copy_(format_of(weight).decode(weight, torch.bfloat16))
@@ -88,7 +86,7 @@ class Merge:
         belongs_in_nvfp4 = stored_format is NVFP4 if self._quantized else siblings[0].experts > 0
         packed = self._nvfp4 and belongs_in_nvfp4 and (fusable or not kept)
         for expert in range(siblings[0].experts or 1):
-            self.tally.done += sum(map(self._size, siblings))
+            self.tally.done += sum(map(_size, siblings))
             if kept and fusable and stored_format is NVFP4:
                 yield [read_for_engine(self._base, projection, expert) for projection in siblings]
                 continue
@@ -100,5 +98,5 @@ class Merge:
 
     def _change(self, projection: Projection, factors: tuple[Tensor, Tensor] | None, expert: int) -> Tensor:
         if not factors or not self._adapter:
-            return torch.zeros(self._shape(projection))
+            return torch.zeros(projection.out_features, projection.in_features)
         return self._adapter.spec.scale * factors[1][expert].float() @ factors[0][expert].float()

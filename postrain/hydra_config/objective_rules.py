@@ -1,7 +1,7 @@
 """Refuses settings that SFT, distillation or the user's own objective would leave without effect."""
 
 from postrain.algo.recipe import objective_of
-from postrain.config import Config, TeacherConfig, value_of
+from postrain.config import Config, TeacherConfig, is_changed
 from postrain.errors import PostrainError
 from postrain.support.limits import is_own
 
@@ -19,17 +19,13 @@ _PARTS_OF_THE_LOSS = ("algo.ratio", "algo.surrogate", "algo.clip_low", "algo.cli
 _FOR_A_SERVER = ("teacher.model", "teacher.key_variable", "teacher.patience_s")
 
 
-def _is_changed(config: Config, key: str) -> bool:
-    return value_of(config, key) != value_of(Config(), key)
-
-
 def validate_objective(config: Config) -> None:
     algo = config.algo
     if config.is_sft:
         _validate_sft(config)
     elif config.data.completion_column:
         raise PostrainError("data.completion_column needs algo.loss=sft.")
-    if is_own(algo.loss) and (parts := [key for key in _PARTS_OF_THE_LOSS if _is_changed(config, key)]):
+    if is_own(algo.loss) and (parts := [key for key in _PARTS_OF_THE_LOSS if is_changed(config, key)]):
         fix = " ".join(f"{key}=null" for key in parts)
         raise PostrainError(f"{parts[0]} is a part of the built-in loss, which algo.loss replaces. Set {fix}.")
     if is_own(algo.advantage) and algo.scale_advantages is not None:
@@ -39,7 +35,7 @@ def validate_objective(config: Config) -> None:
 
 def _validate_sft(config: Config) -> None:
     for key, reason in _NOT_FOR_SFT.items():
-        if _is_changed(config, key):
+        if is_changed(config, key):
             raise PostrainError(f"algo.loss=sft cannot use {key}: {reason}.")
     if config.env.reads_rows:
         raise PostrainError("algo.loss=sft trains on the rows as they are. Set env.cls and env.agent to null.")
@@ -53,7 +49,7 @@ def _validate_teacher(config: Config) -> None:
         return
     if teacher.adapter and teacher.url:
         raise PostrainError("teacher.adapter and teacher.url are two teachers. Set one of them to null.")
-    if teacher.adapter and (keys := [key for key in _FOR_A_SERVER if _is_changed(config, key)]):
+    if teacher.adapter and (keys := [key for key in _FOR_A_SERVER if is_changed(config, key)]):
         raise PostrainError(f"{keys[0]} needs teacher.url.")
     if teacher.url and (config.rollout.temperature, config.rollout.top_p) != (1, 1):
         raise PostrainError(

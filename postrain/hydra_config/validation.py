@@ -7,10 +7,10 @@ depend on each other.
 import math
 import re
 
-from postrain.config import Config, EnvConfig, JudgeConfig, RolloutConfig, TeacherConfig, listed, value_of
+from postrain.config import Config, JudgeConfig, TeacherConfig, is_changed, listed, value_of
 from postrain.errors import PostrainError
 from postrain.hydra_config.objective_rules import validate_objective
-from postrain.support.limits import check_limits
+from postrain.support.limits import check_limits, is_own
 
 _SCHEDULES = ("optim.schedule", "optim.weight_decay_schedule", "algo.kl.schedule", "algo.entropy.schedule")
 _LOWER_IS_BETTER = re.compile(r"(eval/((?!rewards/)[^/]+/)?)?loss|teacher/kl")
@@ -60,7 +60,7 @@ def _validate_staleness(config: Config) -> None:
             f"rollout.max_staleness needs cluster.colocate=false: both sides then compute at once.{advice}"
         )
     for key in ("carry_over_groups", "carry_over_steps"):
-        if getattr(rollout, key) != getattr(RolloutConfig(), key) and not rollout.carry_over:
+        if is_changed(config, f"rollout.{key}") and not rollout.carry_over:
             raise PostrainError(f"rollout.{key} needs rollout.carry_over=true.")
     if rollout.carry_over and rollout.max_staleness and config.env.concurrency and config.eval.size:
         raise PostrainError(
@@ -98,7 +98,7 @@ def _validate_task(config: Config) -> None:
             raise PostrainError(f"{key}.weights must be {count} finite numbers, one for each of {key}.{names}.")
     if data.weights and min(data.weights) <= 0:
         raise PostrainError("data.weights must all be above 0.")
-    may_wrap_regex = reward.pattern and any(".py:" in name for name in listed(reward.fn))
+    may_wrap_regex = reward.pattern and any(map(is_own, listed(reward.fn)))
     if ("regex" in listed(reward.fn)) != bool(reward.pattern) and not may_wrap_regex:
         raise PostrainError("reward.fn=regex and reward.pattern need each other.")
     try:
@@ -113,7 +113,7 @@ def _validate_episodes(config: Config) -> None:
     if len(kinds) > 1:
         raise PostrainError(f"env.{kinds[0]} and env.{kinds[1]} are two kinds of episode. Set one of them to null.")
     for key, users in _KEYS_OF_SOME_EPISODES.items():
-        if getattr(env, key) != getattr(EnvConfig(), key) and not set(kinds) & set(users):
+        if is_changed(config, f"env.{key}") and not set(kinds) & set(users):
             raise PostrainError(f"env.{key} needs {' or '.join(f'env.{user}' for user in users)}.")
 
 
