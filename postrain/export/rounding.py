@@ -4,9 +4,11 @@ The results have the bits of PyTorch's `(before + change).bfloat16()`, and of `q
 pass over the matrix some thirty times. All matrices are float32 `[out, in]`.
 """
 
+import ctypes
 from collections.abc import Sequence
 from typing import Any
 
+import numba
 import numpy as np
 import torch
 from numba import njit, prange
@@ -14,17 +16,25 @@ from torch import Tensor
 
 from postrain.errors import PostrainError
 from postrain.nvfp4.codec import BLOCK, Packed, block_scales_for, global_scale_for
-from postrain.nvfp4.cpu import share_threads_with_numba
 
 _F32 = np.float32
 _NAN = 0x7FC00000
+
+
+def _share_threads_with_numba() -> None:
+    """Gives numba as many threads as PyTorch has, and undoes what its start-up does to the OpenMP pool they share."""
+    threads = torch.get_num_threads()
+    numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+    torch.set_num_threads(threads)
+    # numba allows nested teams. MKL then starts new threads for every product inside attention, 30 times slower.
+    ctypes.CDLL(None).omp_set_max_active_levels(1)
 
 
 class Rounding:
     """Rounds changed matrices, and keeps three sums over all of their values."""
 
     def __init__(self) -> None:
-        share_threads_with_numba()
+        _share_threads_with_numba()
         self.wanted = 0.0  # the change, squared
         self.kept = 0.0  # that change times the one that is written
         self.error = 0.0  # their difference, squared

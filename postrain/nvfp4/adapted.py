@@ -72,6 +72,51 @@ class _AdaptedLinear(torch.autograd.Function):
         return x_grad, None, None, None, None, None, *a_grads, *b_grads
 
 
+class _FusedAdaptedLinear(torch.autograd.Function):
+    """Does the same with a kernel that computes the adapter's products and the weight's in one pass."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: EngineWeight,
+        heights: Sequence[int],
+        adapted: Sequence[int],
+        groups: Groups,
+        scale: float,
+        *factors: Tensor,
+    ) -> tuple[Tensor, ...]:
+        outs = [x.new_empty(len(x), height) for height in heights]
+        inner = x.new_empty(len(x), len(adapted) * factors[0].shape[1])
+        adapters = _by_sibling(factors, adapted, len(heights), x.dtype)
+        backend(x.device).adapted_matmul(outs, x, ops.as_used(weight, x.dtype), adapters, groups, scale, inner)
+        ctx.constants = weight, adapted, groups, scale
+        ctx.save_for_backward(x, inner, *factors)
+        return tuple(outs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        weight, adapted, groups, scale = ctx.constants
+        x, inner, *factors = ctx.saved_tensors
+        count = len(adapted)
+        kernels = backend(x.device)
+        inner_grad = torch.empty_like(inner)
+        adapters = _by_sibling(factors, adapted, len(grads), x.dtype)
+        x_grad = kernels.adapted_input_grad(grads, ops.as_used(weight, x.dtype), adapters, groups, scale, inner_grad)
+        a_grads = kernels.weight_grad(inner_grad, x, groups.of(factors[0])).chunk(count, 1)
+        terms = zip(adapted, inner.chunk(count, 1), factors[count:], strict=True)
+        b_grads = [kernels.weight_grad(grads[number], part, groups.of(b)) for number, part, b in terms]
+        return x_grad, None, None, None, None, None, *a_grads, *b_grads
+
+
+def _by_sibling(
+    factors: Sequence[Tensor], adapted: Sequence[int], siblings: int, dtype: torch.dtype
+) -> list[Factors | None]:
+    rounded = [factor.to(dtype).contiguous() for factor in factors]
+    pairs = dict(zip(adapted, zip(rounded[: len(adapted)], rounded[len(adapted) :], strict=True), strict=True))
+    return [pairs.get(number) for number in range(siblings)]
+
+
 def adapted_linear(
     x: Tensor,
     weight: EngineWeight,
@@ -91,4 +136,5 @@ def adapted_linear(
     if not pairs:
         return ops.grouped_linear(x, weight, groups).split(list(heights), dim=1)
     a, b = zip(*pairs.values(), strict=True)
-    return _AdaptedLinear.apply(x, weight, heights, list(pairs), ops.checked_groups(x, weight, groups), scale, *a, *b)
+    function = _FusedAdaptedLinear if backend(x.device).fuses_adapters(x, weight) else _AdaptedLinear
+    return function.apply(x, weight, heights, list(pairs), ops.checked_groups(x, weight, groups), scale, *a, *b)

@@ -4,82 +4,52 @@ They go through one kernel that decodes as it multiplies, with float32 sums. Whe
 experts with many rows are instead decoded a tile at a time, for the library's GEMM.
 """
 
-import ctypes
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import repeat
+from typing import Any
 
-import numba
+import numpy as np
 import torch
 from torch import Tensor
 
-from postrain.nvfp4 import cpu_kernels
+from postrain.cpu_kernels import attention, gemm, row_kernel, rowwise
+from postrain.cpu_kernels.gemm import NO_STACK, StackFields, Term
+from postrain.cpu_kernels.matrices import with_contiguous_rows
+from postrain.cpu_kernels.vectors import PAIRS
 from postrain.nvfp4.buffers import decode_buffer
 from postrain.nvfp4.codec import CPU_TILE_VALUES, Packed
 from postrain.nvfp4.groups import Groups
-from postrain.nvfp4.marlin import GroupedWeight, MarlinPacked
+from postrain.nvfp4.marlin import EngineWeight, GroupedWeight
 from postrain.nvfp4.outputs import add_columns
 
+Factors = tuple[Tensor, Tensor]
+
 NATIVE_BF16 = torch.cpu._is_avx512_bf16_supported()
-USE_LIBRARY = NATIVE_BF16 and not cpu_kernels.PAIRS
+USE_LIBRARY = NATIVE_BF16 and not PAIRS
 # Smaller products, such as an adapter's, are not worth a call each.
 _LIBRARY_MIN_ROWS = 13
 _LIBRARY_MIN_SIDE = 65
 _CPU = torch.device("cpu")
-_ONE = torch.ones(1, dtype=torch.float32, device="cpu")
-_BITS = {torch.float32: cpu_kernels.FLOAT32, torch.bfloat16: cpu_kernels.BFLOAT16, torch.uint8: cpu_kernels.NVFP4}
 
 
-@lru_cache(maxsize=1)
-def _use_threads(threads: int) -> int:
-    """Gives numba as many threads as PyTorch has, and undoes what its start-up does to the OpenMP pool they share."""
-    numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
-    torch.set_num_threads(threads)
-    # numba allows nested teams. MKL then starts new threads for every product inside attention, 30 times slower.
-    ctypes.CDLL(None).omp_set_max_active_levels(1)
-    return threads
+def _for_kernel(weight: EngineWeight) -> Packed | Tensor:
+    """Returns the weight as the kernel reads it, which is nearly always as it is."""
+    if isinstance(weight, Tensor):
+        return with_contiguous_rows(weight)
+    if not isinstance(weight, Packed):
+        raise TypeError("Only a GPU multiplies by weights in Marlin's layout. On a CPU, use the checkpoint's layout.")
+    return Packed(weight.codes.contiguous(), weight.block_scales.contiguous(), weight.global_scale.float().contiguous())
 
 
-def share_threads_with_numba() -> int:
-    """Makes numba's kernels run on PyTorch's threads, and returns how many those are."""
-    return _use_threads(torch.get_num_threads())
-
-
-def _workspace() -> tuple[int, int]:
-    """Returns the address of the kernels' scratch memory, and their number of threads."""
-    threads = share_threads_with_numba()
-    return decode_buffer(threads * cpu_kernels.SCRATCH_BYTES, torch.uint8, _CPU).data_ptr(), threads
-
-
-def _in_words(tensor: Tensor) -> Tensor:
-    """Returns the tensor with rows of whole 32-bit words, which is what the kernel moves."""
-    return (tensor.float() if tensor.shape[-1] % 2 else tensor).contiguous()
-
-
-def _matrix(tensor: Tensor) -> tuple[int, int, int]:
-    return tensor.data_ptr(), _BITS[tensor.dtype], tensor.shape[-1] * tensor.element_size()
-
-
-def _multiply(mode: int, x: Tensor, weight: Packed | Tensor, spans: Tensor, out: Tensor) -> None:
-    x = _in_words(x)
-    scales = _ONE
-    factors = _ONE
-    if isinstance(weight, Packed):
-        values = weight.codes.contiguous()
-        scales = weight.block_scales.contiguous()
-        factors = weight.global_scale.float().contiguous()
-    else:
-        values = _in_words(weight)
-    matrices = _matrix(x), (*_matrix(values), scales.data_ptr()), (*_matrix(out), factors.data_ptr())
-    cpu_kernels.multiply(mode, *matrices, (len(x), out.shape[-1], x.shape[1]), spans.numpy(), *_workspace())
+def _stack(weight: Packed | Tensor) -> StackFields:
+    if isinstance(weight, Tensor):
+        return gemm.plain_stack(weight)
+    return gemm.packed_stack(weight.codes, weight.block_scales, weight.global_scale)
 
 
 def decode(codes: Tensor, block_scales: Tensor, out: Tensor) -> None:
     """`out` = code * block scale."""
-    codes = codes.contiguous()
-    scales = block_scales.contiguous()
-    address, bits, _ = _matrix(out.view(-1))
-    sources = codes.data_ptr(), scales.data_ptr(), scales.numel()
-    cpu_kernels.decode(*sources, address, bits, _ONE.data_ptr(), *_workspace())
+    rowwise.decode(codes.contiguous(), block_scales.contiguous(), out)
 
 
 def _tiles(weight: Packed | Tensor, expert: int) -> Iterator[tuple[slice, Tensor]]:
@@ -96,9 +66,9 @@ def _tiles(weight: Packed | Tensor, expert: int) -> Iterator[tuple[slice, Tensor
         yield rows, tile
 
 
-def _library_product(mode: int, x: Tensor, weight: Packed | Tensor, expert: int, out: Tensor) -> None:
+def _library_product(forward: bool, x: Tensor, weight: Packed | Tensor, expert: int, out: Tensor) -> None:
     scale = weight.global_scale[expert] if isinstance(weight, Packed) else 1
-    if mode == cpu_kernels.FORWARD:
+    if forward:
         for rows, tile in _tiles(weight, expert):
             torch.mul(x @ tile.T, scale, out=out[:, rows])
         return
@@ -108,30 +78,34 @@ def _library_product(mode: int, x: Tensor, weight: Packed | Tensor, expert: int,
     torch.mul(total, scale, out=out)
 
 
-def _product(mode: int, x: Tensor, weight: GroupedWeight, groups: Groups, out_dtype: torch.dtype) -> Tensor:
-    if isinstance(weight, MarlinPacked):
-        raise TypeError("Only a GPU multiplies by weights in Marlin's layout. On a CPU, use the checkpoint's layout.")
-    columns = weight.shape[1 if mode == cpu_kernels.FORWARD else 2]
-    spans = groups.spans
-    out = torch.empty(len(x), columns, dtype=torch.float32 if columns % 2 else out_dtype)
-    if USE_LIBRARY and x.dtype == out_dtype == torch.bfloat16 and min(weight.shape[1:]) >= _LIBRARY_MIN_SIDE:
-        spans = spans.clone()
-        for expert, rows in groups.occupied():
-            if rows.stop - rows.start >= _LIBRARY_MIN_ROWS:
-                _library_product(mode, x[rows], weight, expert, out[rows])
-                spans[expert] = 0
-    _multiply(mode, x, weight, spans, out)
-    return out.to(out_dtype)
+def _prefers_library(x: Tensor, weight: EngineWeight) -> bool:
+    return USE_LIBRARY and x.dtype == torch.bfloat16 and min(weight.shape[1:]) >= _LIBRARY_MIN_SIDE
+
+
+def _product(forward: bool, x: Tensor, weight: GroupedWeight, groups: Groups, out_dtype: torch.dtype) -> Tensor:
+    matrices = _for_kernel(weight)
+    x = with_contiguous_rows(x)
+    out = x.new_empty(x.shape[0], matrices.shape[1 if forward else 2], dtype=out_dtype)
+    terms = [Term(x, out, _stack(matrices))]
+    if not (_prefers_library(x, matrices) and out_dtype == x.dtype):
+        gemm.multiply(terms, groups.bounds_array, forward)
+        return out
+    for expert, rows in groups.occupied():
+        if rows.stop - rows.start >= _LIBRARY_MIN_ROWS:
+            _library_product(forward, x[rows], matrices, expert, out[rows])
+        else:  # the groups before it are empty
+            gemm.multiply(terms, np.array([rows.start] * (expert + 1) + [rows.stop]), forward)
+    return out
 
 
 def matmul(x: Tensor, weight: GroupedWeight, groups: Groups, out_dtype: torch.dtype) -> Tensor:
     """`x @ W.T` for each group."""
-    return _product(cpu_kernels.FORWARD, x, weight, groups, out_dtype)
+    return _product(True, x, weight, groups, out_dtype)
 
 
 def input_grad(grad: Tensor, weight: GroupedWeight, groups: Groups, out_dtype: torch.dtype) -> Tensor:
-    """`grad @ W` for each group."""
-    return _product(cpu_kernels.INPUT_GRAD, grad, weight, groups, out_dtype)
+    """`grad @ W` for each group. As on a GPU, `grad` is first rounded to the result's type."""
+    return _product(False, grad.to(out_dtype), weight, groups, out_dtype)
 
 
 def add_matmul(outs: Sequence[Tensor], x: Tensor, weight: GroupedWeight, groups: Groups) -> None:
@@ -148,13 +122,90 @@ def weight_grad(grad: Tensor, x: Tensor, groups: Groups) -> Tensor:
     """`grad.T @ x` for each group, in float32."""
     if grad.shape[1] > x.shape[1]:  # only the narrower one is transposed
         return weight_grad(x, grad, groups).mT
-    out = torch.empty(len(groups), grad.shape[1], x.shape[1], dtype=torch.float32)
-    _multiply(cpu_kernels.WEIGHT_GRAD, grad.T.float(), x, groups.spans, out)
+    return gemm.weight_grad(grad, with_contiguous_rows(x), groups.bounds_array)
+
+
+def fuses_adapters(x: Tensor, weight: EngineWeight) -> bool:
+    """Says whether the two functions below serve this weight."""
+    return isinstance(weight, Packed | Tensor) and not _prefers_library(x, weight)
+
+
+def _stacks_of_siblings(weight: Packed | Tensor, heights: Sequence[int]) -> Iterator[StackFields]:
+    stack = _stack(weight)
+    for height in heights:
+        yield stack
+        stack = gemm.from_row(stack, height)
+
+
+def _adapter(x: Tensor, out: Tensor, pair: Factors, groups: Groups, forward: bool) -> tuple[Any, Any, int]:
+    """Returns the factor that `x` meets first, the other one, and the rank. The kernel relies on this check of them."""
+    a, b = pair
+    a_count, rank, width = a.shape
+    b_count, height, b_rank = b.shape
+    sides = (x.shape[1], out.shape[1]) if forward else (out.shape[1], x.shape[1])
+    if (width, height, b_rank) != (*sides, rank) or {a_count, b_count} - {1, len(groups)}:
+        raise ValueError(f"An adapter of {tuple(a.shape)} and {tuple(b.shape)} does not fit {len(groups)} of {sides}.")
+    first, second = pair if forward else (b, a)
+    return gemm.plain_stack(first), gemm.plain_stack(second), rank
+
+
+def _multiply_siblings(
+    siblings: Iterable[tuple[Tensor, Tensor, StackFields]],
+    adapters: Sequence[Factors | None],
+    groups: Groups,
+    scale: float,
+    inner: Tensor | None,
+    forward: bool,
+) -> None:
+    """`siblings` has each one's input, output and weight. Those with an adapter get equal shares of `inner`."""
+    inners = iter(() if inner is None else inner.chunk(sum(pair is not None for pair in adapters), 1))
+    terms = [
+        Term(x, out, stack, *_adapter(x, out, pair, groups, forward), next(inners, None))
+        if pair
+        else Term(x, out, stack)
+        for (x, out, stack), pair in zip(siblings, adapters, strict=True)
+    ]
+    gemm.multiply(terms, groups.bounds_array, forward, scale)
+
+
+def adapted_matmul(
+    outs: Sequence[Tensor],
+    x: Tensor,
+    weight: EngineWeight | None,
+    adapters: Sequence[Factors | None],
+    groups: Groups,
+    scale: float = 1.0,
+    inner: Tensor | None = None,
+) -> None:
+    """Sets each sibling's `out` to `x @ (W + scale * B @ A).T`. Without a weight, it adds the adapter's part to it.
+
+    `inner` gets `scale * x @ A.T` of the siblings that have an adapter, side by side.
+    """
+    x = with_contiguous_rows(x)
+    matrices = None if weight is None else _for_kernel(weight)
+    heights = [out.shape[1] for out in outs]
+    stacks = repeat(NO_STACK) if matrices is None else _stacks_of_siblings(matrices, heights)
+    _multiply_siblings(zip(repeat(x), outs, stacks), adapters, groups, scale, inner, forward=True)
+
+
+def adapted_input_grad(
+    grads: Sequence[Tensor],
+    weight: EngineWeight,
+    adapters: Sequence[Factors | None],
+    groups: Groups,
+    scale: float,
+    inner: Tensor,
+) -> Tensor:
+    """Returns the sum of each sibling's `grad @ (W + scale * B @ A)`. `inner` gets `scale * grad @ B`, as above."""
+    grads = [with_contiguous_rows(grad) for grad in grads]
+    matrices = _for_kernel(weight)
+    out = inner.new_empty(len(inner), matrices.shape[2])
+    stacks = _stacks_of_siblings(matrices, [grad.shape[1] for grad in grads])
+    _multiply_siblings(zip(grads, repeat(out), stacks), adapters, groups, scale, inner, forward=False)
     return out
 
 
 def compile_kernels() -> None:
     """Fills numba's cache on disk, which the first run would otherwise wait for."""
-    weight = Packed(torch.zeros(1, 1, 8, dtype=torch.uint8), torch.ones(1, 1, 1).to(torch.float8_e4m3fn), _ONE)
-    matmul(torch.ones(1, 16), weight, Groups([1]), torch.float32)
-    decode(weight.codes, weight.block_scales, torch.empty(16))
+    for kernel in (gemm.MULTIPLY, gemm.WEIGHT_GRAD, row_kernel.ROWWISE, attention.FORWARD, attention.BACKWARD):
+        kernel.compile()

@@ -163,6 +163,11 @@ def input_grad(grad: Tensor, weight: GroupedWeight, groups: Groups, out_dtype: t
     return _multiply(grad.to(out_dtype).contiguous(), weight, groups, out_dtype, forward=False)
 
 
+def fuses_adapters(_x: Tensor, _weight: object) -> bool:
+    """Says that no kernel here multiplies by a weight and its adapter at once."""
+    return False
+
+
 def add_matmul(outs: Sequence[Tensor], x: Tensor, weight: GroupedWeight, groups: Groups) -> None:
     """Adds `x @ W.T` for each group to `outs`, which lie side by side."""
     _add_product(outs, x.contiguous(), weight, groups, forward=True)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,9 +29,8 @@ class Groups:
         return ((e, slice(start, end)) for e, (start, end) in enumerate(pairwise(self.bounds)) if end > start)
 
     @cached_property
-    def spans(self) -> Tensor:
-        """`[experts, 2]`: each one's first row and the end of its rows."""
-        return torch.tensor(list(pairwise(self.bounds)), device="cpu")
+    def bounds_array(self) -> np.ndarray:
+        return np.array(self.bounds, np.int64)
 
     def ends(self, device: torch.device) -> Tensor:
         """Returns `[experts]` int32: the end of each expert's rows, as a grouped GEMM takes them."""

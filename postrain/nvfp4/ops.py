@@ -98,13 +98,6 @@ def head_logits(hidden: Tensor, weight: Weight) -> Tensor:
     return logits
 
 
-def grouped_lora(x: Tensor, a: Tensor, b: Tensor, groups: Groups, scale: float = 1.0) -> Tensor:
-    """Returns `scale * x @ A[e].T @ B[e].T`. A factor whose first dimension is 1 is shared by all experts."""
-    a, b = with_padded_rank(a, b)
-    inner = grouped_linear(x, a, groups)
-    return grouped_linear(inner if scale == 1 else inner * scale, b, groups)
-
-
 def dequantize(weight: Packed, dtype: torch.dtype) -> Tensor:
     """Returns the whole weight as a new tensor, for the rare consumer that cannot multiply through `linear`."""
     out = torch.empty(weight.shape, dtype=torch.float32, device=weight.codes.device)

@@ -1,6 +1,5 @@
 """PyTorch's attention kernel and norms, in the form that Megatron's layer spec takes."""
 
-from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -10,9 +9,8 @@ from megatron.core import tensor_parallel
 from torch import Tensor, nn
 from torch.nn.attention.bias import causal_lower_right
 
+from postrain.trainer import cpu_ops
 from postrain.trainer.packing import Segment
-
-_MASKED_PACK_TOKENS = 512  # up to here, one call with a mask is cheaper than a call for each segment
 
 
 def place_branches(_layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -21,45 +19,47 @@ def place_branches(_layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> tupl
     return args, kwargs | {"rotary_pos_emb": kwargs["rotary_pos_emb"][pack.depths]} if pack.branches else kwargs
 
 
+def attention_by_segment(query: Tensor, key: Tensor, value: Tensor, segments: list[Segment], scale: float) -> Tensor:
+    """Attends within a pack, with one call of PyTorch's kernel for each segment."""
+    attend: Any = partial(F.scaled_dot_product_attention, scale=scale, enable_gqa=True)
+    lengths = [segment.length for segment in segments]
+    queries, *both = (each.to(query.dtype).transpose(0, 1)[None].split(lengths, 2) for each in (query, key, value))
+    mixed = []
+    for i, (length, after) in enumerate(segments):
+        if after:
+            keys, values = (torch.cat([parts[j] for j in (*after, i)], dim=2) for parts in both)
+            mixed.append(attend(queries[i], keys, values, causal_lower_right(length, keys.shape[2])))
+        else:
+            mixed.append(attend(queries[i], *(parts[i] for parts in both), is_causal=True))
+    return torch.cat(mixed, dim=2)[0].transpose(0, 1).contiguous()
+
+
 class PackedAttention(nn.Module):
-    """Causal attention over the segments of a pack, on PyTorch's kernels."""
+    """Causal attention over the segments of a pack, on PyTorch's kernels or, on a CPU, on postrain's."""
 
     def __init__(self, *, softmax_scale: float | None = None, **_megatron: Any) -> None:
         super().__init__()
-        self.attend: Callable[..., Tensor] = partial(
-            F.scaled_dot_product_attention, scale=softmax_scale, enable_gqa=True
-        )
+        self.scale = softmax_scale
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, packed_seq_params: Any, **__: Any) -> Tensor:
         """Attends within a pack. Queries, keys, values and the result are `[tokens, heads, head_dim]`."""
-        dtype = torch.float32 if query.is_cpu else query.dtype  # most CPUs only emulate bfloat16 products
-        pack = packed_seq_params.pack
-        heads_first = [t.to(dtype).transpose(0, 1)[None] for t in (query, key, value)]
-        if query.is_cpu and len(query) <= _MASKED_PACK_TOKENS:
-            mixed = self.attend(*heads_first, pack.visible)
-        else:
-            mixed = torch.cat(list(self._by_segment(pack.segments, *heads_first)), dim=2)
-        return mixed[0].transpose(0, 1).to(query.dtype).contiguous()
-
-    def _by_segment(self, segments: list[Segment], *tensors: Tensor) -> Iterator[Tensor]:
-        queries, *both = (tensor.split([segment.length for segment in segments], dim=2) for tensor in tensors)
-        for i, (length, after) in enumerate(segments):
-            if after:
-                keys, values = (torch.cat([parts[j] for j in (*after, i)], dim=2) for parts in both)
-                yield self.attend(queries[i], keys, values, causal_lower_right(length, keys.shape[2]))
-            else:
-                yield self.attend(queries[i], *(parts[i] for parts in both), is_causal=True)
+        attend = cpu_ops.attention if query.is_cpu else attention_by_segment
+        return attend(query, key, value, packed_seq_params.pack.segments, self.scale or query.shape[-1] ** -0.5)
 
 
 class _RMSNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
         """Normalizes in the residual stream's type, which may be wider than the model's, and then rounds."""
+        if x.is_cpu:
+            return cpu_ops.rms_norm(x, self, zero_centered=False)
         return F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps).to(self.weight.dtype)
 
 
 class _ZeroCenteredRMSNorm(nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
         """Multiplies by 1 + weight in float32. In bfloat16, that sum would lose most of a small weight's digits."""
+        if x.is_cpu:
+            return cpu_ops.rms_norm(x, self, zero_centered=True)
         return F.rms_norm(x.float(), self.normalized_shape, self.weight.float() + 1, self.eps).to(self.weight.dtype)
 
 

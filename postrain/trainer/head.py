@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from postrain.algo.attribution import logit_slopes
 from postrain.nvfp4.codec import Weight
 from postrain.nvfp4.ops import head_logits
+from postrain.trainer import cpu_ops
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,13 @@ class Head:
 
         They are float32, as in the sampler: rounding them to bfloat16 would be the largest part of the mismatch.
         """
+        return self._products(hidden) * self.logit_scale
+
+    def _products(self, hidden: Tensor) -> Tensor:
         local = head_logits(hidden, self.weight)
         if missing := -(-self.vocab // parallel_state.get_tensor_model_parallel_world_size()) - local.shape[1]:
             local = F.pad(local, (0, missing))  # the last rank's rows of a quantized head are not padded
-        return tensor_parallel.gather_from_tensor_model_parallel_region(local)[:, : self.vocab] * self.logit_scale
+        return tensor_parallel.gather_from_tensor_model_parallel_region(local)[:, : self.vocab]
 
     def score(self, hidden: Tensor, labels: Tensor, slopes: bool = False) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the labels' logprobs `[tokens]`, the entropies `[tokens]`, and `logit_slopes` `[tokens, 2]`.
@@ -49,6 +53,8 @@ class Head:
         return logprobs, entropy, sizes
 
     def _score_chunk(self, hidden: Tensor, labels: Tensor, slopes: bool) -> tuple[Tensor, Tensor, Tensor]:
+        if hidden.is_cpu and self.top_p == 1:
+            return self._score_chunk_in_one_pass(hidden, labels, slopes)
         logits = self.logits(hidden) / self.temperature
         whole = nucleus = logits.log_softmax(-1)
         entropy = -(whole.exp() * whole).sum(-1)
@@ -57,6 +63,15 @@ class Head:
         logprobs = nucleus.gather(1, labels[:, None])[:, 0]
         sizes = logit_slopes(whole.detach(), nucleus.detach(), labels) if slopes else logits.new_ones(len(labels), 2)
         return logprobs, entropy, sizes
+
+    def _score_chunk_in_one_pass(self, hidden: Tensor, labels: Tensor, slopes: bool) -> tuple[Tensor, Tensor, Tensor]:
+        products = self._products(hidden)
+        scale = self.logit_scale / self.temperature
+        logprobs, entropy = cpu_ops.logprobs_and_entropy(products, labels, scale)
+        if not slopes:
+            return logprobs, entropy, products.new_ones(len(labels), 2)
+        whole = (products.detach() * scale).log_softmax(-1)
+        return logprobs, entropy, logit_slopes(whole, whole, labels)
 
 
 @torch.no_grad()

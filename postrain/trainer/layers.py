@@ -19,6 +19,7 @@ from postrain.nvfp4.codec import Packed, Weight
 from postrain.nvfp4.formats import FormatLookup
 from postrain.nvfp4.groups import Groups, one_group
 from postrain.nvfp4.marlin import EngineWeight, MarlinPacked
+from postrain.trainer import cpu_ops
 from postrain.trainer.lora import Lora
 from postrain.trainer.ranks import Ranks
 
@@ -163,5 +164,6 @@ class RoutedExperts(nn.Module):
     def forward(self, x: Tensor, tokens_per_expert: Tensor, probs: Tensor) -> tuple[Tensor, None]:
         groups = Groups(tokens_per_expert.tolist())
         gate, up = self.gate_up(x, groups)
-        (out,) = self.down(F.silu(gate) * up * probs[:, None].to(x.dtype), groups)
+        weighted = cpu_ops.swiglu(gate, up, probs) if x.is_cpu else F.silu(gate) * up * probs[:, None].to(x.dtype)
+        (out,) = self.down(weighted, groups)
         return out, None

@@ -123,15 +123,6 @@ class Pack:
     def branches(self) -> bool:
         return any(segment.after for segment in self.segments)
 
-    @cached_property
-    def visible(self) -> Tensor:
-        """The attention mask, `[tokens, tokens]` on the host: whether the row's token sees the column's."""
-        sees = torch.eye(len(self.segments), dtype=torch.bool)
-        for number, segment in enumerate(self.segments):
-            sees[number, list(segment.after)] = True
-        numbers = torch.repeat_interleave(torch.tensor([segment.length for segment in self.segments]))
-        return sees[numbers][:, numbers].tril()
-
     def routes_in(self, layer: int) -> Tensor:
         """Returns the experts that the sampler chose in a layer, as `[real tokens, top_k]` on the host.
 

@@ -26,7 +26,7 @@ from postrain.nvfp4.buffers import free_decode_buffers
 from postrain.samples import Divergence, Sample
 from postrain.store.checkpoints import SaveRequest, is_checkpoint
 from postrain.store.frozen_adapters import REFERENCE, FrozenAdapter, factor_reader
-from postrain.support.heap import return_free_memory
+from postrain.support.heap import keep_free_memory, return_free_memory
 from postrain.tasks.own_objective.loss import OwnLoss
 from postrain.trainer import checkpoint, mapped_experts, ranks
 from postrain.trainer.layers import Context
@@ -74,6 +74,8 @@ class Trainer:
         self.offload = Offload(self.model, self.ranks.device)
         self.routes = RoutingReplay(self.model, architecture, self.lora)
         self.saver = Saver(config.cluster.timeout_s)
+        if self.ranks.device.type == "cpu":
+            keep_free_memory()  # for the next micro-batch's activations
 
     def share_weights(self, folder: Path) -> None:
         """Maps the base from files in `folder`, so that the engines on a CPU hold one copy of it."""

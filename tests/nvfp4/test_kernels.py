@@ -14,8 +14,10 @@ import torch
 from postrain.nvfp4.adapted import adapted_linear
 from postrain.nvfp4.groups import Groups
 from postrain.nvfp4.ops import grouped_linear
+from tests.support.cpu_kernels import check_all_row_kernels
 from tests.support.kernels import (
     COUNTS,
+    check_adapted_products,
     check_all_adapted_products,
     check_decoding,
     check_fp8_products,
@@ -40,11 +42,14 @@ def test_forward_and_input_gradient(dtype, packed):
 
 def check_odd_shapes():
     for dtype in (torch.float32, torch.bfloat16):
-        for height, width in ((1, 16), (33, 48), (261, 272)):
+        for height, width in ((1, 16), (33, 48), (261, 272), (530, 1072)):
             check_products("cpu", dtype, True, height, width)
             check_products("cpu", dtype, False, height, width)
         check_lora("cpu", dtype, shared=False)
+        for packed in (True, False):
+            check_adapted_products("cpu", dtype, packed, [(531, 8, 1), (17, None, None), (9, 8, 8)], 8, 1072, rank=40)
     check_decoding("cpu")
+    check_all_row_kernels()
 
 
 def in_a_process(function, **environment):
@@ -60,10 +65,22 @@ def test_odd_shapes_with_this_processors_vectors_and_with_avx2():
     in_a_process(check_odd_shapes, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2,+fma")
 
 
-def test_a_rows_result_does_not_depend_on_the_other_rows():
-    weight = random_weight(1, 72, 400, "cpu")
-    x = torch.randn(30, 400)
-    assert torch.equal(grouped_linear(x, weight, Groups([30]))[17:18], grouped_linear(x[17:18], weight, Groups([1])))
+@pytest.mark.parametrize("width", [48, 1200])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_rows_result_does_not_depend_on_the_other_rows(monkeypatch, dtype, width):
+    monkeypatch.setattr("postrain.nvfp4.cpu.USE_LIBRARY", False)
+    weight = random_weight(1, 600, width, "cpu")
+    adapters = [(torch.randn(1, 8, width), torch.randn(1, 600, 8))]
+    x = torch.randn(200, width).to(dtype)
+    (together,) = adapted_linear(x, weight, [600], adapters, Groups([200]))
+    (alone,) = adapted_linear(x[170:171], weight, [600], adapters, Groups([1]))
+    assert torch.equal(together[170:171], alone)
+
+
+def test_an_adapter_of_another_shape_is_refused_before_the_kernel_reads_it():
+    adapters = [(torch.ones(2, 8, 96), torch.ones(2, 64, 8))]
+    with pytest.raises(ValueError, match="does not fit"):
+        adapted_linear(torch.ones(3, 96), random_weight(2, 72, 96, "cpu"), [72], adapters, Groups([1, 2]))
 
 
 def test_nan_survives_rounding_to_bfloat16():
@@ -76,6 +93,7 @@ def test_a_weight_of_several_tiles_with_or_without_the_librarys_gemm(monkeypatch
     monkeypatch.setattr("postrain.nvfp4.cpu.CPU_TILE_VALUES", 96 * 20)
     monkeypatch.setattr("postrain.nvfp4.cpu.USE_LIBRARY", native)
     check_products("cpu", torch.bfloat16, packed=True, height=70)
+    check_all_adapted_products("cpu", torch.bfloat16, packed=True)
 
 
 @pytest.mark.parametrize("shared", [False, True])
@@ -130,7 +148,7 @@ def memory_held_by(*roots):
 def test_nothing_decoded_is_kept_for_the_backward_pass(packed):
     weight = random_weight(8, 72, 96, "cpu") if packed else torch.ones(8, 72, 96)  # a plain one is rounded for its use
     groups = Groups(COUNTS)
-    before = memory_held_by(weight, groups.spans)
+    before = memory_held_by(weight, groups.bounds_array)
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
         out = grouped_linear(torch.ones(250, 96, dtype=torch.bfloat16, requires_grad=True), weight, groups)
@@ -142,7 +160,7 @@ def test_an_adapted_layer_keeps_only_its_input_and_a_thin_product_for_the_backwa
     x, a, b = (torch.ones(shape, requires_grad=True) for shape in ((250, 96), (8, 8, 96), (8, 36, 8)))
     weight = random_weight(8, 72, 96, "cpu")
     groups = Groups(COUNTS)
-    before = memory_held_by(weight, groups.spans, x, a, b)
+    before = memory_held_by(weight, groups.bounds_array, x, a, b)
     gate, _ = adapted_linear(x, weight, [36, 36], [(a, b), (a, b)], groups)
     assert [each.shape for each in gate.grad_fn.saved_tensors if each.data_ptr() not in before] == [(250, 16)]
     assert memory_held_by(vars(gate.grad_fn)) <= before

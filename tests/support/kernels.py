@@ -5,7 +5,7 @@ import torch
 from postrain.nvfp4.adapted import adapted_linear
 from postrain.nvfp4.codec import Fp8, Packed
 from postrain.nvfp4.groups import Groups
-from postrain.nvfp4.ops import dequantize, grouped_linear, grouped_lora, head_logits
+from postrain.nvfp4.ops import dequantize, grouped_linear, head_logits, with_padded_rank
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 COUNTS = [0, 1, 7, 0, 200, 2, 40, 0]  # more rows than one task or tile takes, and empty experts at either end
@@ -62,7 +62,8 @@ def check_lora(device, dtype, shared):
     (x, a, b), ours = ([t.to(place, copy=True).requires_grad_() for t in tensors] for place in ("cpu", device))
     grad = torch.randn(sum(COUNTS), 72)
     want = 1.5 * by_expert(x, b @ a)
-    got = grouped_lora(ours[0].to(dtype), *ours[1:], Groups(COUNTS), 1.5)
+    padded_a, padded_b = with_padded_rank(*ours[1:])
+    got = grouped_linear(1.5 * grouped_linear(ours[0].to(dtype), padded_a, Groups(COUNTS)), padded_b, Groups(COUNTS))
     want.backward(grad)
     got.backward(grad.to(device, dtype))
     assert_near(got.detach(), want.detach(), dtype)
@@ -79,15 +80,15 @@ SIBLINGS = {
 }
 
 
-def check_adapted_products(device, dtype, packed, siblings, experts=8):
+def check_adapted_products(device, dtype, packed, siblings, experts=8, width=96, rank=5):
     """Compares outputs and gradients with autograd's, on merged weights. With one expert, it is a dense layer."""
     torch.manual_seed(0)
     heights = [height for height, _, _ in siblings]
-    weight = random_weight(experts, sum(heights), 96, device)
+    weight = random_weight(experts, sum(heights), width, device)
     matrices = decoded(weight) if packed else decoded(weight).to(dtype).float()
-    shapes = [(sum(COUNTS), 96)]
+    shapes = [(sum(COUNTS), width)]
     for height, a, b in siblings:
-        shapes += [(min(a, experts), 5, 96), (min(b, experts), height, 5)] if a else []
+        shapes += [(min(a, experts), rank, width), (min(b, experts), height, rank)] if a else []
     values = [0.1 * torch.randn(shape) for shape in shapes]
     theirs, ours = ([t.to(place, copy=True).requires_grad_() for t in values] for place in ("cpu", device))
 

@@ -43,8 +43,8 @@ def set_adapter(trainer, adapter):
 
 
 def gradients_by_segment(trainer, *args):
-    """With the attention that long packs and GPUs use."""
-    attention._MASKED_PACK_TOKENS = 0
+    """With the attention that GPUs use."""
+    attention.cpu_ops.attention = attention.attention_by_segment
     return gradients_under(trainer, *args)
 
 

@@ -78,8 +78,12 @@ def test_packs_hold_every_completion_token_once_after_its_own_context(lengths, l
     assert sorted(index for pack in packs for index in pack.indices) == list(range(len(samples)))
     for pack in packs:
         assert len(pack.indices) <= 1 or pack.real_tokens <= limit
-        ids = pack.input_ids[0]
-        contexts = [ids[sees].tolist() for sees in pack.visible]
+        parts = [part.tolist() for part in pack.input_ids[0].split([segment.length for segment in pack.segments])]
+        contexts = [
+            [token for earlier in segment.after for token in parts[earlier]] + own[: i + 1]
+            for segment, own in zip(pack.segments, parts, strict=True)
+            for i in range(len(own))
+        ]
         assert len(contexts) % multiple == 0 < len(contexts) == pack.input_ids.shape[1]
         assert pack.depths.tolist() == [len(context) - 1 for context in contexts]
         got = [[*contexts[at], label] for at, label in zip(pack.positions.tolist(), pack.labels.tolist(), strict=True)]

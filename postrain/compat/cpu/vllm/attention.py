@@ -1,13 +1,16 @@
 """Causal attention over vLLM's paged KV cache."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionMetadataBuilder, MultipleOf
 from vllm.v1.kv_cache_interface import KVCacheLayout
+
+from postrain.cpu_kernels.attention import Sequences, attend
 
 
 @dataclass(frozen=True)
@@ -20,11 +23,13 @@ class RequestBatch:
     visible: Tensor  # [requests, new tokens, keys]
 
 
-@dataclass(frozen=True)
+@dataclass
 class TorchAttentionMetadata:
-    """What every attention layer needs to know of one step."""
+    """What every attention layer needs to know of one step. Each kind of attention works out its part once."""
 
-    batches: list[RequestBatch]
+    step: Any
+    block_size: int
+    heads: int  # of keys and values
     slot_mapping: Tensor
     num_actual_tokens: int
     # Latent attention reads these. Reporting every token as a decode selects its absorbed form throughout.
@@ -32,18 +37,20 @@ class TorchAttentionMetadata:
     num_decode_tokens: int
     num_prefills: int = 0
 
+    @cached_property
+    def sequences(self) -> Sequences:
+        """The requests, with the row of each key in `cache.view(-1, width)` for the first head."""
+        bounds = self.step.query_start_loc[: self.step.num_reqs + 1].long().numpy()
+        lengths = self.step.seq_lens[: self.step.num_reqs].long().numpy()
+        keys = np.arange(lengths.max(initial=0))
+        blocks = self.step.block_table_tensor[: len(lengths)].numpy()[:, keys // self.block_size].astype(np.int64)
+        rows = blocks * self.heads * self.block_size + keys % self.block_size
+        spans = np.stack([bounds[:-1], np.diff(bounds), lengths.cumsum() - lengths, lengths], 1)
+        return Sequences(spans, rows[keys < lengths[:, None]])
 
-class TorchAttentionMetadataBuilder(AttentionMetadataBuilder):
-    """Divides a step's requests into batches, and finds their keys in the cache, once for all layers."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)  # abstract in the base class
-
-    def build(
-        self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
-    ) -> TorchAttentionMetadata:
-        step = common_attn_metadata
-        block_size = self.kv_cache_spec.block_size
+    @cached_property
+    def batches(self) -> list[RequestBatch]:
+        step = self.step
         bounds = step.query_start_loc[: step.num_reqs + 1].long()
         counts = bounds.diff()
         batches = []
@@ -57,18 +64,29 @@ class TorchAttentionMetadataBuilder(AttentionMetadataBuilder):
             batches.append(
                 RequestBatch(
                     tokens=bounds[requests, None] + new,
-                    blocks=step.block_table_tensor[requests[:, None], written // block_size].long(),
-                    slots=written % block_size,
+                    blocks=step.block_table_tensor[requests[:, None], written // self.block_size].long(),
+                    slots=written % self.block_size,
                     visible=keys <= (lengths - count + new)[..., None],
                 )
             )
-        return TorchAttentionMetadata(
-            batches, step.slot_mapping, step.num_actual_tokens, step.num_reqs, step.num_actual_tokens
-        )
+        return batches
+
+
+class TorchAttentionMetadataBuilder(AttentionMetadataBuilder):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)  # abstract in the base class
+
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
+    ) -> TorchAttentionMetadata:
+        step = common_attn_metadata
+        spec = self.kv_cache_spec
+        counts = step.num_actual_tokens, step.num_reqs, step.num_actual_tokens
+        return TorchAttentionMetadata(step, spec.block_size, spec.num_kv_heads, step.slot_mapping, *counts)
 
 
 class TorchAttentionImpl(AttentionImpl):
-    """Runs PyTorch's attention on each batch. The cache is `[blocks, key-value heads, slots, key and value]`."""
+    """Runs postrain's attention kernel on the cache, which is `[blocks, key-value heads, slots, key and value]`."""
 
     def __init__(self, num_heads: int, head_size: int, scale: float, num_kv_heads: int, *_: Any, **__: Any) -> None:
         self.num_heads = num_heads
@@ -78,10 +96,12 @@ class TorchAttentionImpl(AttentionImpl):
         self.kv_cache_dtype = "auto"
 
     def do_kv_cache_update(self, layer: Any, key: Tensor, value: Tensor, cache: Tensor, slot_mapping: Tensor) -> None:
-        (tokens,) = torch.where(slot_mapping >= 0)
-        places = slot_mapping[tokens]
-        block_size = cache.shape[2]
-        cache[places // block_size, :, places % block_size] = torch.cat([key[tokens], value[tokens]], -1)
+        """Copies the new keys and values as bytes, which NumPy indexes several times as fast as PyTorch."""
+        places = slot_mapping.numpy()
+        (tokens,) = np.nonzero(places >= 0)
+        blocks, slots = np.divmod(places[tokens], cache.shape[2])
+        new = torch.cat([key, value], -1).view(torch.uint8).numpy()
+        cache.view(torch.uint8).numpy()[blocks, :, slots] = new[tokens]
 
     def forward(
         self,
@@ -94,16 +114,12 @@ class TorchAttentionImpl(AttentionImpl):
         output: Tensor,
         **_: Any,
     ) -> Tensor:
-        sharing = self.num_heads // self.num_kv_heads
-        for batch in metadata.batches if metadata else ():
-            heads, size, width = cache.shape[1:]
-            rows = (batch.blocks[:, None] * heads + torch.arange(heads)[:, None]) * size + batch.slots[:, None]
-            keys, values = F.embedding(rows, cache.view(-1, width)).float().chunk(2, -1)
-            # The heads that share a key-value head count as further queries of it, so its keys are read once.
-            queries = query[batch.tokens].float().unflatten(2, (-1, sharing)).permute(0, 2, 3, 1, 4)
-            mask = batch.visible.repeat(1, sharing, 1)[:, None]
-            mixed = F.scaled_dot_product_attention(queries.flatten(2, 3), keys, values, mask, scale=self.scale)
-            output[batch.tokens] = mixed.reshape(queries.shape).permute(0, 3, 1, 2, 4).flatten(2, 3).to(output.dtype)
+        if metadata:
+            heads, slots, width = cache.shape[1:]
+            # Each row of the flat cache, with the same token's rows of the other heads
+            by_head = cache.view(-1, width).unfold(0, (heads - 1) * slots + 1, 1)[:, :, ::slots].mT
+            keys, values = by_head.chunk(2, 2)
+            attend(query, keys, values, metadata.sequences, self.scale, output)
         return output
 
 

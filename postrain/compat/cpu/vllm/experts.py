@@ -3,17 +3,21 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 from vllm.model_executor.layers.fused_moe.experts.lora_experts_mixin import LoRAExpertsMixin
 from vllm.model_executor.layers.fused_moe.oracle import nvfp4, unquantized
 
-from postrain.compat.cpu.vllm.linear import slots_in_use
+from postrain.compat.cpu.vllm.linear import add_lora, factors_in, slots_in_use
+from postrain.cpu_kernels.rowwise import sum_rows, swiglu
+from postrain.nvfp4 import cpu
 from postrain.nvfp4.codec import Packed, Weight
 from postrain.nvfp4.groups import Groups
-from postrain.nvfp4.ops import grouped_linear, grouped_lora
+from postrain.nvfp4.ops import grouped_linear
+
+_SIBLINGS = {"w13": 2, "w2": 1}
 
 
 def _slots_of_tokens(lora: Any) -> Sequence[tuple[int, Tensor | None]]:
@@ -54,27 +58,35 @@ class GroupedExperts(LoRAExpertsMixin, CPUUnquantizedExperts):
         if w1.dtype == torch.uint8:
             gate_up = Packed(w1, self.w1_scale, self.g1_alphas)
             down = Packed(w2, self.w2_scale, self.g2_alphas)
-        experts = topk_ids.flatten().long() if expert_map is None else expert_map[topk_ids.flatten()].long()
-        (here,) = torch.where(experts >= 0)  # the others are on another rank
-        routes = here[experts[here].argsort(stable=True)]
-        tokens = routes // topk_ids.shape[1]
-        groups = Groups(experts[here].bincount(minlength=len(w1)).tolist())
+        experts = (topk_ids if expert_map is None else expert_map[topk_ids]).numpy().ravel()
+        counts = np.bincount(experts + 1, minlength=w1.shape[0] + 1).tolist()
+        routes = experts.argsort(kind="stable")[counts[0] :]  # the others are on another rank
+        groups = Groups(counts[1:])
+        tokens = torch.from_numpy(routes // topk_ids.shape[1])
+        gate, up = self._project(hidden_states.index_select(0, tokens), gate_up, "w13", groups, tokens)
+        weights = torch.from_numpy(topk_weights.float().numpy().ravel()[routes])
+        (results,) = self._project(swiglu(gate, up, weights), down, "w2", groups, tokens)
+        places = np.full(len(experts), -1)
+        places[routes] = np.arange(len(routes))
+        sum_rows(results, places.reshape(topk_ids.shape), output)
+
+    def _project(self, x: Tensor, weight: Weight, name: str, groups: Groups, tokens: Tensor) -> Sequence[Tensor]:
+        """Returns the outputs of the siblings that vLLM calls `name`. `tokens` has the token of each row of `x`."""
+        siblings = _SIBLINGS[name]
         lora = self._lora_context
-        in_use = _slots_of_tokens(lora) if lora else ()
-
-        def project(x: Tensor, weight: Weight, name: str, parts: int) -> Sequence[Tensor]:
-            outputs = grouped_linear(x, weight, groups).chunk(parts, 1)
-            for slot, mask in in_use:
-                a, b = (getattr(lora, f"{name}_lora_{side}_stacked") for side in "ab")
-                for out, inner, outer in zip(outputs, a, b, strict=True) if lora.adapter_enabled[slot] else ():
-                    change = grouped_lora(x, inner[slot], outer[slot], groups)
-                    out.add_(change if mask is None else change * mask[tokens])
-            return outputs
-
-        gate, up = project(hidden_states.index_select(0, tokens), gate_up, "w13", 2)
-        weighted = F.silu(gate) * up * topk_weights.flatten()[routes, None].to(up.dtype)
-        (results,) = project(weighted, down, "w2", 1)
-        output.copy_(torch.zeros(output.shape, dtype=torch.float32).index_add_(0, tokens, results.float()))
+        adapters = [
+            (factors_in(slot, *(getattr(lora, f"{name}_lora_{side}_stacked") for side in "ab")), mask)
+            for slot, mask in (_slots_of_tokens(lora) if lora else ())
+            if lora.adapter_enabled[slot]
+        ]
+        if len(adapters) == 1 and adapters[0][1] is None and cpu.fuses_adapters(x, weight):
+            outs = [x.new_empty(x.shape[0], weight.shape[1] // siblings) for _ in range(siblings)]
+            cpu.adapted_matmul(outs, x, weight, adapters[0][0], groups)
+            return outs
+        outputs = grouped_linear(x, weight, groups).chunk(siblings, 1)
+        for factors, mask in adapters:
+            add_lora(outputs, x, factors, groups, None if mask is None else mask[tokens])
+        return outputs
 
 
 def install() -> None:

@@ -13,15 +13,29 @@ from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.quantization import modelopt
 
 from postrain.compat.vllm import compute_logits_as_the_trainer
+from postrain.nvfp4 import cpu
+from postrain.nvfp4.adapted import Factors
 from postrain.nvfp4.codec import Packed, Weight
-from postrain.nvfp4.groups import one_group
-from postrain.nvfp4.ops import grouped_lora, linear
+from postrain.nvfp4.groups import Groups, one_group
+from postrain.nvfp4.ops import linear
 
 
 def slots_in_use(slots: Tensor) -> list[tuple[int, Tensor | None]]:
     """Returns each LoRA slot that a token has, with a `[tokens, 1]` mask of its tokens unless it has them all."""
     found = slots.unique().tolist()
     return [(slot, (slots == slot)[:, None] if len(found) > 1 else None) for slot in found if slot >= 0]
+
+
+def factors_in(slot: int, a: Sequence[Tensor], b: Sequence[Tensor]) -> list[Factors]:
+    """Returns each sibling's A and B from vLLM's stacks of all slots."""
+    return [(down[slot], up[slot]) for down, up in zip(a, b, strict=True)]
+
+
+def add_lora(
+    outs: Sequence[Tensor], x: Tensor, adapters: list[Factors], groups: Groups, mask: Tensor | None, scale: float = 1.0
+) -> None:
+    """Adds one slot's adapters to the siblings' outputs, in the rows that `mask` marks or else in all."""
+    cpu.adapted_matmul(outs, x if mask is None else x * mask, None, adapters, groups, scale)
 
 
 class GroupedPunicaWrapper(PunicaWrapperCPU):
@@ -38,12 +52,10 @@ class GroupedPunicaWrapper(PunicaWrapperCPU):
     def add_lora_linear(
         self, y: Tensor, x: Tensor, a: Sequence[Tensor], b: Sequence[Tensor], scale: float, widths: Any, **_: Any
     ) -> None:
-        outputs = y.view(-1, y.shape[-1]).split(list(widths), 1)
+        outputs = y.view(-1, y.shape[-1]).split_with_sizes(widths, 1)
         rows = x.flatten(0, -2)
         for slot, mask in self.in_use:
-            for output, down, up in zip(outputs, a, b, strict=True):
-                change = grouped_lora(rows, down[slot], up[slot], one_group(len(rows)), scale)
-                output.add_(change if mask is None else change * mask)
+            add_lora(outputs, rows, factors_in(slot, a, b), one_group(rows.shape[0]), mask, scale)
 
 
 def _affine(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:

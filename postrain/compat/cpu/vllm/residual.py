@@ -2,15 +2,15 @@
 
 from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 
+from postrain.cpu_kernels.rowwise import rms_norm
+
 
 def _rms_norm(norm: Any, x: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
-    total = x.float() if residual is None else x.float() + residual
-    weight = norm.weight.float() + isinstance(norm, GemmaRMSNorm)  # that one is zero-centered
-    out = F.rms_norm(total, total.shape[-1:], weight, norm.variance_epsilon).to(norm.weight.dtype)
+    total = x if residual is None else x.float() + residual
+    out = rms_norm(total, norm.weight, norm.variance_epsilon, zero_centered=isinstance(norm, GemmaRMSNorm))
     return out if residual is None else (out, total)
 
 

@@ -87,9 +87,12 @@ def gumbel_sample_cpu(
     logits: Tensor, rows: Tensor, temperatures: Tensor, seeds: Tensor, positions: Tensor, unscaled: bool, *_: Any
 ) -> Tensor:
     """Draws by the inverse distribution function: one number from each (seed, position), whatever else is batched."""
-    tokens = logits.argmax(1)
     (random,) = torch.where(temperatures[rows] > 0)
-    scaled = logits[random].float() / (temperatures[rows[random], None] if unscaled else 1)
+    all_random = len(random) == len(rows)
+    tokens = torch.empty_like(random) if all_random else logits.argmax(1)
+    scaled = (logits if all_random else logits[random]).float()
+    if unscaled:
+        scaled = scaled / temperatures[rows[random], None]
     cumulative = scaled.softmax(1).cumsum(1, dtype=torch.float64)
     keys = zip(seeds[rows[random]].tolist(), positions[random].tolist(), strict=True)
     draws = [np.random.default_rng((seed % 2**64, position)).random() for seed, position in keys]

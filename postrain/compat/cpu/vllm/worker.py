@@ -5,12 +5,22 @@ from typing import Any
 import torch
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from postrain.compat.cpu.vllm import delta_net, experts, linear, residual, routes, runner_ops, sparse_attention
+from postrain.compat.cpu.vllm import (
+    delta_net,
+    experts,
+    linear,
+    logprobs,
+    residual,
+    rotary,
+    routes,
+    runner_ops,
+    sparse_attention,
+)
 
 
 class TorchCpuWorker(CPUWorker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        for module in (runner_ops, linear, experts, sparse_attention, delta_net, residual, routes):
+        for module in (runner_ops, linear, experts, sparse_attention, delta_net, residual, rotary, routes, logprobs):
             module.install()
         super().__init__(*args, **kwargs)
 

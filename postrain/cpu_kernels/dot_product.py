@@ -1,0 +1,102 @@
+"""`x @ W.T` for long rows: each sum is a dot product that runs along a row of both matrices, a vector at a time.
+
+Nothing is transposed, so a weight is read once and in order. Four of its rows at a time are decoded into the
+first-level cache, and tiles of `x` are multiplied by them with their sums in registers.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+
+from postrain.cpu_kernels.launch import compiled
+from postrain.cpu_kernels.matrices import NVFP4, Matrix, pack, part, takes_pairs
+from postrain.cpu_kernels.vectors import CACHE_LINE, FLOATS, LANES, PAIRS, VECTOR, Builder, inlined, prefetch
+
+MAX_ROWS = 144  # whose operands stay in the second-level cache
+_COLUMNS = 4
+_TILE_ROWS = 6 if LANES == 16 else 3  # as many as the vector registers hold
+_ROW_BYTES = 2048  # of operands that are packed at a time
+_AHEAD = 8192  # bytes of the weight that are prefetched before they are needed
+_INPUTS = _COLUMNS * _ROW_BYTES
+SCRATCH_BYTES = _INPUTS + MAX_ROWS * _ROW_BYTES
+
+
+def _lane_sums(b: Builder, vectors: list[Any]) -> Any:
+    """Returns a short vector with the sum of each of four vectors' lanes, all added in the same order."""
+    for width in (1, 2):
+        low = [LANES + lane - width if lane & width else lane for lane in range(LANES)]
+        high = [lane + width for lane in low]
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [b.fadd(b.pick(*pair, low), b.pick(*pair, high)) for pair in pairs]
+    (sums,) = vectors
+    while (lanes := sums.type.count) > _COLUMNS:
+        sums = b.fadd(b.pick(sums, sums, range(lanes // 2)), b.pick(sums, sums, range(lanes // 2, lanes)))
+    return sums
+
+
+@inlined
+def _tile(b: Builder, rows: Any, pairs: Any, vectors: Any, inputs: Any, weights: Any, *rest: Any) -> None:
+    """Multiplies packed rows of both matrices. Meanwhile it prefetches from `ahead`, in steps of `ahead_step`."""
+    sums, adding, ahead, ahead_step = rest
+    inputs = b.pointer(inputs)
+    weights = b.pointer(weights)
+    for paired in b.cases(pairs, range(1 + PAIRS)):
+        for count in b.cases(rows, range(1, _TILE_ROWS + 1)):
+            totals = [[b.variable(FLOATS(None)) for _ in range(_COLUMNS)] for _ in range(count)]
+            with b.loop(vectors) as index:
+                b.prefetch(b.at(ahead, index, ahead_step))
+                first_input = b.at(inputs, index, _TILE_ROWS * VECTOR)
+                first_weight = b.at(weights, index, _COLUMNS * VECTOR)
+                values = [b.get(FLOATS, b.at(first_input, row, VECTOR)) for row in range(count)]
+                for column in range(_COLUMNS):
+                    weight = b.get(FLOATS, b.at(first_weight, column, VECTOR))
+                    for value, of_row in zip(values, totals, strict=True):
+                        b.store(b.add_product(value, weight, b.load(of_row[column]), bool(paired)), of_row[column])
+            results = [_lane_sums(b, [b.load(total) for total in of_row]) for of_row in totals]
+            for added in b.cases(adding, range(2)):
+                for row, result in enumerate(results):
+                    target = b.at(sums.address, row, sums.stride)
+                    before = b.get(ir.VectorType(ir.FloatType(), _COLUMNS), target) if added else None
+                    b.put(b.fadd(before, result) if added else result, target)
+
+
+@compiled
+def dot_product(x: Matrix, weight: Matrix, sums: Matrix, rows: int, columns: int, depth: int, scratch: int) -> None:
+    """Sets the float32 `sums` to `x @ weight.T`, for up to `MAX_ROWS` rows. It writes whole groups of four columns."""
+    pairs = takes_pairs(x, weight)
+    values = LANES << pairs
+    stretch = _ROW_BYTES // VECTOR * values
+    tiles = -(-rows // _TILE_ROWS)
+    tile_rows = -(-rows // tiles)
+    inputs = scratch + _INPUTS
+    for done in range(0, depth, stretch):
+        count = min(stretch, depth - done)
+        vectors = -(-count // values)
+        tile_bytes = vectors * _TILE_ROWS * VECTOR
+        rows_ahead = _COLUMNS * max(2, 8 * _AHEAD // (_COLUMNS * stretch * weight.bits))
+        for tile in range(tiles):
+            row = tile * tile_rows
+            target = inputs + tile * tile_bytes
+            pack(part(x, row, done), min(tile_rows, rows - row), count, pairs, target, VECTOR, _TILE_ROWS * VECTOR)
+        for column in range(0, columns, _COLUMNS):
+            ahead = part(weight, column + rows_ahead, done)
+            for row in range(_COLUMNS):
+                if weight.bits == NVFP4:
+                    prefetch(part(ahead, row, 0).scales)
+                for offset in range(0, count * weight.bits >> 3 if row >= tiles else 0, CACHE_LINE):
+                    prefetch(part(ahead, row, 0).address + offset)  # the tiles prefetch a row each
+            source = part(weight, column, done)
+            pack(source, min(_COLUMNS, columns - column), count, pairs, scratch, VECTOR, _COLUMNS * VECTOR)
+            for tile in range(tiles):
+                row = tile * tile_rows
+                _tile(
+                    min(tile_rows, rows - row),
+                    pairs,
+                    vectors,
+                    inputs + tile * tile_bytes,
+                    scratch,
+                    part(sums, row, column),
+                    done > 0,
+                    part(ahead, tile % _COLUMNS, 0).address,
+                    values * weight.bits >> 3,
+                )
