@@ -17,6 +17,10 @@ from postrain.memory.plan import CacheLimits, Plan
 from postrain.support.progress import progress
 
 
+def _import_trainer(actor: Actor[Any], setup: RankSetup) -> Call[None]:
+    return call_hosts([actor], lambda host: host.import_trainer(setup))[0]
+
+
 @dataclass(frozen=True)
 class Builder:
     """Loads the base into actors: into all at the start, and later into those that replace lost ones."""
@@ -52,10 +56,12 @@ class Builder:
                 setups = self._setups(replica.actors, peers=engines.samplers.actors)
                 calls += map(partial(self._build_sampler, limits=limits), replica.actors, setups)
         if new_trainers:
-            if cluster.colocate:  # the trainer loads into the room of the KV cache
+            setups = self._setups(trainers, peers=trainers)
+            calls += map(_import_trainer, trainers, setups)
+            if cluster.colocate and trainers[0].place.gpu is not None:  # it loads into the room of the KV cache
                 loading.finish(calls)
                 engines.samplers.release()
-            calls += map(self._build_trainer, trainers, self._setups(trainers, peers=trainers))
+            calls += map(self._build_trainer, trainers, setups)
         loading.finish(calls)
         if self.shares_experts:
             map_experts(engines, empty)

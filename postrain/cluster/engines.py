@@ -12,6 +12,7 @@ from postrain.cluster.trainers import TrainerGroup
 from postrain.cluster.waiting import Wait
 from postrain.cluster.weight_sync import WeightSync
 from postrain.config import Config
+from postrain.memory.audit import Audit
 
 
 def threads_of(actor: Actor[Any], peers: Sequence[Actor[Any]]) -> int:
@@ -52,6 +53,12 @@ class Engines:
         for side in sides:
             peers = self.actors if concurrent else side
             self.wait.finish([_use_threads(actor, threads_of(actor, peers)) for actor in side])
+
+    def audit(self) -> tuple[list[Audit], list[Audit]]:
+        """Returns what the trainer's ranks hold, and what the samplers' do. All look at the same time."""
+        of_trainers = self.trainers.start(lambda rank: rank.audit())
+        audits = self.wait.finish(of_trainers + self.samplers.start(lambda rank: rank.audit()))
+        return audits[: len(of_trainers)], audits[len(of_trainers) :]
 
     def hand_to_trainers(self) -> None:
         """Gives the trainer the memory of the devices that both sides share. A CPU run makes the same calls."""

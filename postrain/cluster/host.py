@@ -122,13 +122,24 @@ class Host:
     def imported(self, *modules: str) -> list[str]:
         return [module for module in modules if module in sys.modules]
 
-    def build_trainer(self, setup: RankSetup, shares_experts: bool) -> None:
+    def import_trainer(self, setup: RankSetup) -> None:
+        """Does the part of `build_trainer` that takes no memory on the device, and so need not wait for a sampler."""
         with self._building(setup):
             hide_unused_libraries()
             with lasting_imports():
-                from postrain.trainer.trainer import Trainer
+                import postrain.trainer.trainer  # noqa: F401
 
+                if setup.device == "cpu":
+                    from postrain.nvfp4.cpu import compile_kernels
+
+                    compile_kernels()
             keep_megatron_out_of_pickled_tensors()
+
+    def build_trainer(self, setup: RankSetup, shares_experts: bool) -> None:
+        """Builds the rank, after `import_trainer`."""
+        with self._building(setup):
+            from postrain.trainer.trainer import Trainer
+
             self._engine: object = Trainer(
                 setup.config, setup.model_folder, setup.device, setup.rank, setup.rendezvous, shares_experts
             )

@@ -42,11 +42,13 @@ class Placement:
         names = [*map(trainer_name, range(workers)), *samplers]
         self._await_slots()
         firsts = {slot: self._host(slot) for slot in range(config.devices)}
+        all_shared = len(names) == 2 * config.devices  # so that the second actors need not wait to learn their slots
+        seconds = {slot: self._host(slot) for slot in firsts} if all_shared else {}
         found = self._places([call_handle(handle, lambda host: host.place()) for handle in firsts.values()], names)
         # Ray hands out slots in any order. Neighbouring ranks, which talk most, must share a node.
         order = sorted(firsts, key=lambda slot: (found[slot].address, found[slot].node, found[slot].gpu))
         slots = order[:workers] + order[0 if config.cluster.colocate else workers :][: len(samplers)]
-        handles = [firsts.pop(slot, None) or self._host(slot) for slot in slots]
+        handles = [firsts.pop(slot, None) or seconds.get(slot) or self._host(slot) for slot in slots]
         places = self._places([call_handle(handle, lambda host: host.place()) for handle in handles], names)
         self.actors: list[Actor[Any]] = [
             Actor(name, handle, slot, place, logs / f"{name}.log")

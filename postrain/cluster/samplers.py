@@ -10,7 +10,6 @@ from postrain.adapter.spec import Probe
 from postrain.cluster.calls import Actor
 from postrain.cluster.group import ActorGroup
 from postrain.cluster.placement import Placement
-from postrain.memory.audit import Audit
 from postrain.samples import Completion, Decoding, Request
 
 if TYPE_CHECKING:
@@ -91,6 +90,3 @@ class SamplerGroup(ActorGroup["Sampler"]):
 
     def share_weights(self, folder: Path) -> None:
         self.run(lambda rank: rank.share_weights(folder))
-
-    def audit(self) -> list[Audit]:
-        return self.run(lambda rank: rank.audit())

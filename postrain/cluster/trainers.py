@@ -12,7 +12,6 @@ from postrain.cluster.group import ActorGroup
 from postrain.cluster.object_store import stored
 from postrain.cluster.placement import Placement
 from postrain.config import Config
-from postrain.memory.audit import Audit
 from postrain.samples import Divergence, Sample
 from postrain.store.checkpoints import SaveRequest
 from postrain.store.frozen_adapters import FrozenAdapter
@@ -103,9 +102,6 @@ class TrainerGroup(ActorGroup["Trainer"]):
 
     def share_weights(self, folder: Path) -> None:
         self.run(lambda rank: rank.share_weights(folder))
-
-    def audit(self) -> list[Audit]:
-        return self.run(lambda rank: rank.audit())
 
     def _whole_adapter(self) -> list[Shard]:
         return self.wait.as_arguments(self.start(lambda rank: rank.adapter_shard(self._spec.layers)))

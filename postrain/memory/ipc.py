@@ -20,6 +20,7 @@ from postrain.support.heap import return_free_memory
 
 _FILE_LABEL = "postrain-experts"
 _descriptors: dict[str, int] = {}  # of the memory files that this process offers, by `shared_memory_id`
+_host_mappings: WeakKeyDictionary[Any, tuple[int, str]] = WeakKeyDictionary()  # by storage: its address and file
 _gpu_memory_ids: WeakKeyDictionary[Any, str] = WeakKeyDictionary()  # by storage
 
 
@@ -48,7 +49,9 @@ class HostHandle:
     offset: int
 
     def open(self) -> Tensor:
-        return _mapped(self.path).view(self.dtype).as_strided(self.shape, self.stride, self.offset)
+        content = _mapped(self.path)
+        _host_mappings[content.untyped_storage()] = content.data_ptr(), str(Path(self.path).stat().st_ino)
+        return content.view(self.dtype).as_strided(self.shape, self.stride, self.offset)
 
 
 TensorHandle = CudaHandle | HostHandle
@@ -67,7 +70,9 @@ def export_tensor(tensor: Tensor, twin: TensorHandle | None = None) -> TensorHan
     if shared_memory_id(tensor) is None:
         descriptor = _file_with(torch.empty(0, dtype=torch.uint8).set_(storage), twin)
         storage._swap_data_ptr_(_mapped(f"/proc/self/fd/{descriptor}").untyped_storage())
-        _descriptors[str(os.fstat(descriptor).st_ino)] = descriptor
+        memory_id = str(os.fstat(descriptor).st_ino)
+        _host_mappings[storage] = storage.data_ptr(), memory_id
+        _descriptors[memory_id] = descriptor
         return_free_memory()  # at once, or all tensors would be held twice until the last has moved
     descriptor = _descriptors[str(shared_memory_id(tensor))]
     path = f"/proc/{os.getpid()}/fd/{descriptor}"
@@ -78,13 +83,8 @@ def shared_memory_id(tensor: Tensor) -> str | None:
     """Names the memory of an exported or opened tensor, alike in all processes. Any other tensor gives None."""
     if tensor.is_cuda:
         return _gpu_memory_ids.get(tensor.untyped_storage())
-    for line in Path("/proc/self/maps").read_text().splitlines():
-        if f"/memfd:{_FILE_LABEL}" in line:
-            addresses, _, _, _, inode, *_ = line.split()
-            start, stop = (int(address, 16) for address in addresses.split("-"))
-            if start <= tensor.data_ptr() < stop:
-                return inode
-    return None
+    address, memory_id = _host_mappings.get(tensor.untyped_storage(), (None, None))
+    return memory_id if address == tensor.untyped_storage().data_ptr() else None
 
 
 def _mapped(path: str) -> Tensor:

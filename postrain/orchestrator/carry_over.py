@@ -20,7 +20,8 @@ class CarryOver:
 
     def __init__(self, config: Config, replicas: Sequence[Replica], check_stop: Callable[[], None]) -> None:
         self._config = config
-        self._pool = EpisodePool(replicas, check_stop, config.rollout.dp, config.env.concurrency)
+        limits = config.rollout.dp, config.env.concurrency, config.rollout.max_sequences
+        self._pool = EpisodePool(replicas, check_stop, *limits)
         self._due: dict[int, int] = {}  # the last step for each group
         self._ended: dict[int, Group] = {}
 

@@ -166,7 +166,7 @@ class Collector:
             return played
 
         def sample(on_group: OnGroup) -> None:
-            limits = self.config.rollout.dp, self.config.env.concurrency
+            limits = self.config.rollout.dp, self.config.env.concurrency, self.config.rollout.max_sequences
             sample_episodes(self.replicas, episode, seeded, on_group, self.check_stop, *limits)
 
         return self._sample_and_score(sample, lambda: len(ended), len(prompts), group_size, training, state, times)

@@ -9,6 +9,7 @@ from contextlib import AbstractAsyncContextManager, closing, nullcontext, suppre
 from dataclasses import dataclass, field
 
 from postrain.cluster.samplers import Replica
+from postrain.orchestrator.dispatch import Dispatcher, GroupPolicy
 from postrain.orchestrator.episodes import EpisodeFunction
 from postrain.orchestrator.scheduler import ReplicaScheduler
 from postrain.tasks.data.rows import Prompt
@@ -26,19 +27,9 @@ class SamplingAbandoned(Exception):
 
 
 @dataclass
-class _Rank:
-    """A data-parallel rank of a replica. A group stays on its rank, which has its prompt and earlier turns cached."""
-
-    scheduler: ReplicaScheduler
-    number: int
-    groups: int = 0  # that are under way
-
-
-@dataclass
 class _GroupUnderWay:
     key: int
-    size: int
-    rank: _Rank
+    policy: GroupPolicy
     ended: dict[int, Episode] = field(default_factory=dict)
 
 
@@ -46,17 +37,23 @@ class EpisodePool:
     """Plays episodes until `close`. The replicas decode for them only during a call of `sample`.
 
     Between two calls, an episode's environment or agent goes on, and its requests wait. Each replica has `dp` ranks,
-    and at most `concurrency` episodes run at once. `check_stop` is called now and then, and raises to end `sample`.
+    which each decode `capacity` sequences at once, and at most `concurrency` episodes run at once. `check_stop` is
+    called now and then, and raises to end `sample`.
     """
 
     def __init__(
-        self, replicas: Sequence[Replica], check_stop: Callable[[], None], dp: int = 1, concurrency: int | None = None
+        self,
+        replicas: Sequence[Replica],
+        check_stop: Callable[[], None],
+        dp: int = 1,
+        concurrency: int | None = None,
+        capacity: int | None = None,
     ) -> None:
         self._check_stop = check_stop
         self._closing = threading.Event()
         self._replica_threads = ThreadPoolExecutor(len(replicas))
         self._schedulers = [ReplicaScheduler(each, self._replica_threads, self._check_wanted) for each in replicas]
-        self._ranks = [_Rank(scheduler, number) for number in range(dp) for scheduler in self._schedulers]
+        self._dispatcher = Dispatcher(self._schedulers, dp, capacity)
         self._turn: AbstractAsyncContextManager[None] = asyncio.Semaphore(concurrency) if concurrency else nullcontext()
         self._episodes: set[asyncio.Task[None]] = set()  # the event loop itself keeps no task alive
         self._ended: deque[tuple[int, Group]] = deque()
@@ -114,7 +111,7 @@ class EpisodePool:
 
         for key, group in new.items():
             self._start(episode, key, group)
-        busy = list(dict.fromkeys(rank.scheduler for rank in self._ranks if rank.groups))
+        busy = self._dispatcher.needed_schedulers
         async with asyncio.TaskGroup() as services:
             # Tasks start in order, so every new episode has made its first request before a replica is served.
             for scheduler in busy:
@@ -128,16 +125,15 @@ class EpisodePool:
                 scheduler.wake()
 
     def _start(self, episode: EpisodeFunction, key: int, seeded: SeededGroup) -> None:
-        """Starts a group on the rank that has the fewest."""
         prompt, seeds = seeded
-        rank = min(self._ranks, key=lambda each: each.groups)
-        rank.groups += 1
-        group = _GroupUnderWay(key, len(seeds), rank)
+        group = _GroupUnderWay(key, self._dispatcher.begin(len(seeds)))
 
         async def play(index: int, seed: int) -> None:
             try:
                 async with self._turn:
-                    self._record(group, index, await rank.scheduler.run_episode(episode, prompt, seed, rank.number))
+                    with group.policy.running_episode():
+                        played = await episode(group.policy, prompt, seed)
+                    self._record(group, index, played)
             except BaseException as error:  # also a panic in Rust. After `close`, nobody reads the cancellations.
                 self._errors.append(error)
                 self._has_news.set()
@@ -149,9 +145,9 @@ class EpisodePool:
 
     def _record(self, group: _GroupUnderWay, index: int, episode: Episode) -> None:
         group.ended[index] = episode
-        if len(group.ended) == group.size:
-            group.rank.groups -= 1
-            self._ended.append((group.key, [group.ended[number] for number in range(group.size)]))
+        if len(group.ended) == group.policy.episodes:
+            self._dispatcher.end(group.policy)
+            self._ended.append((group.key, [group.ended[number] for number in range(len(group.ended))]))
             self._has_news.set()
 
 
@@ -163,6 +159,7 @@ def sample_episodes(
     check_stop: Callable[[], None],
     dp: int = 1,
     concurrency: int | None = None,
+    capacity: int | None = None,
 ) -> None:
     """Plays every episode to its end in a pool of their own. `on_group` gets a group's index as its key."""
     unended = set(range(len(groups)))
@@ -171,5 +168,5 @@ def sample_episodes(
         unended.remove(index)
         on_group(index, group)
 
-    with closing(EpisodePool(replicas, check_stop, dp, concurrency)) as pool:
+    with closing(EpisodePool(replicas, check_stop, dp, concurrency, capacity)) as pool:
         pool.sample(episode, dict(enumerate(groups)), hand_over, lambda: not unended)

@@ -7,10 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from postrain.cluster.samplers import Replica
-from postrain.orchestrator.episodes import EpisodeFunction
 from postrain.samples import Completion, Decoding, Request, derive_seed
-from postrain.tasks.data.rows import Prompt
-from postrain.tasks.episode import Episode
 from postrain.tasks.sequences import continued
 
 # How many tokens a replica decodes before it looks for new requests, if none of its own ends sooner.
@@ -56,16 +53,8 @@ class ReplicaScheduler:
         self._unanswered: dict[int, _Call] = {}
         self._unsent: set[int] = set()
         self._woken = asyncio.Event()
-        self._running_episodes = 0
+        self.running_episodes = 0  # which the dispatcher counts
         self.sampled_tokens = 0
-
-    async def run_episode(self, episode: EpisodeFunction, prompt: Prompt, seed: int, rank: int) -> Episode:
-        """Plays one episode, whose requests all go to the data-parallel rank `rank`."""
-        self._running_episodes += 1
-        try:
-            return await episode(_RankPolicy(self, rank), prompt, seed)
-        finally:
-            self._running_episodes -= 1
 
     async def sample(self, request: Request, decoding: Decoding) -> Completion:
         number = next(self._numbers)
@@ -97,7 +86,7 @@ class ReplicaScheduler:
     async def _decode(self) -> None:
         new = {number: self._unanswered[number].rest() for number in sorted(self._unsent)}
         self._unsent = set()
-        all_are_sampling = len(self._unanswered) >= self._running_episodes
+        all_are_sampling = len(self._unanswered) >= self.running_episodes
         steps = _STEPS_OTHERWISE if all_are_sampling else _STEPS_WHILE_EPISODES_WAIT
         ended = await self._call(lambda: self._replica.generate(new, steps, self._check_stop))
         for number, stretch in ended.items():
@@ -124,14 +113,3 @@ class ReplicaScheduler:
 
     async def _call[T](self, blocking: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._threads, blocking)
-
-
-@dataclass(frozen=True)
-class _RankPolicy:
-    """The `SamplingPolicy` of the episodes on one data-parallel rank."""
-
-    scheduler: ReplicaScheduler
-    rank: int
-
-    async def sample(self, ids: list[int], decoding: Decoding, seed: int) -> Completion:
-        return await self.scheduler.sample(Request(ids, seed, self.rank), decoding)

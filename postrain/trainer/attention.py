@@ -8,15 +8,41 @@ import torch.nn.functional as F
 from megatron.core import tensor_parallel
 from torch import Tensor, nn
 from torch.nn.attention.bias import causal_lower_right
+from torch.utils.checkpoint import checkpoint
 
 from postrain.trainer import cpu_ops
-from postrain.trainer.packing import Segment
+from postrain.trainer.packing import Pack, Segment
 
 
-def place_branches(_layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """Gives each branch of a pack the rotary positions that follow its trunk. It is a hook before each layer."""
-    pack = kwargs["packed_seq_params"].pack
-    return args, kwargs | {"rotary_pos_emb": kwargs["rotary_pos_emb"][pack.depths]} if pack.branches else kwargs
+class BranchPositions:
+    """Gives each branch of a pack the rotary positions that follow its trunk, by hooks into one layer.
+
+    Megatron takes such a pack for one long sequence, so each token must find its own angles in its row of the table.
+    """
+
+    pack: Pack
+
+    def __init__(self, layer: Any) -> None:
+        layer.register_forward_pre_hook(self._before_layer, with_kwargs=True)
+        if own_table := getattr(layer.self_attention, "rotary_pos_emb", None):  # as latent attention has
+            own_table.register_forward_hook(lambda _module, _inputs, table: self._placed(table))
+
+    def _before_layer(self, _layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        self.pack = kwargs["packed_seq_params"].pack
+        return args, kwargs | {"rotary_pos_emb": self._placed(kwargs["rotary_pos_emb"])}
+
+    def _placed(self, table: Any) -> Any:
+        if table is None or not self.pack.branches:
+            return table
+        if isinstance(table, tuple):  # YaRN's comes with a scale
+            return table[0][self.pack.depths], *table[1:]
+        return table[self.pack.depths]
+
+
+def _attend_after(attend: Any, query: Tensor, keys: list[Tensor], values: list[Tensor]) -> Tensor:
+    """Attends to the joined parts, of which the last belongs to the queries."""
+    mask = causal_lower_right(query.shape[2], sum(part.shape[2] for part in keys))
+    return attend(query, torch.cat(keys, dim=2), torch.cat(values, dim=2), mask)
 
 
 def attention_by_segment(query: Tensor, key: Tensor, value: Tensor, segments: list[Segment], scale: float) -> Tensor:
@@ -24,11 +50,14 @@ def attention_by_segment(query: Tensor, key: Tensor, value: Tensor, segments: li
     attend: Any = partial(F.scaled_dot_product_attention, scale=scale, enable_gqa=True)
     lengths = [segment.length for segment in segments]
     queries, *both = (each.to(query.dtype).transpose(0, 1)[None].split(lengths, 2) for each in (query, key, value))
+    attend_after = partial(_attend_after, attend)
+    # Each branch would keep a copy of its trunk's keys and values for the backward pass.
+    if sum(lengths[j] for segment in segments for j in segment.after) > len(query):
+        attend_after = partial(checkpoint, attend_after, use_reentrant=False, preserve_rng_state=False)
     mixed = []
-    for i, (length, after) in enumerate(segments):
+    for i, (_, after) in enumerate(segments):
         if after:
-            keys, values = (torch.cat([parts[j] for j in (*after, i)], dim=2) for parts in both)
-            mixed.append(attend(queries[i], keys, values, causal_lower_right(length, keys.shape[2])))
+            mixed.append(attend_after(queries[i], *([parts[j] for j in (*after, i)] for parts in both)))
         else:
             mixed.append(attend(queries[i], *(parts[i] for parts in both), is_causal=True))
     return torch.cat(mixed, dim=2)[0].transpose(0, 1).contiguous()

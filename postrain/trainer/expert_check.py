@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from postrain.nvfp4.codec import GPU_BUFFER_VALUES, Packed
 from postrain.nvfp4.formats import NVFP4
@@ -45,10 +46,16 @@ def _stacked(originals: Originals, height: int, width: int, device: torch.device
     return stack
 
 
+def _as_words(tensor: Tensor) -> Tensor:
+    """Returns each expert's bytes in the widest integers that fit, which compare several times as fast."""
+    content = tensor.view(torch.uint8).view(len(tensor), -1)
+    return content if content.shape[-1] % 8 else content.view(torch.int64)
+
+
 def _bytes_differ(weight: Packed, run: slice, stored: Packed) -> list[bool]:
     pairs = zip(NVFP4.tensors(weight), NVFP4.tensors(stored), strict=True)
-    differences = [(ours[run].contiguous().view(torch.uint8) != theirs.view(torch.uint8)) for ours, theirs in pairs]
-    return torch.stack([each.view(stored.shape[0], -1).any(1) for each in differences]).any(0).tolist()
+    differences = [_as_words(ours[run].contiguous()) != _as_words(theirs) for ours, theirs in pairs]
+    return torch.stack([each.any(1) for each in differences]).any(0).tolist()
 
 
 def _values_differ(weight: MarlinPacked, run: slice, stored: Packed) -> list[bool]:

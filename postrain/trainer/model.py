@@ -18,7 +18,7 @@ from postrain.nvfp4.codec import Weight
 from postrain.nvfp4.marlin import EngineWeight
 from postrain.support.progress import LOADING
 from postrain.trainer import kernels
-from postrain.trainer.attention import place_branches
+from postrain.trainer.attention import BranchPositions
 from postrain.trainer.attention_specs import attention_spec
 from postrain.trainer.layer_spec import layer_spec
 from postrain.trainer.layers import Context, FrozenProjections
@@ -66,7 +66,7 @@ def build_model(architecture: Architecture, run: Config, context: Context) -> An
             lambda _module, _inputs, out: (out * architecture.embedding_scale).requires_grad_(torch.is_grad_enabled())
         )
     for layer in model.decoder.layers:
-        layer.register_forward_pre_hook(place_branches, with_kwargs=True)
+        BranchPositions(layer)
     return model.requires_grad_(False)
 
 

@@ -8,6 +8,7 @@ Rank `r` takes tokens `r`, `r + tp`, `r + 2 * tp` and so on. Late tokens have mo
 runs of tokens would leave some ranks waiting for others.
 """
 
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from postrain.models.attention.sparse_latent import INDEXER_BLOCK_TOKENS
+from postrain.trainer.packing import Segment
 
 
 def _own_tokens(rows: Tensor, group: ProcessGroup) -> Tensor:
@@ -62,6 +64,8 @@ class TokenParallelIndexer(dsa.DSAIndexer):
         keys = self._rotated(keys[:, :, None], depths, params)[:, :, 0]
         weights = self._project_indexer_weights(hidden) * self.index_n_heads**-0.5 * self.softmax_scale
         weights = _own_tokens(_all_tokens(weights, group), group)
+        if params.pack.branches:
+            return self._top_keys_by_segment(queries, keys, weights, own_depths, params.pack.segments)
         places = _own_tokens(torch.arange(len(depths), device=depths.device), group)
         return self._top_keys(queries, keys, weights, starts=(places - own_depths).int(), ends=(places + 1).int())
 
@@ -70,6 +74,23 @@ class TokenParallelIndexer(dsa.DSAIndexer):
         angles, scale = (table, 1.0) if self.config.rope_type == "rope" else table
         rotated: Tensor = self._apply_rope(x, angles[depths], scale)
         return rotated
+
+    def _top_keys_by_segment(
+        self, queries: Tensor, keys: Tensor, weights: Tensor, depths: Tensor, segments: list[Segment]
+    ) -> Tensor:
+        """Picks for one segment at a time. The kernels take one run of keys, and a branch lies apart from its trunk."""
+        group = self.pg_collection.tp
+        lengths = [segment.length for segment in segments]
+        places = torch.arange(len(keys), device=keys.device, dtype=torch.int32).split(lengths)
+        own_bounds = [len(range(group.rank(), end, group.size())) for end in (0, *accumulate(lengths))]
+        chosen = places[0].new_full((1, len(queries), min(self.index_topk, len(keys))), -1)
+        for number, (start, end) in enumerate(pairwise(own_bounds)):
+            if end > start:
+                context = torch.cat([places[i] for i in (*segments[number].after, number)])
+                ends = (depths[start:end] + 1).int()
+                found = self._top_keys(queries[start:end], keys[context], weights[start:end], 0 * ends, ends)
+                chosen[:, start:end, : found.shape[2]] = context[found].masked_fill_(found < 0, -1)
+        return chosen
 
     def _top_keys(self, queries: Tensor, keys: Tensor, weights: Tensor, starts: Tensor, ends: Tensor) -> Tensor:
         """Picks each query's best keys among those from its start to just before its end."""

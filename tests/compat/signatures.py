@@ -14,7 +14,6 @@ RAY = {
     "ray._private.node:Node.kill_all_processes": "self check_alive allow_graceful wait",
     "ray._private.node:Node.kill_monitor": "self check_alive",
     "ray._private.node:Node.kill_log_monitor": "self check_alive",
-    "ray._private.node:Node.kill_dashboard": "self check_alive",
     "ray._private.node:Node.live_processes": "self",
     "ray.experimental.internal_kv:_internal_kv_put": "key value overwrite namespace",
     "ray.experimental.internal_kv:internal_kv_get_gcs_client": "",

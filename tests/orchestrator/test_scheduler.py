@@ -41,9 +41,9 @@ def groups_of(count, size=2):
     return [(SimpleNamespace(ids=[i]), range(10 * i, 10 * i + size)) for i in range(count)]
 
 
-def run(replicas, groups, episode=one_turn, check_stop=lambda: None, dp=1):
+def run(replicas, groups, episode=one_turn, check_stop=lambda: None, dp=1, **limits):
     ended = {}
-    sample_episodes(replicas, episode, groups, ended.__setitem__, check_stop, dp)
+    sample_episodes(replicas, episode, groups, ended.__setitem__, check_stop, dp, **limits)
     return ended
 
 
@@ -69,6 +69,53 @@ def test_a_replicas_groups_go_to_its_ranks_in_turn_and_all_turns_of_a_group_to_t
 
     run([Numbering(), Numbering()], groups_of(7), two_turns, dp=3)
     assert numbers == {0: {0}, 1: {0}, 2: {1}, 3: {1}, 4: {2}, 5: {2}, 6: {0}}
+
+
+def test_groups_that_fit_nowhere_go_whole_to_the_replica_that_has_room_first():
+    fast = Replica()
+    handed = threading.Event()
+    slow = Replica(before_call=lambda: handed.wait(10) or pytest.fail("Groups were queued behind the slow replica."))
+    ended = {}
+
+    def on_group(index, group):
+        ended[index] = group
+        if len(ended) == 10:
+            handed.set()
+
+    sample_episodes([slow, fast], one_turn, groups_of(12), on_group, lambda: None, capacity=2)
+    assert ended == {i: [10 * i, 10 * i + 1] for i in range(12)}
+    assert slow.calls == ["clear", [0, 1, 20, 21], [], [], []]
+
+
+@pytest.mark.parametrize("concurrency", [None, 3])
+def test_groups_beyond_the_ranks_capacity_keep_their_rank_for_all_turns_and_need_not_sample(concurrency):
+    ranks = {}
+
+    class Noting(Replica):
+        def generate(self, new, *others):
+            for request, _ in new.values():
+                ranks.setdefault(request.prompt_ids[0], set()).add((self, request.group))
+            return super().generate(new, *others)
+
+    async def turns(policy, prompt, seed):
+        await asyncio.sleep(0.001 * (seed % 7))
+        return [await one_turn(policy, prompt, seed) for _ in range(prompt.ids[0] % 3)]
+
+    ended = run([Noting(), Noting()], groups_of(30), turns, dp=2, capacity=1, concurrency=concurrency)
+    assert ended == {i: [[10 * i] * (i % 3), [10 * i + 1] * (i % 3)] for i in range(30)}
+    assert len(ranks) == 20
+    assert all(len(used) == 1 for used in ranks.values())
+
+
+def test_episodes_that_wait_for_their_tools_leave_their_room_to_other_groups():
+    everyone = asyncio.Barrier(20)
+
+    async def meeting(policy, prompt, seed):
+        await one_turn(policy, prompt, seed)
+        await asyncio.wait_for(everyone.wait(), 10)
+        return await one_turn(policy, prompt, seed)
+
+    assert len(run([Replica(), Replica()], groups_of(10), meeting, capacity=2)) == 10
 
 
 def test_a_group_is_handed_over_while_others_are_still_sampled():

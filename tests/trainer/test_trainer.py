@@ -25,10 +25,10 @@ def test_master_weights_do_not_undo_a_warm_start_in_bfloat16(models, tmp_path):
     assert all(torch.equal(got["adapter"][name], value.float()) for name, value in adapter.items())
 
 
-def test_gradients_do_not_depend_on_micro_batches_shared_prompts_or_skipping(models):
-    folder = models("qwen", "experts")
-    config = make_config("qwen", trainer__micro_batch_tokens=999)
-    # The last tree is too large for one masked attention call.
+@pytest.mark.parametrize("family", ["qwen", "glm"])
+def test_gradients_do_not_depend_on_micro_batches_shared_prompts_or_skipping(models, family):
+    folder = models(family, "experts")
+    config = make_config(family, trainer__micro_batch_tokens=999)
     samples = random_samples(((4, 1), (None, 9), (None, 3), (4, 9), (490, 12), (None, 12), (None, 12)))
     samples[1] = replace(samples[1], advantage=0.0)
     adapter = random_adapter(spec_for(folder, config))

@@ -21,11 +21,6 @@ class MicroBatch:
     gpu: bool
     fused_kernels: bool
 
-    @property
-    def attention_value_bytes(self) -> int:
-        """The size of a query, key or value inside dense attention, which a CPU computes in float32."""
-        return self.value_bytes if self.gpu else 4
-
 
 class ActivationBytes(NamedTuple):
     """What a part of a layer keeps for its backward pass, and what it needs on top of that while it runs."""

@@ -104,7 +104,7 @@ class DeltaNetHybrid(GroupedQueryAttention):
         convolved = 2 * sum(self.sections) // batch.tp
         core = heads * (3 * self.key_dim + 6 * self.value_dim + _CHUNK_TOKENS)
         states = heads * self.key_dim * self.value_dim // _CHUNK_TOKENS
-        size = batch.tokens * batch.attention_value_bytes
+        size = batch.tokens * (batch.value_bytes if batch.gpu else 4)  # a CPU computes the recurrence in float32
         kept = size * (batch.hidden + convolved + core + (0 if batch.gpu else core + states))
         return ActivationBytes(max(full.kept, kept), max(full.working, size * (core + 2 * states)))
 

@@ -57,7 +57,7 @@ class GroupedQueryAttention(Attention):
     def activation_bytes(self, batch: MicroBatch) -> ActivationBytes:
         queries = self.heads // batch.tp * self.head_dim
         keys = self._local_key_width(batch.tp)
-        core = 2 * (queries + keys) * batch.attention_value_bytes
+        core = 2 * (queries + keys) * batch.value_bytes
         normed = 4 * (queries + keys) * self.qk_norm
         inputs = (batch.hidden + queries * (3 if self.output_gate else 1)) * batch.value_bytes
         return ActivationBytes(kept=batch.tokens * (core + normed + inputs), working=2 * batch.tokens * core)

@@ -65,14 +65,13 @@ class LatentAttention(Attention):
     def activation_bytes(self, batch: MicroBatch) -> ActivationBytes:
         heads = self.heads // batch.tp
         # The values are padded to the keys' width.
-        core = 4 * heads * (self.nope_dim + self.rope_dim) * batch.attention_value_bytes
+        core = 4 * heads * (self.nope_dim + self.rope_dim) * batch.value_bytes
         others = batch.hidden // batch.tp + 3 * (self.q_rank + self.kv_rank) + heads * self.v_dim
         return ActivationBytes(kept=batch.tokens * (core + others * batch.value_bytes), working=batch.tokens * core)
 
     @property
     def can_share_prompts(self) -> bool:
-        """Megatron's latent attention finds its own rotary positions, for sequences that lie side by side."""
-        return False
+        return True
 
     def uses_flashinfer_downloads(self, has_cubin_package: bool) -> bool:
         return (self.kv_rank, self.rope_dim) == _FLASHINFER_SIZES

@@ -14,8 +14,7 @@ def audit_memory(job: Job, engines: Engines, plan: Plan, report: dict[str, Any],
 
     Raises if one holds more of the base than planned, or if ranks that should share their experts do not.
     """
-    trainers = engines.trainers.audit()
-    samplers = engines.samplers.audit()
+    trainers, samplers = engines.audit()
     per_stage = len(engines.trainers.actors) // len(plan.stages)
     planned = [base_bytes(stage) for stage in plan.stages for _ in range(per_stage)]
     planned += [base_bytes(plan.rollout)] * len(engines.samplers.actors)

@@ -61,10 +61,21 @@ class _ServingCheck:
         self.decoded = min(_DECODE_TOKENS, longest // 2)
         self.prompt = natural_text(job, min(lead + _PREFILL_TOKENS, longest - self.decoded), text * _PREFILL_TOKENS)
         self.start = max(1, len(self.prompt) - _PREFILL_TOKENS)
+        self._prompt_logprobs: dict[Probe, np.ndarray] = {}
+
+    def _trainer_score(self, texts: list[list[int]], start: int, probe: Probe) -> np.ndarray:
+        with self.engines.training():
+            return np.array(self.engines.trainers.score([as_sample(ids, start) for ids in texts], probe))
+
+    def trainer_prompt_logprobs(self, probe: Probe) -> np.ndarray:
+        if probe not in self._prompt_logprobs:
+            self._prompt_logprobs[probe] = self._trainer_score([self.prompt], self.start, probe)
+        return self._prompt_logprobs[probe]
 
     def trainer_logprobs(self, texts: list[list[int]], probe: Probe) -> np.ndarray:
-        with self.engines.training():
-            return np.array(self.engines.trainers.score([as_sample(ids, self.start) for ids in texts], probe))
+        """Scores continuations of the prompt as a group, so that the prompt is computed once."""
+        of_prompt = self.trainer_prompt_logprobs(probe).repeat(len(texts), 0)
+        return np.concatenate([of_prompt, self._trainer_score(texts, len(self.prompt), probe)], 1)
 
     def sampler_logprobs(self, texts: list[list[int]]) -> np.ndarray:
         by_rank = self.engines.samplers.score(texts)[: self.rollout.ranks : self.rollout.tp]
@@ -72,7 +83,7 @@ class _ServingCheck:
 
     def size_probe(self, target: str, base: np.ndarray) -> Probe:
         for size in _PROBE_SIZES:
-            if abs(self.trainer_logprobs([self.prompt], (target, size)) - base).mean() >= _CLEAR_EFFECT[self.dtype]:
+            if abs(self.trainer_prompt_logprobs((target, size)) - base).mean() >= _CLEAR_EFFECT[self.dtype]:
                 break
         return target, size
 
@@ -95,7 +106,7 @@ class _ServingCheck:
 
     def run(self, targets: list[str]) -> list[Served]:
         nothing = (targets[0], 0.0)
-        base = self.trainer_logprobs([self.prompt], nothing)
+        base = self.trainer_prompt_logprobs(nothing)
         probes = [self.size_probe(target, base) for target in targets]
         sampled = [self.sample(probe) for probe in probes]
         self.engines.weight_sync.push(-1, nothing)

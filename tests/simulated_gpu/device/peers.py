@@ -183,5 +183,6 @@ def imagine_actors(host):
 
         return build_or_imagine
 
+    host.Host.import_trainer = first_rank_only(host.Host.import_trainer)
     host.Host.build_trainer = first_rank_only(host.Host.build_trainer)
     host.Host.build_sampler = first_rank_only(host.Host.build_sampler)
