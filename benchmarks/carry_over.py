@@ -1,35 +1,71 @@
-"""Trained tokens per second with and without carry-over, on the same word problems.
+"""Trained tokens per second and held-out reward, with and without carry-over, on lengths with a long tail.
 
-The limit is high, so that the longest answers are not cut off.
+Most prompts are the quickstart's sums, which take a few tokens. The others are word problems, which take hundreds.
+The limit is high, so that the longest answers are not cut off. Both runs train on the same prompts.
 """
 
+import json
 import tempfile
+from pathlib import Path
+
+import reasoning_gym
 
 from benchmarks.harness import NO_CHECKS, watched
 from postrain.store.run_folder import RunFolder
 
+_ROWS = 1024
+_ONE_LONG_IN = 8
 _SETTINGS = (
     "+experiment=word_problems",
-    "run.steps=5",
+    "run.steps=12",
+    "rollout.prompts_per_step=8",
     "rollout.group_size=4",
     "rollout.max_tokens=768",
-    "eval.size=0",
+    "data.system_prompt=null",
+    "eval.size=128",
+    "eval.every=0",
 )
 
 
+def _write_prompts(path: Path) -> None:
+    sums = reasoning_gym.create_dataset("chain_sum", size=_ROWS, seed=0, max_terms=2, min_digits=2, max_digits=3)
+    problems = reasoning_gym.create_dataset("gsm_symbolic", size=_ROWS, seed=0)
+    with path.open("w") as file:
+        for number in range(_ROWS):
+            is_long = number % _ONE_LONG_IN == 0
+            row = (problems if is_long else sums)[number]
+            system = "Work through the problem, and end with the answer." if is_long else "Reply with the answer only."
+            prompt = [{"role": "system", "content": system}, {"role": "user", "content": row["question"]}]
+            print(json.dumps({"prompt": prompt, "answer": row["answer"]}), file=file)
+
+
+def _train(scratch: Path, carry_over: str) -> float:
+    """Prints a run's figures, and returns its trained tokens per second."""
+    settings = (
+        f"rollout.carry_over={carry_over}",
+        f"data.train={scratch}/prompts.jsonl",
+        f"run.dir={scratch}/{carry_over}",
+    )
+    watched("postrain.run", *_SETTINGS, *settings, *NO_CHECKS)
+    folder = RunFolder(scratch / carry_over)
+    before, *lines = folder.read_metrics()
+    last = lines[-1]
+    samples = [sample for step in folder.sample_files() for sample in folder.read_samples(step)]
+    lengths = sorted(len(sample["completion_ids"]) for sample in samples)
+    seconds = {phase: sum(line[f"time/{phase}"] for line in lines) for phase in ("step", "rollout", "train")}
+    print(
+        f"carry_over={carry_over}: {sum(lengths) / seconds['step']:.1f} trained tokens a second. "
+        f"{seconds['rollout']:.0f} s to sample and {seconds['train']:.0f} s to train. "
+        f"Lengths: median {lengths[len(lengths) // 2]}, longest {lengths[-1]}, {sum(lengths)} in all. "
+        f"Staleness up to {max(line['staleness'] for line in lines)}. Held-out reward {before['eval/reward']:.2f} to "
+        f"{last['eval/reward']:.2f} ({last['eval/reward_low']:.2f} to {last['eval/reward_high']:.2f}).",
+        flush=True,
+    )
+    return sum(lengths) / seconds["step"]
+
+
 def main() -> None:
-    for carry_over in ("false", "true"):
-        with tempfile.TemporaryDirectory() as run:
-            watched("postrain.run", *_SETTINGS, f"rollout.carry_over={carry_over}", f"run.dir={run}", *NO_CHECKS)
-            folder = RunFolder(run)
-            lines = folder.read_metrics()
-            samples = [sample for step in folder.sample_files() for sample in folder.read_samples(step)]
-        lengths = sorted(len(sample["completion_ids"]) for sample in samples)
-        seconds = {phase: sum(line[f"time/{phase}"] for line in lines) for phase in ("step", "rollout", "train")}
-        print(
-            f"carry_over={carry_over}: {sum(lengths) / seconds['step']:.1f} trained tokens a second. "
-            f"{seconds['rollout']:.0f} s to sample and {seconds['train']:.0f} s to train. "
-            f"Lengths: median {lengths[len(lengths) // 2]}, longest {lengths[-1]}, {sum(lengths)} in all. "
-            f"Staleness up to {max(line['staleness'] for line in lines)}.",
-            flush=True,
-        )
+    with tempfile.TemporaryDirectory() as scratch:
+        _write_prompts(Path(scratch, "prompts.jsonl"))
+        without, carried = (_train(Path(scratch), carry_over) for carry_over in ("false", "true"))
+    print(f"Carry-over is {carried / without:.2f} times as fast.")

@@ -41,6 +41,13 @@ def _declare_entry_points(source: Path) -> None:
         entry_points.write(file)
 
 
+def extract(revision: str, source: Path) -> None:
+    """Puts a commit's package into an empty folder, from which it runs if that is on `PYTHONPATH`."""
+    archive = _git("archive", revision, "postrain", "pyproject.toml")
+    subprocess.run(["tar", "-x", "-C", source], input=archive, check=True)
+    _declare_entry_points(source)
+
+
 def record(revision: str, root: Path) -> Path:
     """Returns the folder with the commit's runs."""
     commit = _git("rev-parse", "--verify", f"{revision}^{{commit}}").decode().strip()
@@ -50,9 +57,7 @@ def record(revision: str, root: Path) -> Path:
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
     with tempfile.TemporaryDirectory() as source:
-        archive = _git("archive", commit, "postrain", "pyproject.toml")
-        subprocess.run(["tar", "-x", "-C", source], input=archive, check=True)
-        _declare_entry_points(Path(source))
+        extract(commit, Path(source))
         script = [sys.executable, "-P", _ROOT / "benchmarks/recorded_runs.py"]
         subprocess.run(script, cwd=draft, env=os.environ | {"PYTHONPATH": source}, stdout=sys.stderr, check=True)
     return draft.rename(recording)

@@ -32,6 +32,8 @@ def _pointer_to(kind: Any) -> Any:
 
 floats = _pointer_to(types.float32)
 longs = _pointer_to(types.int64)
+halves = _pointer_to(types.uint16)
+octets = _pointer_to(types.uint8)
 
 
 @intrinsic

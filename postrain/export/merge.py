@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from postrain.export.rounding import Rounding
+from postrain.export.rounding import Changed, Rounding
 from postrain.models.projection import Projection
 from postrain.models.sibling_scales import read_for_engine, unfusable
 from postrain.models.weights import BaseWeights
@@ -58,27 +58,28 @@ class Merge:
             yield name, weight if kept else _values(weight).bfloat16()
         stacked_names = {ours: theirs for theirs, ours in architecture.stored_suffixes.items()}
         for siblings in architecture.siblings():
-            experts = self._experts(siblings)
             block, _, _ = siblings[0].parent.rpartition(".")
             suffix = stacked_names.get(".experts.gate_up_proj" if len(siblings) > 1 else ".experts.down_proj")
             if siblings[0].experts and suffix and not self._nvfp4:  # the only form in which transformers reads them
-                yield block + suffix, self._stacked(siblings, experts)
+                yield block + suffix, self._stacked(siblings)
                 continue
-            for expert, weights in enumerate(experts):
+            for expert, weights in enumerate(self._experts(siblings)):
                 yield from ((p.weight_name(expert), w) for p, w in zip(siblings, weights, strict=True))
 
-    def _stacked(self, siblings: list[Projection], experts: Iterator[list[Weight]]) -> Tensor:
+    def _stacked(self, siblings: list[Projection]) -> Tensor:
         """Returns `[experts, out, in]` in bfloat16, with each expert's siblings one above the other."""
         heights = [projection.out_features for projection in siblings]
         stack = torch.empty(siblings[0].experts, sum(heights), siblings[0].in_features, dtype=torch.bfloat16)
-        for matrix, weights in zip(stack, experts, strict=True):
-            for rows, weight in zip(matrix.split(heights), weights, strict=True):
-                rows.copy_(format_of(weight).decode(weight, torch.bfloat16))
+        for projection, part in zip(siblings, stack.split(heights, 1), strict=True):
+            factors = self._factors(projection)
+            for expert, out in enumerate(part):
+                self._rounding.to_bfloat16(self._changed(projection, factors, expert), out)
+                self.tally.done += _size(projection)
         return stack
 
     def _experts(self, siblings: list[Projection]) -> Iterator[list[Weight]]:
         """Yields the siblings' merged weights for one expert at a time."""
-        factors = [self._adapter.factors(projection) if self._adapter else None for projection in siblings]
+        factors = [self._factors(projection) for projection in siblings]
         # Stock vLLM gives siblings one global scale, so those that are not quantized anew must come to share it.
         kept = self._nvfp4 and not any(factors)
         fusable = siblings[0].name not in self._unfusable
@@ -90,13 +91,14 @@ class Merge:
             if kept and fusable and stored_format is NVFP4:
                 yield [read_for_engine(self._base, projection, expert) for projection in siblings]
                 continue
-            pairs = [
-                (_values(self._base.read(projection.weight_name(expert))), self._change(projection, own, expert))
-                for projection, own in zip(siblings, factors, strict=True)
-            ]
-            yield [*self._rounding.to_nvfp4(pairs)] if packed else [self._rounding.to_bfloat16(*pair) for pair in pairs]
+            changed = [self._changed(p, own, expert) for p, own in zip(siblings, factors, strict=True)]
+            yield [*(self._rounding.to_nvfp4(changed) if packed else map(self._rounding.to_bfloat16, changed))]
 
-    def _change(self, projection: Projection, factors: tuple[Tensor, Tensor] | None, expert: int) -> Tensor:
-        if not factors or not self._adapter:
-            return torch.zeros(projection.out_features, projection.in_features)
-        return self._adapter.spec.scale * factors[1][expert].float() @ factors[0][expert].float()
+    def _factors(self, projection: Projection) -> tuple[Tensor, Tensor] | None:
+        return self._adapter.factors(projection) if self._adapter else None
+
+    def _changed(self, projection: Projection, factors: tuple[Tensor, Tensor] | None, expert: int) -> Changed:
+        weight = self._base.read(projection.weight_name(expert))
+        if factors and self._adapter:
+            return Changed(weight, factors[0][expert], self._adapter.spec.scale * factors[1][expert].float())
+        return Changed(weight, torch.empty(0, projection.in_features), torch.empty(projection.out_features, 0))
