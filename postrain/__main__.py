@@ -9,6 +9,7 @@ from pathlib import Path
 from postrain import signals
 from postrain.errors import PostrainError
 from postrain.monitor.console import reported, say
+from postrain.support.importing import lasting_imports
 from postrain.support.shutdown import run_and_leave
 
 
@@ -77,8 +78,9 @@ def evaluate(arguments: argparse.Namespace) -> None:
 
 def export(arguments: argparse.Namespace) -> None:
     """Write a run's adapter for vLLM or PEFT, or its base with the adapter merged in."""
-    from postrain.export import command
-    from postrain.support.heap import keep_free_memory
+    with lasting_imports():
+        from postrain.export import command
+        from postrain.support.heap import keep_free_memory
 
     if arguments.merge and arguments.with_base:
         raise PostrainError("--with-base is for an adapter. A merged model needs no base.")

@@ -1,6 +1,7 @@
 """The adapter in a checkpoint, read a factor at a time and without a trainer."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,19 +19,23 @@ class StoredAdapter:
     """
 
     def __init__(self, folder: Path, spec: AdapterSpec, dtype: torch.dtype) -> None:
+        self.folder = folder
         self.spec = spec
         self.dtype = dtype
-        self._pieces: dict[str, list[tuple[int, Path]]] = {}
-        for path in folder.glob("*.safetensors"):
-            for key, offset in shard_offsets(open_safetensors(path).metadata()).items():
-                self._pieces.setdefault(key, []).append((offset, path))
+        self._pieces: dict[str, dict[int, Any]] = {}  # the open file of each, by its offset
+        for file in map(open_safetensors, folder.glob("*.safetensors")):
+            for key, offset in shard_offsets(file.metadata()).items():
+                self._pieces.setdefault(key, {})[offset] = file
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StoredAdapter, (self.folder, self.spec, self.dtype)
 
     def has(self, name: str) -> bool:
         return f"adapter/{name}" in self._pieces
 
     def read(self, name: str) -> Tensor:
         key = f"adapter/{name}"
-        value = torch.cat([open_safetensors(path).get_tensor(key) for _, path in sorted(self._pieces[key])])
+        value = torch.cat([file.get_tensor(key) for _, file in sorted(self._pieces[key].items())])
         return value.to(self.dtype).view(self.spec.factors[name].shape)
 
     def factors(self, projection: Projection) -> tuple[Tensor, Tensor] | None:

@@ -111,6 +111,7 @@ class Pack:
     real_tokens: int  # the rest is padding
     input_ids: Tensor  # [1, tokens]
     depths: Tensor  # each token's position in its own sequence
+    copies: Tensor  # how many samples each token stands for, which is 0 for padding
     positions: Tensor  # the tokens from which completion tokens are predicted
     labels: Tensor
     route_spans: list[RouteSpan]  # of the real tokens in order, or none without routing replay
@@ -161,29 +162,31 @@ def build_pack(samples: Sequence[Sample], trees: list[Tree], share: bool, multip
     """
     ids: list[int] = []
     depths: list[int] = []
+    copies: list[int] = []
     positions: list[int] = []
     labels: list[int] = []
     segments: list[Segment] = []
     route_spans = []
 
-    def add(sample: Sample, start: int, end: int, after: tuple[int, ...]) -> tuple[int, ...]:
-        """Lays out a stretch of a sample, and returns what its continuation comes after."""
+    def add(sample: Sample, start: int, end: int, after: tuple[int, ...], sharing: int = 1) -> tuple[int, ...]:
+        """Lays out a stretch that `sharing` samples have, and returns what its continuation comes after."""
         if start == end:
             return after
         ids.extend((sample.prompt_ids + sample.completion.ids)[start:end])
         depths.extend(range(start, end))
+        copies.extend([sharing] * (end - start))
         segments.append(Segment(end - start, after))
         if sample.completion.routes is not None:
             route_spans.append(RouteSpan(sample.completion.routes, start, end))
         return (*after, len(segments) - 1)
 
     common = _common_tokens(samples, trees) if share else 0
-    root = add(samples[trees[0][0]], 0, common, ()) if common else ()
+    root = add(samples[trees[0][0]], 0, common, (), sum(map(len, trees))) if common else ()
     for tree in trees:
         first = samples[tree[0]]
         prompt = len(first.prompt_ids)
         prompt_end = len(ids) + len(first.prompt_ids) - common
-        trunk = add(first, common, prompt if len(tree) > 1 else len(first) - 1, root)
+        trunk = add(first, common, prompt if len(tree) > 1 else len(first) - 1, root, len(tree))
         for sample in (samples[index] for index in tree):
             start = len(ids) if len(tree) > 1 else prompt_end
             if len(tree) > 1:
@@ -194,6 +197,7 @@ def build_pack(samples: Sequence[Sample], trees: list[Tree], share: bool, multip
     if padding := -real_tokens % multiple if trees else multiple:
         ids += [0] * padding
         depths += range(padding)
+        copies += [0] * padding
         segments.append(Segment(padding))
 
     def tensor(values: list[int]) -> Tensor:
@@ -207,6 +211,7 @@ def build_pack(samples: Sequence[Sample], trees: list[Tree], share: bool, multip
         real_tokens=real_tokens,
         input_ids=tensor(ids)[None],
         depths=tensor(depths),
+        copies=tensor(copies),
         positions=tensor(positions),
         labels=tensor(labels),
         route_spans=route_spans,

@@ -71,7 +71,7 @@ class _LayerRoutes:
             chosen = torch.cat([sampled, own[real:]])
         if torch.is_grad_enabled():
             counts = self.routes.counts[self.layer]
-            used = chosen[:real].flatten()
-            counts.index_add_(0, used, torch.ones_like(used))
-            counts[-1] += (chosen.sort(1)[0] != own.sort(1)[0]).any(1).sum()
+            copies = pack.copies[first : first + len(own)]  # so that the counts do not depend on the packing
+            counts.index_add_(0, chosen.flatten(), copies[:, None].expand_as(chosen).flatten())
+            counts[-1] += ((chosen.sort(1)[0] != own.sort(1)[0]).any(1) * copies).sum()
         return chosen

@@ -7,7 +7,10 @@ from tests.support.parity import assert_matches_in_float32, expected
 from tests.support.ranks import on_trainers
 from tests.trainer.test_layouts import assert_close
 
-LENGTHS = ((116, 12), (70, 12), (5, 2))  # one pack: two sequences with more keys than attention keeps, and padding
+LENGTHS = ((116, 12), (70, 12), (6, 2))  # one pack: two sequences with more keys than attention keeps, and padding
+PADDING_PAIRS = 6  # of three tokens
+# All begin with the same three tokens, whose six pairs count once.
+CAUSAL_PAIRS = sum((prompt + completion - 1) * (prompt + completion) // 2 for prompt, completion in LENGTHS) - 2 * 6 + PADDING_PAIRS
 
 
 @pytest.fixture(scope="module")
@@ -38,10 +41,9 @@ def test_with_recomputation_attention_runs_forward_twice_and_each_indexer_once(s
     assert not all(has_indexer)
     for rank in ranks:
         assert rank["launched"] == len(has_indexer) * ["forward"] + len(has_indexer) * ["forward", "backward"]
-        assert len(rank["indexer_pairs"]) == sum(has_indexer)
+    assert sum(sum(rank["indexer_pairs"]) for rank in ranks) == sum(has_indexer) * CAUSAL_PAIRS
 
 
 def test_the_ranks_share_the_indexers_work_evenly(ranks):
-    tokens = [prompt + completion - 1 for prompt, completion in LENGTHS]
-    causal_pairs = sum(count * (count + 1) // 2 for count in tokens)
-    assert [rank["indexer_pairs"][0] for rank in ranks] == pytest.approx(4 * [causal_pairs / 4], rel=0.03)
+    pairs = [sum(rank["indexer_pairs"]) for rank in ranks]
+    assert pairs == pytest.approx(4 * [sum(pairs) / 4], rel=0.03)

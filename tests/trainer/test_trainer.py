@@ -85,6 +85,7 @@ def test_packs_hold_every_completion_token_once_after_its_own_context(lengths, l
             for i in range(len(own))
         ]
         assert len(contexts) % multiple == 0 < len(contexts) == pack.input_ids.shape[1]
+        assert pack.copies.sum() == sum(len(sample) - 1 for sample in pack.samples)
         assert pack.depths.tolist() == [len(context) - 1 for context in contexts]
         got = [[*contexts[at], label] for at, label in zip(pack.positions.tolist(), pack.labels.tolist(), strict=True)]
         assert got == [
@@ -109,6 +110,7 @@ def test_the_packs_are_the_fewest_for_which_filling_the_lightest_one_works(sizes
 @pytest.mark.parametrize("tp", [1, 2])
 def test_sparse_kernels_are_asked_for_in_every_layer_and_may_not_fall_back(models, tp):
     config = make_config(trainer__workers=tp, trainer__tp=tp, trainer__micro_batch_tokens=999)
+    config.trainer.share_prompts = False  # or an indexer would be asked once for each segment
     reached, message = on_trainers("sparse_hooks_reached", config, models("glm", "experts"), random_samples())[0]
     assert reached.count("run_fused_qk_topk") == 2  # the layers with an indexer
     assert reached.count("run_fused_absorbed_sparse_attention") == 4
