@@ -9,8 +9,8 @@ from typing import Any
 from llvmlite import ir
 
 from postrain.cpu_kernels.launch import compiled
-from postrain.cpu_kernels.matrices import NVFP4, Matrix, pack, part, takes_pairs
-from postrain.cpu_kernels.vectors import CACHE_LINE, FLOATS, LANES, PAIRS, VECTOR, Builder, inlined, prefetch
+from postrain.cpu_kernels.matrices import NVFP4, Matrix, pack, part, prefetch_rows, takes_pairs
+from postrain.cpu_kernels.vectors import FLOATS, LANES, PAIRS, VECTOR, Builder, inlined, prefetch
 
 MAX_ROWS = 144  # whose operands stay in the second-level cache
 _COLUMNS = 4
@@ -69,9 +69,12 @@ def dot_product(x: Matrix, weight: Matrix, sums: Matrix, rows: int, columns: int
     tiles = -(-rows // _TILE_ROWS)
     tile_rows = -(-rows // tiles)
     inputs = scratch + _INPUTS
+    rows_per_group = -(-rows * _COLUMNS // columns)  # of the next inputs, to prefetch with each group of columns
     for done in range(0, depth, stretch):
         count = min(stretch, depth - done)
         vectors = -(-count // values)
+        next_inputs = part(x, 0, done + count)
+        next_count = min(stretch, depth - done - count)
         tile_bytes = vectors * _TILE_ROWS * VECTOR
         rows_ahead = _COLUMNS * max(2, 8 * _AHEAD // (_COLUMNS * stretch * weight.bits))
         for tile in range(tiles):
@@ -80,11 +83,11 @@ def dot_product(x: Matrix, weight: Matrix, sums: Matrix, rows: int, columns: int
             pack(part(x, row, done), min(tile_rows, rows - row), count, pairs, target, VECTOR, _TILE_ROWS * VECTOR)
         for column in range(0, columns, _COLUMNS):
             ahead = part(weight, column + rows_ahead, done)
-            for row in range(_COLUMNS):
-                if weight.bits == NVFP4:
-                    prefetch(part(ahead, row, 0).scales)
-                for offset in range(0, count * weight.bits >> 3 if row >= tiles else 0, CACHE_LINE):
-                    prefetch(part(ahead, row, 0).address + offset)  # the tiles prefetch a row each
+            for row in range(_COLUMNS if weight.bits == NVFP4 else 0):
+                prefetch(part(ahead, row, 0).scales)
+            prefetch_rows(ahead, tiles, _COLUMNS, count)  # the tiles prefetch the others
+            row = column // _COLUMNS * rows_per_group
+            prefetch_rows(next_inputs, row, min(rows, row + rows_per_group), next_count)
             source = part(weight, column, done)
             pack(source, min(_COLUMNS, columns - column), count, pairs, scratch, VECTOR, _COLUMNS * VECTOR)
             for tile in range(tiles):

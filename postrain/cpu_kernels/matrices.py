@@ -15,6 +15,7 @@ from torch import Tensor
 
 from postrain.cpu_kernels.launch import compiled
 from postrain.cpu_kernels.vectors import (
+    CACHE_LINE,
     FLOATS,
     I8,
     I16,
@@ -27,6 +28,7 @@ from postrain.cpu_kernels.vectors import (
     Builder,
     as_value,
     inlined,
+    prefetch,
     repeated,
 )
 
@@ -69,6 +71,14 @@ def moved(matrix: Matrix, offset: int) -> Matrix:
 def part(matrix: Matrix, row: int, column: int) -> Matrix:
     """Returns the matrix that begins at this row and column."""
     return moved(matrix, row * matrix.stride + (column * matrix.bits >> 3))
+
+
+@compiled
+def prefetch_rows(matrix: Matrix, first: int, end: int, count: int) -> None:
+    """Prefetches `count` values of each of these rows."""
+    for row in range(first, end):
+        for offset in range(0, count * matrix.bits >> 3, CACHE_LINE):
+            prefetch(matrix.address + row * matrix.stride + offset)
 
 
 @compiled

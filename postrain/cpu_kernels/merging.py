@@ -4,14 +4,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from postrain.cpu_kernels.floats import F32, dot, floats, halves, maximum, octets, scale_row, zero_row
+from postrain.cpu_kernels.floats import F32, dot, floats, halves, maximum, octets, scale_row
 from postrain.cpu_kernels.launch import Kernel, compiled, next_task, reader, take_scratch
-from postrain.cpu_kernels.matrices import Matrix, part, read_row, write_row
+from postrain.cpu_kernels.matrices import FLOAT32, Matrix, part, read_row, write_row
+from postrain.cpu_kernels.panel_product import SCRATCH_BYTES, panel_product
 
 TO_BFLOAT16, BLOCK_MAXIMA, TO_CODES = range(3)
-BUFFERS = 5
 _BLOCK = 16
-_TASK_ROWS = 16
+_TASK_ROWS = 24
+_OTHER_BUFFERS = 4  # beside the change of each of a task's rows
 
 
 class _Job(NamedTuple):
@@ -49,15 +50,9 @@ _read_job = reader(_Job)
 def _read_changed(job: _Job, number: int, row: _Row) -> None:
     read_row(job.weight, number, job.columns, row.before)
     scale_row(row.before, job.columns, F32(job.weight_scale))
-    zero_row(row.change, job.columns)
     before = floats(row.before)
     change = floats(row.change)
     after = floats(row.after)
-    for inner in range(job.rank):
-        b = floats(part(job.b, number, 0).address)[inner]
-        a = floats(part(job.a, inner, 0).address)
-        for i in range(job.columns):
-            change[i] += b * a[i]
     for i in range(job.columns):
         after[i] = before[i] + change[i]
 
@@ -113,13 +108,18 @@ def _to_codes(job: _Job, number: int, row: _Row) -> None:
 
 
 def _merge(block: int) -> None:
-    start = take_scratch(block)
+    scratch = take_scratch(block)
     job = _read_job(block, 0)
     size = job.buffer_bytes
-    row = _Row(start, start + size, start + 2 * size, start + 3 * size, start + 4 * size)
+    start = scratch + SCRATCH_BYTES
+    changes = Matrix(start + _OTHER_BUFFERS * size, FLOAT32, size, 0)
     first = _TASK_ROWS * next_task(block)
     while first < job.rows:
-        for number in range(first, min(first + _TASK_ROWS, job.rows)):
+        rows = min(_TASK_ROWS, job.rows - first)
+        panel_product(part(job.b, first, 0), job.a, changes, (rows, job.columns, job.rank), False, False, scratch)
+        for number in range(first, first + rows):
+            change = part(changes, number - first, 0).address
+            row = _Row(start, change, start + size, start + 2 * size, start + 3 * size)
             _read_changed(job, number, row)
             if job.operation == BLOCK_MAXIMA:
                 _block_maxima(job, number, row)
@@ -134,3 +134,7 @@ def _merge(block: int) -> None:
 
 
 MERGE = Kernel(_merge, _Job)
+
+
+def scratch_bytes(buffer_bytes: int) -> int:
+    return SCRATCH_BYTES + (_OTHER_BUFFERS + _TASK_ROWS) * buffer_bytes

@@ -7,7 +7,17 @@ multiplied by it with their sums in registers. With `pairs`, a line holds two ne
 from typing import Any
 
 from postrain.cpu_kernels.launch import compiled
-from postrain.cpu_kernels.matrices import NVFP4, Matrix, Reader, interleaved, pack, part, readers, takes_pairs
+from postrain.cpu_kernels.matrices import (
+    NVFP4,
+    Matrix,
+    Reader,
+    interleaved,
+    pack,
+    part,
+    prefetch_rows,
+    readers,
+    takes_pairs,
+)
 from postrain.cpu_kernels.vectors import FLOATS, I64, LANES, PAIRS, VECTOR, Builder, inlined, transpose_square
 
 WIDTH = 2 * LANES
@@ -99,12 +109,17 @@ def panel_product(
     for first in range(0, all_rows, _MAX_ROWS):
         rows = min(_MAX_ROWS, all_rows - first)
         tile_rows = -(-rows // -(-rows // _TILE_ROWS))
+        rows_per_panel = -(-rows * WIDTH // columns)  # of the next inputs, to prefetch with each
         for done in range(0, max(1, depth), stretch):
             count = min(stretch, depth - done)
             lines = (count + pairs) >> pairs
+            next_inputs = part(x, first, done + count)
+            next_count = min(stretch, depth - done - count)
             pack(part(x, first, done), rows, count, pairs, inputs, _INPUT_ROW, VECTOR)
             for column in range(0, columns, WIDTH):
                 width = min(WIDTH, columns - column)
+                row = column // WIDTH * rows_per_panel
+                prefetch_rows(next_inputs, row, min(rows, row + rows_per_panel), next_count)
                 if transposed:
                     _panel_of_columns(part(weight, column, done), count, width, pairs, scratch)
                 else:

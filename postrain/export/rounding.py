@@ -13,6 +13,7 @@ from torch import Tensor
 from postrain.cpu_kernels import matrices, merging
 from postrain.cpu_kernels.launch import whole_lines
 from postrain.cpu_kernels.matrices import fields
+from postrain.cpu_kernels.vectors import CACHE_LINE
 from postrain.errors import PostrainError
 from postrain.nvfp4.codec import BLOCK, Packed, Weight, block_scales_for, global_scale_for
 from postrain.nvfp4.formats import format_of
@@ -46,12 +47,12 @@ class Changed:
 
 def _run(operation: int, matrix: Changed, out: Tensor, scales: Tensor | None = None, scale: float = 1.0) -> np.ndarray:
     """Returns the sums of each row."""
-    buffer_bytes = whole_lines(4 * matrix.columns)
+    buffer_bytes = whole_lines(4 * matrix.columns) + CACHE_LINE  # so that rows fall into different sets of the cache
     sums = torch.empty(matrix.rows, 3, dtype=torch.float32)
     of_out = out.data_ptr(), 8 * out.element_size(), out.stride(0) * out.element_size(), 0
     arguments = [operation, matrix.rows, matrix.columns, buffer_bytes, *matrix.arguments, *of_out, *fields(sums)]
     arguments += *(_NO_MATRIX if scales is None else fields(scales)), scale
-    merging.MERGE(arguments, merging.BUFFERS * buffer_bytes, matrix.rows * matrix.columns)
+    merging.MERGE(arguments, merging.scratch_bytes(buffer_bytes), matrix.rows * matrix.columns)
     return sums.numpy()
 
 

@@ -42,7 +42,7 @@ class ReplicaScheduler:
     """Collects the requests of the episodes on one replica, and keeps the replica decoding them.
 
     Requests that become ready together go to vLLM together and in order. All single turns are ready at the start, so
-    vLLM forms the same batches every time, and on a CPU such a run repeats bit for bit.
+    vLLM forms the same batches every time, unless groups have to wait for one of several replicas.
     """
 
     def __init__(self, replica: Replica, threads: ThreadPoolExecutor, check_stop: Callable[[], None]) -> None:

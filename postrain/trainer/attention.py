@@ -41,7 +41,9 @@ class BranchPositions:
 
 def _attend_after(attend: Any, query: Tensor, keys: list[Tensor], values: list[Tensor]) -> Tensor:
     """Attends to the joined parts, of which the last belongs to the queries."""
-    mask = causal_lower_right(query.shape[2], sum(part.shape[2] for part in keys))
+    mask = causal_lower_right(1, 1)  # which allocates two values for each pair, and never uses them
+    mask.seq_len_q = query.shape[2]
+    mask.seq_len_kv = sum(part.shape[2] for part in keys)
     return attend(query, torch.cat(keys, dim=2), torch.cat(values, dim=2), mask)
 
 
@@ -51,8 +53,9 @@ def attention_by_segment(query: Tensor, key: Tensor, value: Tensor, segments: li
     lengths = [segment.length for segment in segments]
     queries, *both = (each.to(query.dtype).transpose(0, 1)[None].split(lengths, 2) for each in (query, key, value))
     attend_after = partial(_attend_after, attend)
-    # Each branch would keep a copy of its trunk's keys and values for the backward pass.
-    if sum(lengths[j] for segment in segments for j in segment.after) > len(query):
+    # Each branch keeps its joined keys and values for the backward pass, unless those would outweigh the queries.
+    joined = sum(length + sum(lengths[j] for j in after) for length, after in segments if after)
+    if joined * (key[0].numel() + value[0].numel()) > query.numel():
         attend_after = partial(checkpoint, attend_after, use_reentrant=False, preserve_rng_state=False)
     mixed = []
     for i, (_, after) in enumerate(segments):

@@ -10,7 +10,11 @@ from tests.trainer.test_layouts import assert_close
 LENGTHS = ((116, 12), (70, 12), (6, 2))  # one pack: two sequences with more keys than attention keeps, and padding
 PADDING_PAIRS = 6  # of three tokens
 # All begin with the same three tokens, whose six pairs count once.
-CAUSAL_PAIRS = sum((prompt + completion - 1) * (prompt + completion) // 2 for prompt, completion in LENGTHS) - 2 * 6 + PADDING_PAIRS
+CAUSAL_PAIRS = (
+    sum((prompt + completion - 1) * (prompt + completion) // 2 for prompt, completion in LENGTHS)
+    - 2 * 6
+    + PADDING_PAIRS
+)
 
 
 @pytest.fixture(scope="module")

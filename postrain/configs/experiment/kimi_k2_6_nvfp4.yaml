@@ -13,6 +13,7 @@ trainer:
   tp: 2
   ep: 6
   micro_batch_tokens: 10240
+  share_prompts: false # few completions fit beside one, and Transformer Engine can then do the attention
 rollout:
   # tp is 1 and dp is 6. If you set rollout.tp, dp is 1 unless you set that too.
   dp: ${postrain.with_preset:tp,6,1}
