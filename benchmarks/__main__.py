@@ -15,6 +15,7 @@ NAMES = (
     "sync",
     "scaling",
     "packing",
+    "bookkeeping",
     "waiting",
     "export",
 )

@@ -146,6 +146,15 @@ def test_vllms_own_loader_serves_a_saved_adapter(models, tmp_path, layout):
     assert error(folder, spec, random_adapter(spec), REQUESTS, completions).max() < 1e-3
 
 
+def test_a_later_turn_computes_only_what_is_new_in_its_context(models):
+    folder = models("glm", "experts")
+    config = make_config()
+    adapter = random_adapter(spec_for(folder, config))
+    turn = Request(list(range(20)), 0), Decoding(1.0, 1.0, 5, ())
+    (counts,) = on_samplers("tokens_computed_by_turn", config, folder, adapter, *turn, [7, 8, 9])
+    assert counts == [20 + 4, 1 + 3 + 4, 1 + 3 + 4]  # a turn's last token is computed in the next
+
+
 def test_a_sync_that_loses_an_expert_is_caught(models):
     folder = models("qwen", "experts")
     config = make_config("qwen")

@@ -55,6 +55,20 @@ def sample_and_audit(sampler, adapter, requests, decoding):
     return completions, sampler.score([requests[0].prompt_ids])[0], sampler.audit()
 
 
+def tokens_computed_by_turn(sampler, adapter, request, decoding, reply):
+    """Returns how many tokens the model computes for each of three turns, which each extend the one before."""
+    load(sampler, 0, adapter)
+    sampler.clear()
+    counts = []
+    embedding = sampler.runner.get_model().model.embed_tokens
+    embedding.register_forward_hook(lambda _module, inputs, _out: counts.append(counts.pop() + len(inputs[0])))
+    for number in range(3):
+        counts.append(0)
+        (completion,) = sampler.generate({number: (request, decoding)}, decoding.max_tokens + 1).values()
+        request = replace(request, prompt_ids=request.prompt_ids + completion.ids + reply)
+    return counts
+
+
 def pause_after(sampler, steps, requests, decoding):
     """Returns what this rank's requests have when they are paused. None of them may end before."""
     sampler.clear()
