@@ -104,7 +104,8 @@ def _values_of_codes(b: Builder, scale: Any, pairs: bool) -> Any:
     name = f"nvfp4_{kind.element}"
     if name not in b.module.globals:
         content = bytearray(_decoding_table(pairs).tobytes())
-        cgutils.global_constant(b.module, name, ir.ArrayType(I8, len(content))(content)).align = VECTOR
+        constant = cgutils.global_constant(b.module, name, ir.ArrayType(I8, len(content))(content))
+        constant.align = VECTOR
     table = b.pointer(b.module.globals[name])
     return b.get(kind, b.at(table, b.zext(b.get(I8, scale), I64), VECTOR >> pairs))
 

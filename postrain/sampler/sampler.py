@@ -25,7 +25,9 @@ from postrain.sampler.data_parallel import DataParallelRanks
 from postrain.samples import Completion, Decoding, Request
 from postrain.store.frozen_adapters import factor_reader
 from postrain.support.heap import keep_free_memory, return_free_memory
-from postrain.support.importing import lasting_imports
+from postrain.support.importing import hidden_modules, lasting_imports
+
+_UNUSED_ON_A_CPU = ("scipy", "b12x")  # which vLLM would import for audio and for a GPU's kernels
 
 
 def _settings(request: Request, decoding: Decoding) -> dict[str, Any]:
@@ -80,7 +82,7 @@ class Sampler:
             enable_vllm_platform()
         os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", RANK=str(rank), LOCAL_RANK=str(self.device.index or 0))
         # vLLM chooses its platform when it is first imported.
-        with lasting_imports():
+        with lasting_imports(), hidden_modules(() if gpu else _UNUSED_ON_A_CPU):
             from vllm import LLM
             from vllm.distributed import get_dp_group
 
@@ -94,6 +96,11 @@ class Sampler:
             from postrain.sampler.adapter_slot import AdapterSlot
             from postrain.sampler.arguments import engine_arguments
             from postrain.sampler.loader import local_experts
+
+            if not gpu:
+                from postrain.nvfp4.cpu import compile_kernels
+
+                compile_kernels()
 
         base = BaseWeights(model_folder, config.model.layers)
         dist.init_process_group("nccl" if gpu else "gloo", rendezvous, world_size=config.rollout.ranks, rank=rank)

@@ -53,8 +53,10 @@ class Head:
         return logprobs, entropy, sizes
 
     def _score_chunk(self, hidden: Tensor, labels: Tensor, slopes: bool) -> tuple[Tensor, Tensor, Tensor]:
-        if hidden.is_cpu and self.top_p == 1:
-            return self._score_chunk_in_one_pass(hidden, labels, slopes)
+        score = self._score_in_one_pass if hidden.is_cpu and self.top_p == 1 else self._score_with_pytorch
+        return score(hidden, labels, slopes)
+
+    def _score_with_pytorch(self, hidden: Tensor, labels: Tensor, slopes: bool) -> tuple[Tensor, Tensor, Tensor]:
         logits = self.logits(hidden) / self.temperature
         whole = nucleus = logits.log_softmax(-1)
         entropy = -(whole.exp() * whole).sum(-1)
@@ -64,7 +66,7 @@ class Head:
         sizes = logit_slopes(whole.detach(), nucleus.detach(), labels) if slopes else logits.new_ones(len(labels), 2)
         return logprobs, entropy, sizes
 
-    def _score_chunk_in_one_pass(self, hidden: Tensor, labels: Tensor, slopes: bool) -> tuple[Tensor, Tensor, Tensor]:
+    def _score_in_one_pass(self, hidden: Tensor, labels: Tensor, slopes: bool) -> tuple[Tensor, Tensor, Tensor]:
         products = self._products(hidden)
         scale = self.logit_scale / self.temperature
         logprobs, entropy = cpu_ops.logprobs_and_entropy(products, labels, scale)

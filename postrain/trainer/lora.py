@@ -90,7 +90,8 @@ class Lora:
         """Puts a probe in the trained adapter's place within the block. With None, it changes nothing."""
         trained = self.parameters
         if probe:
-            self.parameters = {name: nn.Parameter(self._probe_value(name, probe), False) for name in trained}
+            probed = [name for name, factor in self.factors.items() if factor.projection.target == probe[0]]
+            self.parameters = {name: nn.Parameter(self._probe_value(name, probe), False) for name in probed}
         try:
             yield
         finally:

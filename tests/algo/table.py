@@ -57,6 +57,8 @@ def gradient(function, logits):
 
 
 class _Head(Head):
+    _score_chunk = Head._score_with_pytorch  # as on a GPU. The CPU's kernel takes no float64.
+
     def logits(self, hidden):
         return hidden
 

@@ -23,6 +23,8 @@ _CLEAR_EFFECT = {"float32": 0.01, "bfloat16": 0.5}
 _ALLOWED_DEVIATION = {"float32": 0.02, "bfloat16": 0.3}  # of the served share from 1
 _ALLOWED_MISMATCH = {"float32": 0.05, "bfloat16": 0.5}
 
+_Sampled = tuple[list[list[int]], np.ndarray]  # a data-parallel rank's texts, and its logprobs for them
+
 
 @dataclass(frozen=True)
 class Served:
@@ -42,6 +44,11 @@ def served_share(wanted: np.ndarray, got: np.ndarray) -> float:
     if not moved.any():
         return 0.0
     return float(np.quantile(got[moved] / wanted[moved], 0.5, weights=abs(wanted[moved]), method="inverted_cdf"))
+
+
+def _distinct_texts(sampled: list[_Sampled]) -> list[list[int]]:
+    """The ranks have the same seeds, and so mostly the same texts."""
+    return [list(text) for text in dict.fromkeys(tuple(text) for own, _ in sampled for text in own)]
 
 
 class _ServingCheck:
@@ -87,7 +94,7 @@ class _ServingCheck:
                 break
         return target, size
 
-    def sample(self, probe: Probe) -> list[tuple[list[list[int]], np.ndarray]]:
+    def sample(self, probe: Probe) -> list[_Sampled]:
         """Returns the texts that each data-parallel rank samples under the probe, and its logprobs for them."""
         self.engines.weight_sync.push(-1, probe)
         decoding = Decoding(1.0, 1.0, self.decoded, stop_ids=())
@@ -105,19 +112,23 @@ class _ServingCheck:
         ]
 
     def run(self, targets: list[str]) -> list[Served]:
-        nothing = (targets[0], 0.0)
+        nothing = (targets[-1], 0.0)
         base = self.trainer_prompt_logprobs(nothing)
         probes = [self.size_probe(target, base) for target in targets]
         sampled = [self.sample(probe) for probe in probes]
         self.engines.weight_sync.push(-1, nothing)
+        texts = _distinct_texts([each for by_rank in sampled for each in by_rank])
+        bases = dict(zip(map(tuple, texts), self.trainer_logprobs(texts, nothing), strict=True))
         pairs = zip(probes, sampled, strict=True)
-        return [served for probe, by_rank in pairs for served in self.compare(probe, nothing, by_rank)]
+        return [served for probe, by_rank in pairs for served in self.compare(probe, by_rank, bases)]
 
-    def compare(self, probe: Probe, nothing: Probe, sampled: list[tuple[list[list[int]], np.ndarray]]) -> list[Served]:
-        """Returns how much of the probe's effect the worst rank showed in each phase. The sampler holds `nothing`."""
-        # The ranks have the same seeds, and so mostly the same texts.
-        texts = [list(text) for text in dict.fromkeys(tuple(text) for own, _ in sampled for text in own)]
-        trainer_base = self.trainer_logprobs(texts, nothing)
+    def compare(self, probe: Probe, sampled: list[_Sampled], bases: dict[tuple[int, ...], np.ndarray]) -> list[Served]:
+        """Returns how much of the probe's effect the worst rank showed in each phase.
+
+        `bases` has the trainer's logprobs of each text without an adapter, and the sampler now holds none either.
+        """
+        texts = _distinct_texts(sampled)
+        trainer_base = np.array([bases[tuple(text)] for text in texts])
         sampler_base = self.sampler_logprobs(texts)
         if not (gap := np.median(abs(trainer_base - sampler_base), axis=(1, 2)).max()) <= _ALLOWED_MISMATCH[self.dtype]:
             raise PostrainError(f"Without an adapter, the sampler's and trainer's logprobs differ by {gap:.3g}.")
