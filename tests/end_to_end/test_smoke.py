@@ -22,7 +22,7 @@ def test_the_reward_rises_and_the_engines_agree(traced):
 
 
 def test_the_installed_package_ran_and_printed_a_line_per_step(traced):
-    assert list(traced.package.glob("postrain/nvfp4/__pycache__/*.nbi")), "the actors imported another copy"
+    assert list(traced.package.glob("postrain/cpu_kernels/__pycache__/*.nbi")), "the actors imported another copy"
     assert len(re.findall(r"^step .* left", traced.output, re.MULTILINE)) == 12
     assert len(traced.output.splitlines()) < 20
 

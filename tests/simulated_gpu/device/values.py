@@ -63,8 +63,9 @@ def write_tokens(out, seeds, positions):
 
 
 def write_routes(ids, experts):
-    """Different experts for each token, and all of them in turn."""
-    ids.copy_(torch.arange(ids.numel()).view(ids.shape) % experts)
+    """All experts in turn. Each token's are evenly spread, so that even a few tokens reach the first rank's."""
+    tokens, top_k = ids.shape
+    ids.copy_((torch.arange(tokens)[:, None] + torch.arange(top_k) * (experts // top_k)) % experts)
 
 
 def supply(operator, args, result):
