@@ -39,6 +39,7 @@ NVFP4 = 4
 BITS = {torch.float32: FLOAT32, torch.bfloat16: BFLOAT16}
 _BLOCK = 16  # values with one scale
 _GATHER_AHEAD = 16  # rows
+_BYTES = ir.VectorType(I8, VECTOR)
 _HALVES = ir.VectorType(I16, LANES)
 _PAIRED = ir.VectorType(I16, 2 * LANES)
 
@@ -87,33 +88,41 @@ def takes_pairs(x: Matrix, weight: Matrix) -> int:
     return 1 if PAIRS and x.bits == BFLOAT16 and weight.bits != FLOAT32 else 0
 
 
-def _decoding_table(pairs: bool) -> np.ndarray:
-    """Returns `[256 scales, codes]`: the bits of each E2M1 code times each E4M3 scale."""
+def _products() -> np.ndarray:
+    """Returns `[256 scales, 16 codes]`: the float32 bits of each E2M1 code times each E4M3 scale."""
     sizes = np.array([(2 + code % 2) * 2.0 ** (code // 2 - 2) if code > 1 else code / 2 for code in range(8)])
     scales = torch.arange(256, dtype=torch.uint8, device="cpu").view(torch.float8_e4m3fn).float().numpy()
-    table = np.outer(scales, [*sizes, *-sizes]).astype(np.float32).view(np.uint32)
-    if pairs:
-        return (table >> 16).astype(np.uint16)
-    # Eight lanes have no room for the negative codes. The XOR that sets the sign brings the other three bits along.
-    return table if LANES == _BLOCK else table[:, :8] ^ np.arange(8, dtype=np.uint32) << 28
+    return np.outer(scales, [*sizes, *-sizes]).astype(np.float32).view(np.uint32)
 
 
-def _values_of_codes(b: Builder, scale: Any, pairs: bool) -> Any:
+def _table(lane: Any) -> np.ndarray:
+    """Returns the products as float32, as bfloat16, or as the low bytes of that and then the high ones."""
+    if lane == I32:
+        return _products()
+    halves = (_products() >> 16).astype(np.uint16)
+    if lane == I16:
+        return halves
+    # Sixteen bytes have no room for the negative codes. The XOR that sets the sign brings the other three bits along.
+    positive = halves[:, :8] ^ np.arange(8, dtype=np.uint16) << 12
+    return np.concatenate([positive & 0xFF, positive >> 8], 1).astype(np.uint8)
+
+
+def _values_of_codes(b: Builder, scale: Any, lane: Any) -> Any:
     """Loads the table's row for the scale at an address."""
-    kind = _HALVES if pairs else INTS
-    name = f"nvfp4_{kind.element}"
+    name = f"nvfp4_{lane}"
     if name not in b.module.globals:
-        content = bytearray(_decoding_table(pairs).tobytes())
+        content = bytearray(_table(lane).tobytes())
         constant = cgutils.global_constant(b.module, name, ir.ArrayType(I8, len(content))(content))
         constant.align = VECTOR
     table = b.pointer(b.module.globals[name])
-    return b.get(kind, b.at(table, b.zext(b.get(I8, scale), I64), VECTOR >> pairs))
+    row = b.at(table, b.zext(b.get(I8, scale), I64), _BLOCK * lane.width // 8)
+    return b.get(ir.VectorType(lane, _BLOCK), row)
 
 
 def _decoded_pairs(b: Builder, codes: Any, scale: Any, count: Any) -> Any:
     """Decodes two blocks with one permutation, whose table has a half for each."""
     second = b.at(scale, 1 if count is None else b.zext(b.below(_BLOCK, count), I64))
-    table = b.pick(_values_of_codes(b, scale, True), _values_of_codes(b, second, True), range(2 * _BLOCK))
+    table = b.pick(_values_of_codes(b, scale, I16), _values_of_codes(b, second, I16), range(2 * _BLOCK))
     packed = b.get(ir.VectorType(I8, _BLOCK), codes, None if count is None else b.ashr(count, I64(1)))
     spread = b.bitcast(b.pick(packed, packed, [byte // 4 for byte in range(VECTOR)]), _PAIRED)
     nibbles = b.and_(b.lshr(spread, repeated(_PAIRED, 0, 4)), repeated(_PAIRED, 15))
@@ -122,17 +131,28 @@ def _decoded_pairs(b: Builder, codes: Any, scale: Any, count: Any) -> Any:
 
 
 def _decoded_floats(b: Builder, codes: Any, scale: Any) -> Any:
-    """Decodes a vector of one block's values with one permutation."""
-    table = _values_of_codes(b, scale, False)
-    words = b.get(ir.VectorType(I32, LANES // 8), codes)
+    """Decodes one block into a vector with one permutation."""
+    words = b.get(ir.VectorType(I32, 2), codes)
     nibbles = b.lshr(b.pick(words, words, [lane // 8 for lane in range(LANES)]), repeated(INTS, *range(0, 32, 4)))
-    if LANES == _BLOCK:
-        return b.invoke("llvm.x86.avx512.permvar.si.512", INTS, table, nibbles)
-    indices = b.and_(nibbles, repeated(INTS, 7))
-    values = INTS(ir.Undefined)
-    for lane in map(I32, range(LANES)):
-        values = b.insert_element(values, b.extract_element(table, b.extract_element(indices, lane)), lane)
-    return b.xor(values, b.shl(nibbles, repeated(INTS, 28)))
+    return b.invoke("llvm.x86.avx512.permvar.si.512", INTS, _values_of_codes(b, scale, I32), nibbles)
+
+
+def _decoded_halves(b: Builder, codes: Any, scale: Any) -> list[Any]:
+    """Decodes one block into two vectors of eight lanes. AVX2 shuffles bytes much faster than it permutes floats.
+
+    Lane `i` first gets the values `i` and `i + 8` in bfloat16. Each of its bytes looks up one byte of those.
+    """
+    table = _values_of_codes(b, scale, I8)
+    packed = b.get(ir.VectorType(I8, _BLOCK // 2), codes)
+    spread = b.pick(packed, packed, [(lane + value) // 2 for lane in range(LANES) for value in (0, 0, 8, 8)])
+    nibbles = b.lshr(b.bitcast(spread, INTS), repeated(INTS, 0, 4))
+    indices = b.or_(b.and_(b.bitcast(nibbles, _BYTES), repeated(_BYTES, 7)), repeated(_BYTES, 0, 8))
+    found = _BYTES(ir.Undefined)
+    for byte in map(I32, range(VECTOR)):
+        found = b.insert_element(found, b.extract_element(table, b.extract_element(indices, byte)), byte)
+    signs = b.shl(b.bitcast(nibbles, _PAIRED), repeated(_PAIRED, 12))
+    both = b.bitcast(b.xor(b.bitcast(found, _PAIRED), signs), INTS)
+    return [b.shl(both, repeated(INTS, 16)), b.and_(both, repeated(INTS, -1 << 16))]
 
 
 class Reader(NamedTuple):
@@ -159,15 +179,34 @@ class Reader(NamedTuple):
         b = self.b
         index = as_value(index)
         address = b.at(self.matrix.address, index, self.values * self.bits // 8)
-        if self.bits == NVFP4:
-            block = b.lshr(index, I64(1)) if self.values < _BLOCK else b.mul(index, I64(self.values // _BLOCK))
-            scale = b.at(self.matrix.scales, block)
+        if self._splits_blocks:
+            first, second = self._halves_of(b.lshr(index, I64(1)))
+            words = b.select(b.below(0, b.and_(index, I64(1))), second, first)
+        elif self.bits == NVFP4:
+            scale = b.at(self.matrix.scales, index, self.values // _BLOCK)
             words = _decoded_pairs(b, address, scale, count) if self.pairs else _decoded_floats(b, address, scale)
         elif self.bits == FLOAT32 or self.pairs:
             words = b.get(_PAIRED if self.pairs else INTS, address, count)
         else:
             words = b.shl(b.zext(b.get(_HALVES, address, count), INTS), repeated(INTS, 16))
         return b.bitcast(words, FLOATS)
+
+    def vectors(self, count: Any) -> Iterator[tuple[Any, Any]]:
+        """Yields the index and the vector for a loop over `count` values of the first row."""
+        b = self.b
+        if self._splits_blocks:
+            with b.loop(b.udiv(count, I64(_BLOCK))) as block:
+                yield from ((b.at(I64(half), block, 2), words) for half, words in enumerate(self._halves_of(block)))
+        else:
+            yield from ((index, self.vector(index, rest)) for index, rest in _vectors(b, count, self.values))
+
+    @property
+    def _splits_blocks(self) -> bool:
+        return self.bits == NVFP4 and self.values < _BLOCK
+
+    def _halves_of(self, block: Any) -> list[Any]:
+        b = self.b
+        return _decoded_halves(b, b.at(self.matrix.address, block, _BLOCK // 2), b.at(self.matrix.scales, block))
 
 
 def readers(b: Builder, matrix: Any, pairs: Any) -> Iterator[Reader]:
@@ -200,10 +239,9 @@ def _pack(b: Builder, matrix: Any, rows: Any, count: Any, pairs: Any, target: An
     target = b.pointer(target)
     for reader in readers(b, matrix, pairs):
         with b.loop(rows) as row:
-            source = reader.row(row)
             first = b.at(target, row, row_step)
-            for index, rest in _vectors(b, count, reader.values):
-                b.put(source.vector(index, rest), b.at(first, index, step))
+            for index, vector in reader.row(row).vectors(count):
+                b.put(vector, b.at(first, index, step))
 
 
 @compiled
