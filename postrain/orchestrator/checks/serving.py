@@ -1,5 +1,6 @@
 """A probe adapter on each target must move the sampler's logprobs as it moves the trainer's."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,10 +11,11 @@ from postrain.cluster.faults import ActorLost
 from postrain.errors import PostrainError
 from postrain.orchestrator.checks.text import as_sample, natural_text
 from postrain.orchestrator.job import Job
-from postrain.samples import Completion, Decoding, Request
+from postrain.samples import Decoding, Request
 
 # How much is compared.
 _PREFILL_TOKENS = 32
+_STEM_TOKENS = 8  # that the decoded ones continue; few, as the sampler computes them again to score each text
 _DECODE_TOKENS = 12
 _DECODE_REQUESTS = 4
 _TEXTS = 5  # for a target that the first text leaves in doubt
@@ -23,7 +25,7 @@ _CLEAR_EFFECT = {"float32": 0.01, "bfloat16": 0.5}
 _ALLOWED_DEVIATION = {"float32": 0.02, "bfloat16": 0.3}  # of the served share from 1
 _ALLOWED_MISMATCH = {"float32": 0.05, "bfloat16": 0.5}
 
-_Sampled = tuple[list[list[int]], np.ndarray]  # a data-parallel rank's texts, and its logprobs for them
+_Logprobs = dict[tuple[int, ...], np.ndarray]  # of the compared tokens, which are the last ones, of each text
 
 
 @dataclass(frozen=True)
@@ -46,104 +48,109 @@ def served_share(wanted: np.ndarray, got: np.ndarray) -> float:
     return float(np.quantile(got[moved] / wanted[moved], 0.5, weights=abs(wanted[moved]), method="inverted_cdf"))
 
 
-def _distinct_texts(sampled: list[_Sampled]) -> list[list[int]]:
+def _distinct_texts(*served: list[_Logprobs]) -> list[tuple[int, ...]]:
     """The ranks have the same seeds, and so mostly the same texts."""
-    return [list(text) for text in dict.fromkeys(tuple(text) for own, _ in sampled for text in own)]
+    return list(dict.fromkeys(text for by_rank in served for own in by_rank for text in own))
+
+
+def _moved(logprobs: _Logprobs, base: _Logprobs, texts: Iterable[tuple[int, ...]]) -> np.ndarray:
+    return np.concatenate([logprobs[text] - base[text] for text in texts])
+
+
+@dataclass(frozen=True)
+class _Phase:
+    """Both engines' logprobs without an adapter, for the tokens on which prefill or decoding is compared."""
+
+    name: str
+    trainer: _Logprobs
+    sampler: list[_Logprobs]
+
+    @property
+    def mismatch(self) -> float:
+        return np.max([np.median(abs(_moved(own, self.trainer, own))) for own in self.sampler])
+
+    def compare(self, probe: Probe, trainer: _Logprobs, sampler: list[_Logprobs]) -> Served:
+        """Returns how much of the probe's effect the worst rank showed, given the logprobs under the probe."""
+        by_rank = []
+        for rank, own in enumerate(sampler):
+            wanted = _moved(trainer, self.trainer, own)
+            got = _moved(own, self.sampler[rank], own)
+            by_rank.append(Served(probe[0], self.name, float(abs(wanted).mean()), served_share(wanted, got), rank))
+        return max(by_rank, key=lambda served: abs(served.share - 1))
 
 
 class _ServingCheck:
-    """Logprobs are `[texts, tokens]`: the prompt's last tokens, and then the sampled ones.
+    """Compares the last tokens of `prompt` for prefill, and tokens that are sampled after `stem` for decoding.
 
-    The sampler's have an axis in front for the data-parallel ranks, as each of those has its own attention.
+    The sampler's logprobs are in a list by data-parallel rank, as each of those has its own attention.
     """
 
     def __init__(self, job: Job, engines: Engines, text: int = 0) -> None:
-        self.job = job
         self.engines = engines
         self.dtype = job.config.model.dtype
         self.rollout = job.config.rollout
-        attention = job.model.architecture.attention
         longest = job.config.rollout.max_length - 1
-        lead = attention.min_test_context()
+        lead = job.model.architecture.attention.min_test_context()
         self.decoded = min(_DECODE_TOKENS, longest // 2)
-        self.prompt = natural_text(job, min(lead + _PREFILL_TOKENS, longest - self.decoded), text * _PREFILL_TOKENS)
+        self.prompt = natural_text(job, min(lead + _PREFILL_TOKENS, longest), text * _PREFILL_TOKENS)
+        self.stem = self.prompt[: min(lead + _STEM_TOKENS, longest - self.decoded)]
         self.start = max(1, len(self.prompt) - _PREFILL_TOKENS)
-        self._prompt_logprobs: dict[Probe, np.ndarray] = {}
 
-    def _trainer_score(self, texts: list[list[int]], start: int, probe: Probe) -> np.ndarray:
+    def trainer_logprobs(self, texts: Sequence[Sequence[int]], start: int, probe: Probe) -> _Logprobs:
         with self.engines.training():
-            return np.array(self.engines.trainers.score([as_sample(ids, start) for ids in texts], probe))
+            scores = self.engines.trainers.score([as_sample(list(ids), start) for ids in texts], probe)
+        return {tuple(ids): np.array(each) for ids, each in zip(texts, scores, strict=True)}
 
-    def trainer_prompt_logprobs(self, probe: Probe) -> np.ndarray:
-        if probe not in self._prompt_logprobs:
-            self._prompt_logprobs[probe] = self._trainer_score([self.prompt], self.start, probe)
-        return self._prompt_logprobs[probe]
+    def sampler_logprobs(self, texts: Sequence[Sequence[int]], start: int) -> list[_Logprobs]:
+        by_rank = self.engines.samplers.score([list(ids) for ids in texts])[: self.rollout.ranks : self.rollout.tp]
+        return [
+            {tuple(ids): np.array(each[start - 1 :]) for ids, each in zip(texts, scores, strict=True)}
+            for scores in by_rank
+        ]
 
-    def trainer_logprobs(self, texts: list[list[int]], probe: Probe) -> np.ndarray:
-        """Scores continuations of the prompt as a group, so that the prompt is computed once."""
-        of_prompt = self.trainer_prompt_logprobs(probe).repeat(len(texts), 0)
-        return np.concatenate([of_prompt, self._trainer_score(texts, len(self.prompt), probe)], 1)
-
-    def sampler_logprobs(self, texts: list[list[int]]) -> np.ndarray:
-        by_rank = self.engines.samplers.score(texts)[: self.rollout.ranks : self.rollout.tp]
-        return np.array(by_rank)[..., self.start - 1 :]
-
-    def size_probe(self, target: str, base: np.ndarray) -> Probe:
+    def size_probe(self, target: str, base: _Logprobs) -> tuple[Probe, _Logprobs]:
+        """Returns the smallest probe that has a clear effect, and the trainer's logprobs of the prompt under it."""
         for size in _PROBE_SIZES:
-            if abs(self.trainer_prompt_logprobs((target, size)) - base).mean() >= _CLEAR_EFFECT[self.dtype]:
+            logprobs = self.trainer_logprobs([self.prompt], self.start, (target, size))
+            if abs(_moved(logprobs, base, base)).mean() >= _CLEAR_EFFECT[self.dtype]:
                 break
-        return target, size
+        return (target, size), logprobs
 
-    def sample(self, probe: Probe) -> list[_Sampled]:
-        """Returns the texts that each data-parallel rank samples under the probe, and its logprobs for them."""
-        self.engines.weight_sync.push(-1, probe)
+    def sample(self) -> list[_Logprobs]:
+        """Returns the texts that each data-parallel rank samples, with the logprobs that it records for them."""
         decoding = Decoding(1.0, 1.0, self.decoded, stop_ids=())
         ranks = range(self.rollout.dp)
-        completions: dict[int, list[Completion]] = {rank: [] for rank in ranks}
+        by_rank: list[_Logprobs] = [{} for _ in ranks]
         # Half of the ranks at a time: the others are idle, and their experts must serve the adapter all the same.
         for busy in filter(None, (ranks[::2], ranks[1::2])):
-            requests = [Request(self.prompt, seed, rank) for rank in busy for seed in range(_DECODE_REQUESTS)]
+            requests = [Request(self.stem, seed, rank) for rank in busy for seed in range(_DECODE_REQUESTS)]
             ended = self.engines.samplers.replicas[0].generate_all(requests, decoding)
             for request, completion in zip(requests, ended, strict=True):
-                completions[request.group].append(completion)
-        return [
-            ([self.prompt + c.ids for c in own], np.array([[*prefill, *c.logprobs] for c in own]))
-            for own, (prefill,) in zip(completions.values(), self.sampler_logprobs([self.prompt]), strict=True)
-        ]
+                by_rank[request.group][(*self.stem, *completion.ids)] = np.array(completion.logprobs)
+        return by_rank
 
     def run(self, targets: list[str]) -> list[Served]:
         nothing = (targets[-1], 0.0)
-        base = self.trainer_prompt_logprobs(nothing)
-        probes = [self.size_probe(target, base) for target in targets]
-        sampled = [self.sample(probe) for probe in probes]
+        of_prompt = self.trainer_logprobs([self.prompt], self.start, nothing)
+        probes = dict(self.size_probe(target, of_prompt) for target in targets)
+        prefilled = {}
+        sampled = {}
+        for probe in probes:
+            self.engines.weight_sync.push(-1, probe)
+            prefilled[probe] = self.sampler_logprobs([self.prompt], self.start)
+            sampled[probe] = self.sample()
         self.engines.weight_sync.push(-1, nothing)
-        texts = _distinct_texts([each for by_rank in sampled for each in by_rank])
-        bases = dict(zip(map(tuple, texts), self.trainer_logprobs(texts, nothing), strict=True))
-        pairs = zip(probes, sampled, strict=True)
-        return [served for probe, by_rank in pairs for served in self.compare(probe, by_rank, bases)]
-
-    def compare(self, probe: Probe, sampled: list[_Sampled], bases: dict[tuple[int, ...], np.ndarray]) -> list[Served]:
-        """Returns how much of the probe's effect the worst rank showed in each phase.
-
-        `bases` has the trainer's logprobs of each text without an adapter, and the sampler now holds none either.
-        """
-        texts = _distinct_texts(sampled)
-        trainer_base = np.array([bases[tuple(text)] for text in texts])
-        sampler_base = self.sampler_logprobs(texts)
-        if not (gap := np.median(abs(trainer_base - sampler_base), axis=(1, 2)).max()) <= _ALLOWED_MISMATCH[self.dtype]:
+        texts = _distinct_texts(*sampled.values())
+        stem = len(self.stem)
+        prefill = _Phase("prefill", of_prompt, self.sampler_logprobs([self.prompt], self.start))
+        decode = _Phase("decode", self.trainer_logprobs(texts, stem, nothing), self.sampler_logprobs(texts, stem))
+        if not (gap := np.maximum(prefill.mismatch, decode.mismatch)) <= _ALLOWED_MISMATCH[self.dtype]:
             raise PostrainError(f"Without an adapter, the sampler's and trainer's logprobs differ by {gap:.3g}.")
-        change = self.trainer_logprobs(texts, probe) - trainer_base
         results = []
-        for phase, part in (("prefill", np.s_[0, : -self.decoded]), ("decode", np.s_[:, -self.decoded :])):
-            by_rank = []
-            for rank, (own, logprobs) in enumerate(sampled):
-                rows = [texts.index(text) for text in own]
-                wanted = change[rows][part]
-                got = (logprobs - sampler_base[rank, rows])[part]
-                if wanted.size:
-                    by_rank.append(Served(probe[0], phase, float(abs(wanted).mean()), served_share(wanted, got), rank))
-            if by_rank:
-                results.append(max(by_rank, key=lambda served: abs(served.share - 1)))
+        for probe, wanted in probes.items():
+            results.append(prefill.compare(probe, wanted, prefilled[probe]))
+            wanted = self.trainer_logprobs(_distinct_texts(sampled[probe]), stem, probe)
+            results.append(decode.compare(probe, wanted, sampled[probe]))
         return results
 
 
