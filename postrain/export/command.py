@@ -79,12 +79,15 @@ def export(source: Path, destination: Path, form: str, with_base: bool = False, 
     with staged(destination) as draft:
         if form in MERGED:
             merge = Merge(base, adapter, nvfp4=form == "nvfp4")
-            _write(base, draft, merge)
-            figures = merge.figures()
             measured = measure and step in run.sample_files() and _fits_in_memory(base, form)
             if measured:
                 samples = effect.recent_samples(run.read_samples(step))
-                figures |= effect.measure(config, base.folder, draft, adapter, samples)
+                with effect.measuring(config, base.folder, draft, adapter, samples) as effect_on_logprobs:
+                    _write(base, draft, merge)
+                    figures = merge.figures() | effect_on_logprobs()
+            else:
+                _write(base, draft, merge)
+                figures = merge.figures()
             write_json(draft / "merge.json", figures)
             notes = verdict(figures) + ["The effect on logprobs was not measured."] * (not measured)
         else:

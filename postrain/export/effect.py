@@ -6,6 +6,9 @@ import pickle
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +16,19 @@ import numpy as np
 import torch.distributed as dist
 
 import postrain
+from postrain.compat.megatron_import import hide_unused_libraries
 from postrain.config import Config, TrainerConfig, changed
 from postrain.errors import PostrainError
 from postrain.samples import Completion, Sample
 from postrain.store.stored_adapter import StoredAdapter
+from postrain.support.importing import lasting_imports
 
 _MOST_TOKENS = 4096
 _LONGEST = 1024
+_JOB_FILE = "job.pickle"
+_LOG_FILE = "errors.log"
 _RESULT_FILE = "logprobs.npy"
+_WRITTEN = b"written"
 
 
 def recent_samples(lines: list[dict[str, Any]]) -> list[Sample]:
@@ -36,7 +44,7 @@ def recent_samples(lines: list[dict[str, Any]]) -> list[Sample]:
 
 
 def _logprobs(
-    config: Config, model: Path, samples: list[Sample], adapter: StoredAdapter | None, scratch: str
+    config: Config, model: Path, samples: list[Sample], adapter: StoredAdapter | None, scratch: Path
 ) -> list[np.ndarray]:
     """Returns the samples' logprobs under a model, and then under the model with the adapter, if there is one."""
     from postrain.trainer.trainer import Trainer
@@ -49,17 +57,22 @@ def _logprobs(
     return results
 
 
-def _score(
-    config: Config, base: Path, merged: Path, adapter: StoredAdapter, samples: list[Sample], scratch: str
-) -> list[np.ndarray]:
-    """Returns the logprobs of the base, of the base with the adapter, and of the merged model."""
+def _score(scratch: Path) -> None:
+    """Saves the logprobs of the base, of the base with the adapter, and then of the merged model, once that exists."""
+    with lasting_imports():
+        hide_unused_libraries()
+        import postrain.trainer.trainer  # noqa: F401
+
+    config, base, merged, adapter, samples = pickle.loads((scratch / _JOB_FILE).read_bytes())
     results = _logprobs(config, base, samples, adapter, scratch)
     gc.collect()
-    return results + _logprobs(config, merged, samples, None, scratch)
+    if sys.stdin.buffer.read() == _WRITTEN:  # or the parent has died
+        np.save(scratch / _RESULT_FILE, results + _logprobs(config, merged, samples, None, scratch))
+    dist.destroy_process_group()
 
 
-def _score_in_a_new_process(*arguments: Any) -> np.ndarray:
-    """Runs `_score` in a child process.
+def _start_child(scratch: Path) -> subprocess.Popen[bytes]:
+    """Runs `_score` in a new process.
 
     A trainer on a CPU patches torch.cuda and takes the default process group, which the caller's process must not see.
     multiprocessing would run the caller's script again, unless that guards its main part.
@@ -71,24 +84,19 @@ def _score_in_a_new_process(*arguments: Any) -> np.ndarray:
         "CUDA_VISIBLE_DEVICES": "-1",
         "PYTHONPATH": os.pathsep.join(filter(None, module_paths)),
     }
-    with tempfile.TemporaryDirectory() as scratch:
-        # -P keeps the working folder, which may be someone else's run, from supplying modules.
-        command = [sys.executable, "-P", "-m", __name__, scratch]
-        child = subprocess.run(command, input=pickle.dumps(arguments), env=environment, capture_output=True)
-        if child.returncode:
-            last_words = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-            cause = last_words if child.returncode > 0 else f"ended by signal {-child.returncode}"
-            raise PostrainError(f"Measuring the merged model failed ({cause}). --no-measure exports without that.")
-        return np.load(Path(scratch) / _RESULT_FILE)
+    # -P keeps the working folder, which may be someone else's run, from supplying modules.
+    command = [sys.executable, "-P", "-m", __name__, str(scratch)]
+    with (scratch / _LOG_FILE).open("wb") as log:
+        return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=log, env=environment)
 
 
-def measure(
-    config: Config, base: Path, merged: Path, adapter: StoredAdapter, samples: list[Sample]
-) -> dict[str, float]:
-    """Compares the merged model with the trained one, in float32, so that the pass's rounding is not the merge's."""
-    config = changed(config, {"model.dtype": "float32"})
-    config.trainer = TrainerConfig(micro_batch_tokens=_LONGEST)
-    before, trained, written = _score_in_a_new_process(config, base, merged, adapter, samples)
+def _figures(child: subprocess.Popen[bytes], scratch: Path) -> dict[str, float]:
+    child.communicate(_WRITTEN)
+    if child.returncode:
+        last_words = (scratch / _LOG_FILE).read_text(errors="replace").strip().rpartition("\n")[2]
+        cause = last_words if child.returncode > 0 else f"ended by signal {-child.returncode}"
+        raise PostrainError(f"Measuring the merged model failed ({cause}). --no-measure exports without that.")
+    before, trained, written = np.load(scratch / _RESULT_FILE)
     effect = trained - before
     figures = {
         "logprob_tokens": len(effect),
@@ -100,7 +108,25 @@ def measure(
     )
 
 
+@contextmanager
+def measuring(
+    config: Config, base: Path, merged: Path, adapter: StoredAdapter, samples: list[Sample]
+) -> Iterator[Callable[[], dict[str, float]]]:
+    """Scores the trained model while the block writes `merged`. It yields a function to call then, for the figures.
+
+    The passes are in float32, so that their rounding is not taken for the merge's.
+    """
+    config = changed(config, {"model.dtype": "float32"})
+    config.trainer = TrainerConfig(micro_batch_tokens=_LONGEST)
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        (scratch / _JOB_FILE).write_bytes(pickle.dumps((config, base, merged, adapter, samples)))
+        with _start_child(scratch) as child:
+            try:
+                yield partial(_figures, child, scratch)
+            finally:
+                child.kill()
+
+
 if __name__ == "__main__":
-    config, base, merged, adapter, samples = pickle.load(sys.stdin.buffer)
-    np.save(Path(sys.argv[1]) / _RESULT_FILE, _score(config, base, merged, adapter, samples, sys.argv[1]))
-    dist.destroy_process_group()
+    _score(Path(sys.argv[1]))

@@ -12,7 +12,7 @@ from torch import Tensor
 from postrain.nvfp4.codec import BLOCK, Weight
 from postrain.nvfp4.formats import FORMATS, FP8, NVFP4, PLAIN, WeightFormat, format_of
 from postrain.nvfp4.weight_files import INDEX_FILE
-from postrain.support.files import write_json
+from postrain.support.files import flush, write_json
 from postrain.support.tensor_files import write_tensors
 
 SHARD_BYTES = 1 << 30
@@ -76,6 +76,7 @@ def write_weights(folder: Path, weights: Iterable[tuple[str, Weight]], shard_byt
 def _write_shard(path: Path, shard: dict[str, Tensor]) -> None:
     write_tensors(path, partial(sorted, shard.items(), key=lambda pair: -pair[1].itemsize))
     shard.clear()
+    flush(path)  # while the next one is made
 
 
 def _shards(weights: Iterable[tuple[str, Weight]], shard_bytes: int) -> Iterator[dict[str, Tensor]]:
