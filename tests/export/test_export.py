@@ -3,6 +3,7 @@
 import json
 from functools import cache
 
+import psutil
 import pytest
 import torch
 from peft import PeftModel
@@ -134,3 +135,33 @@ def test_a_folder_in_use_and_a_folder_that_is_no_run_are_refused(runs, tmp_path)
         export(runs("glm")[0], runs("glm")[0], "vllm")
     with pytest.raises(PostrainError, match="neither the folder of one run nor a checkpoint"):
         export(tmp_path, tmp_path / "out", "vllm")
+
+
+def test_a_merge_that_fails_ends_the_measurement_beside_it(runs, tmp_path, monkeypatch):
+    run, _ = runs("glm")
+    before = set(psutil.Process().children())
+    started = set()
+
+    def fail(*_):
+        started.update(set(psutil.Process().children()) - before)
+        raise PostrainError("The disk is full.")
+
+    monkeypatch.setattr("postrain.export.command.write_model", fail)
+    with pytest.raises(PostrainError, match="disk is full"):
+        export(run, tmp_path / "out", "bf16")
+    assert [child.is_running() for child in started] == [False]
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_measurement_that_dies_during_the_merge_is_reported(runs, tmp_path, monkeypatch):
+    run, _ = runs("glm")
+    before = set(psutil.Process().children())
+
+    def kill_the_measurement(*_):
+        (child,) = set(psutil.Process().children()) - before
+        child.kill()
+
+    monkeypatch.setattr("postrain.export.command.write_model", kill_the_measurement)
+    with pytest.raises(PostrainError, match=r"ended by signal 9.*--no-measure"):
+        export(run, tmp_path / "out", "bf16")
+    assert not list(tmp_path.iterdir())
