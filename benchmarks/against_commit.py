@@ -20,7 +20,6 @@ from pathlib import Path
 
 from benchmarks.compare_commits import extract
 
-_ROUNDS = 2
 _COMPILE = "import postrain.session, postrain.trainer.trainer, postrain.nvfp4.cpu as cpu; cpu.compile_kernels()"
 
 
@@ -60,7 +59,7 @@ def _weights_digest(source: Path) -> bytes:
     return digest.digest()
 
 
-def _compare(name: str, measure: Callable[[Path], float], sources: list[Path], rounds: int = _ROUNDS) -> None:
+def _compare(name: str, measure: Callable[[Path], float], sources: list[Path], rounds: int) -> None:
     seconds = defaultdict(list)
     for source in sources * rounds:
         seconds[source].append(measure(source))
@@ -72,6 +71,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("old")
     parser.add_argument("new", nargs="?", default="HEAD")
+    parser.add_argument("--rounds", type=int, default=2, help="how often each commit is measured; the best counts")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         sources = [Path(scratch, "old"), Path(scratch, "new")]
@@ -79,10 +79,10 @@ def main() -> None:
             source.mkdir()
             extract(revision, source)
             _seconds(_python(source, "-c", _COMPILE))
-        _compare("Start-up", _start_up, sources)
+        _compare("Start-up", _start_up, sources, arguments.rounds)
         for options in (["bf16", "--no-measure"], ["nvfp4", "--no-measure"], ["nvfp4"]):
-            rounds = _ROUNDS if "--no-measure" in options else 1
-            _compare(f"--merge {' '.join(options)}", partial(_export, sources[0] / "run", options), sources, rounds)
+            measure = partial(_export, sources[0] / "run", options)
+            _compare(f"--merge {' '.join(options)}", measure, sources, arguments.rounds)
             print("The weights' bytes", "are the same." if len(set(map(_weights_digest, sources))) == 1 else "differ.")
 
 
