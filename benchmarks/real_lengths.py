@@ -9,7 +9,7 @@ from benchmarks.harness import NO_CHECKS, baseline, watched
 from postrain.nvfp4.cpu import NATIVE_BF16
 from postrain.store.run_folder import RunFolder
 
-_STEPS = 2
+_STEPS = 1
 _EXPERIMENT = "word_problems"
 
 
