@@ -23,7 +23,7 @@ _SETTINGS = (
     "rollout.max_tokens=768",
     "data.system_prompt=null",
     "eval.size=128",
-    "eval.every=0",
+    "eval.every=0",  # after the last step only
 )
 
 
@@ -48,7 +48,7 @@ def _train(scratch: Path, carry_over: str) -> float:
     )
     watched("postrain.run", *_SETTINGS, *settings, *NO_CHECKS)
     folder = RunFolder(scratch / carry_over)
-    before, *lines = folder.read_metrics()
+    lines = folder.read_metrics()
     last = lines[-1]
     samples = [sample for step in folder.sample_files() for sample in folder.read_samples(step)]
     lengths = sorted(len(sample["completion_ids"]) for sample in samples)
@@ -57,7 +57,7 @@ def _train(scratch: Path, carry_over: str) -> float:
         f"carry_over={carry_over}: {sum(lengths) / seconds['step']:.1f} trained tokens a second. "
         f"{seconds['rollout']:.0f} s to sample and {seconds['train']:.0f} s to train. "
         f"Lengths: median {lengths[len(lengths) // 2]}, longest {lengths[-1]}, {sum(lengths)} in all. "
-        f"Staleness up to {max(line['staleness'] for line in lines)}. Held-out reward {before['eval/reward']:.2f} to "
+        f"Staleness up to {max(line['staleness'] for line in lines)}. Held-out reward "
         f"{last['eval/reward']:.2f} ({last['eval/reward_low']:.2f} to {last['eval/reward_high']:.2f}).",
         flush=True,
     )
