@@ -14,6 +14,7 @@ from benchmarks.harness import NO_CHECKS, watched
 from postrain.store.run_folder import RunFolder
 
 _ROWS = 1024
+_HELD_OUT_ROWS = 128
 _ONE_LONG_IN = 8
 _SETTINGS = (
     "+experiment=word_problems",
@@ -22,16 +23,16 @@ _SETTINGS = (
     "rollout.group_size=4",
     "rollout.max_tokens=768",
     "data.system_prompt=null",
-    "eval.size=128",
+    f"eval.size={_HELD_OUT_ROWS}",
     "eval.every=0",  # after the last step only
 )
 
 
-def _write_prompts(path: Path) -> None:
-    sums = reasoning_gym.create_dataset("chain_sum", size=_ROWS, seed=0, max_terms=2, min_digits=2, max_digits=3)
-    problems = reasoning_gym.create_dataset("gsm_symbolic", size=_ROWS, seed=0)
+def _write_prompts(path: Path, rows: int, seed: int) -> None:
+    sums = reasoning_gym.create_dataset("chain_sum", size=rows, seed=seed, max_terms=2, min_digits=2, max_digits=3)
+    problems = reasoning_gym.create_dataset("gsm_symbolic", size=rows, seed=seed)
     with path.open("w") as file:
-        for number in range(_ROWS):
+        for number in range(rows):
             is_long = number % _ONE_LONG_IN == 0
             row = (problems if is_long else sums)[number]
             system = "Work through the problem, and end with the answer." if is_long else "Reply with the answer only."
@@ -44,6 +45,7 @@ def _train(scratch: Path, carry_over: str) -> float:
     settings = (
         f"rollout.carry_over={carry_over}",
         f"data.train={scratch}/prompts.jsonl",
+        f"data.eval={scratch}/held_out.jsonl",
         f"run.dir={scratch}/{carry_over}",
     )
     watched("postrain.run", *_SETTINGS, *settings, *NO_CHECKS)
@@ -66,6 +68,7 @@ def _train(scratch: Path, carry_over: str) -> float:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        _write_prompts(Path(scratch, "prompts.jsonl"))
+        _write_prompts(Path(scratch, "prompts.jsonl"), _ROWS, seed=0)
+        _write_prompts(Path(scratch, "held_out.jsonl"), _HELD_OUT_ROWS, seed=_ROWS)  # past the training rows' seeds
         without, carried = (_train(Path(scratch), carry_over) for carry_over in ("false", "true"))
     print(f"Carry-over is {carried / without:.2f} times as fast.")
