@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -81,8 +82,9 @@ class Sampler:
         else:
             enable_vllm_platform()
         os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", RANK=str(rank), LOCAL_RANK=str(self.device.index or 0))
+        can_hide = not gpu and "transformers" not in sys.modules  # which would remember having found scipy
         # vLLM chooses its platform when it is first imported.
-        with lasting_imports(), hidden_modules(() if gpu else _UNUSED_ON_A_CPU):
+        with lasting_imports(), hidden_modules(_UNUSED_ON_A_CPU if can_hide else ()):
             from vllm import LLM
             from vllm.distributed import get_dp_group
 
