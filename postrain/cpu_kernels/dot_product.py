@@ -4,13 +4,15 @@ Nothing is transposed, so a weight is read once and in order. Four of its rows a
 first-level cache, and tiles of `x` are multiplied by them with their sums in registers.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
 
 from postrain.cpu_kernels.launch import compiled
-from postrain.cpu_kernels.matrices import NVFP4, Matrix, pack, part, prefetch_rows, takes_pairs
-from postrain.cpu_kernels.vectors import FLOATS, LANES, PAIRS, VECTOR, Builder, inlined, prefetch
+from postrain.cpu_kernels.matrices import NVFP4, Matrix, Reader, pack, part, prefetch_rows, readers, takes_pairs
+from postrain.cpu_kernels.vectors import FLOATS, I64, LANES, PAIRS, VECTOR, Builder, inlined, prefetch
 
 MAX_ROWS = 144  # whose operands stay in the second-level cache
 _COLUMNS = 4
@@ -34,30 +36,55 @@ def _lane_sums(b: Builder, vectors: list[Any]) -> Any:
     return sums
 
 
-@inlined
-def _tile(b: Builder, rows: Any, pairs: Any, vectors: Any, inputs: Any, weights: Any, *rest: Any) -> None:
-    """Multiplies packed rows of both matrices. Meanwhile it prefetches from `ahead`, in steps of `ahead_step`."""
-    sums, adding, ahead, ahead_step = rest
+def _build_tile(b: Builder, rows: Any, paired: bool, weight_at: Callable[[Any, int], Any], *tile: Any) -> None:
+    """Builds the code that multiplies packed rows of `x` by the vectors `weight_at(index, column)`.
+
+    Meanwhile it prefetches from `ahead`, in steps of `ahead_step`.
+    """
+    vectors, inputs, sums, adding, ahead, ahead_step = tile
     inputs = b.pointer(inputs)
-    weights = b.pointer(weights)
+    for count in b.cases(rows, range(1, _TILE_ROWS + 1)):
+        totals = [[b.variable(FLOATS(None)) for _ in range(_COLUMNS)] for _ in range(count)]
+        with b.loop(vectors) as index:
+            b.prefetch(b.at(ahead, index, ahead_step))
+            first_input = b.at(inputs, index, _TILE_ROWS * VECTOR)
+            values = [b.get(FLOATS, b.at(first_input, row, VECTOR)) for row in range(count)]
+            for column in range(_COLUMNS):
+                weight = weight_at(index, column)
+                for value, of_row in zip(values, totals, strict=True):
+                    b.store(b.add_product(value, weight, b.load(of_row[column]), paired), of_row[column])
+        results = [_lane_sums(b, [b.load(total) for total in of_row]) for of_row in totals]
+        for added in b.cases(adding, range(2)):
+            for row, result in enumerate(results):
+                target = b.at(sums.address, row, sums.stride)
+                before = b.get(ir.VectorType(ir.FloatType(), _COLUMNS), target) if added else None
+                b.put(b.fadd(before, result) if added else result, target)
+
+
+def _place(b: Builder, packed: Any, index: Any, column: int) -> Any:
+    return b.at(b.at(packed, index, _COLUMNS * VECTOR), column, VECTOR)
+
+
+@inlined
+def _tile(b: Builder, rows: Any, pairs: Any, packed: Any, *tile: Any) -> None:
+    """Multiplies by the packed rows of the weight."""
+    packed = b.pointer(packed)
     for paired in b.cases(pairs, range(1 + PAIRS)):
-        for count in b.cases(rows, range(1, _TILE_ROWS + 1)):
-            totals = [[b.variable(FLOATS(None)) for _ in range(_COLUMNS)] for _ in range(count)]
-            with b.loop(vectors) as index:
-                b.prefetch(b.at(ahead, index, ahead_step))
-                first_input = b.at(inputs, index, _TILE_ROWS * VECTOR)
-                first_weight = b.at(weights, index, _COLUMNS * VECTOR)
-                values = [b.get(FLOATS, b.at(first_input, row, VECTOR)) for row in range(count)]
-                for column in range(_COLUMNS):
-                    weight = b.get(FLOATS, b.at(first_weight, column, VECTOR))
-                    for value, of_row in zip(values, totals, strict=True):
-                        b.store(b.add_product(value, weight, b.load(of_row[column]), bool(paired)), of_row[column])
-            results = [_lane_sums(b, [b.load(total) for total in of_row]) for of_row in totals]
-            for added in b.cases(adding, range(2)):
-                for row, result in enumerate(results):
-                    target = b.at(sums.address, row, sums.stride)
-                    before = b.get(ir.VectorType(ir.FloatType(), _COLUMNS), target) if added else None
-                    b.put(b.fadd(before, result) if added else result, target)
+        _build_tile(b, rows, bool(paired), lambda index, column: b.get(FLOATS, _place(b, packed, index, column)), *tile)
+
+
+def _pack_vector(reader: Reader, packed: Any, index: Any, column: int) -> Any:
+    vector = reader.row(I64(column)).vector(index)
+    reader.b.put(vector, _place(reader.b, packed, index, column))
+    return vector
+
+
+@inlined
+def _packing_tile(b: Builder, rows: Any, weight: Any, packed: Any, *tile: Any) -> None:
+    """Multiplies by whole vectors of NVFP4 pairs as it packs them, so that the core decodes and multiplies at once."""
+    for reader in readers(b, weight, I64(1)):
+        if reader.pairs and reader.bits == NVFP4:
+            _build_tile(b, rows, True, partial(_pack_vector, reader, b.pointer(packed)), *tile)
 
 
 @compiled
@@ -75,6 +102,8 @@ def dot_product(x: Matrix, weight: Matrix, sums: Matrix, rows: int, columns: int
         vectors = -(-count // values)
         next_inputs = part(x, 0, done + count)
         next_count = min(stretch, depth - done - count)
+        # A full tile would leave no registers for decoding.
+        can_pack_in_tile = pairs and weight.bits == NVFP4 and tile_rows < _TILE_ROWS and count % values == 0
         tile_bytes = vectors * _TILE_ROWS * VECTOR
         rows_ahead = _COLUMNS * max(2, 8 * _AHEAD // (_COLUMNS * stretch * weight.bits))
         for tile in range(tiles):
@@ -89,17 +118,17 @@ def dot_product(x: Matrix, weight: Matrix, sums: Matrix, rows: int, columns: int
             row = column // _COLUMNS * rows_per_group
             prefetch_rows(next_inputs, row, min(rows, row + rows_per_group), next_count)
             source = part(weight, column, done)
-            pack(source, min(_COLUMNS, columns - column), count, pairs, scratch, VECTOR, _COLUMNS * VECTOR)
+            packs_in_tile = can_pack_in_tile and column + _COLUMNS <= columns
+            if not packs_in_tile:
+                pack(source, min(_COLUMNS, columns - column), count, pairs, scratch, VECTOR, _COLUMNS * VECTOR)
             for tile in range(tiles):
                 row = tile * tile_rows
-                _tile(
-                    min(tile_rows, rows - row),
-                    pairs,
-                    vectors,
-                    inputs + tile * tile_bytes,
-                    scratch,
-                    part(sums, row, column),
-                    done > 0,
-                    part(ahead, tile % _COLUMNS, 0).address,
-                    values * weight.bits >> 3,
-                )
+                height = min(tile_rows, rows - row)
+                own = inputs + tile * tile_bytes
+                target = part(sums, row, column)
+                later = part(ahead, tile % _COLUMNS, 0).address
+                step = values * weight.bits >> 3
+                if packs_in_tile and tile == 0:
+                    _packing_tile(height, source, scratch, vectors, own, target, done > 0, later, step)
+                else:
+                    _tile(height, pairs, scratch, vectors, own, target, done > 0, later, step)

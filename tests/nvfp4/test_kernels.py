@@ -73,8 +73,9 @@ def test_a_rows_result_does_not_depend_on_the_other_rows(monkeypatch, dtype, wid
     adapters = [(torch.randn(1, 8, width), torch.randn(1, 600, 8))]
     x = torch.randn(200, width).to(dtype)
     (together,) = adapted_linear(x, weight, [600], adapters, Groups([200]))
-    (alone,) = adapted_linear(x[170:171], weight, [600], adapters, Groups([1]))
-    assert torch.equal(together[170:171], alone)
+    for rows in range(1, 15):  # of which a few are multiplied while the weight is decoded
+        (few,) = adapted_linear(x[170 : 170 + rows], weight, [600], adapters, Groups([rows]))
+        assert torch.equal(together[170 : 170 + rows], few)
 
 
 def test_an_adapter_of_another_shape_is_refused_before_the_kernel_reads_it():
