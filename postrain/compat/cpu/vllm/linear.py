@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
+from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
 from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
 from vllm.model_executor.kernels.linear import EmulationNvFp4LinearKernel
 from vllm.model_executor.kernels.linear.nvfp4.base import NvFp4LinearLayerConfig
@@ -18,6 +19,8 @@ from postrain.nvfp4.adapted import Factors
 from postrain.nvfp4.codec import Packed, Weight
 from postrain.nvfp4.groups import Groups, one_group
 from postrain.nvfp4.ops import linear
+
+_APPLY_IN_TWO_PASSES = BaseLinearLayerWithLoRA._apply_sync
 
 
 def slots_in_use(slots: Tensor) -> list[tuple[int, Tensor | None]]:
@@ -76,6 +79,23 @@ def _use_plain_weight(layer: Any, remove_weight: bool) -> None:
     layer.cpu_linear = _affine
 
 
+def _apply_with_lora(layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Multiplies by a plain weight and its adapter in one pass, as the trainer does. Other cases are left to vLLM."""
+    in_use = layer.punica_wrapper.in_use
+    is_plain = bias is None and getattr(layer.base_layer, "cpu_linear", None) is _affine
+    has_one_adapter = len(in_use) == 1 and in_use[0][1] is None
+    if not (is_plain and has_one_adapter and x.dim() == 2):
+        return _APPLY_IN_TWO_PASSES(layer, x, bias)
+    weight = layer.base_layer.weight[None]
+    if not cpu.fuses_adapters(x, weight):
+        return _APPLY_IN_TWO_PASSES(layer, x, bias)
+    rows = x.shape[0]
+    out = x.new_empty(rows, weight.shape[1])
+    adapters = factors_in(in_use[0][0], layer.lora_a_stacked, layer.lora_b_stacked)
+    cpu.adapted_matmul(out.split_with_sizes(layer.output_slices, 1), x, weight, adapters, one_group(rows))
+    return out
+
+
 def _router_logits(gate: Any, x: Tensor) -> Any:
     return gate._return(linear(x, gate.weight, gate.out_dtype))
 
@@ -84,5 +104,6 @@ def install() -> None:
     """Sends every dense product through the trainer's `linear`, so that both engines round alike."""
     modelopt.init_nvfp4_linear_kernel = lambda **_: PackedLinearKernel(NvFp4LinearLayerConfig())
     utils.dispatch_cpu_unquantized_gemm = _use_plain_weight
+    BaseLinearLayerWithLoRA._apply_sync = _apply_with_lora
     GateLinear.forward = _router_logits
     compute_logits_as_the_trainer()
