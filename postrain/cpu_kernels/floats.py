@@ -32,6 +32,7 @@ def _pointer_to(kind: Any) -> Any:
 
 floats = _pointer_to(types.float32)
 longs = _pointer_to(types.int64)
+words = _pointer_to(types.uint32)
 halves = _pointer_to(types.uint16)
 octets = _pointer_to(types.uint8)
 

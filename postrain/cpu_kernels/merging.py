@@ -1,22 +1,25 @@
 """Adds an adapter's change to a matrix and rounds the sum, a row at a time. `postrain.export.rounding` calls it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from llvmlite import ir
 
-from postrain.cpu_kernels.floats import F32, dot, floats, halves, maximum, octets, scale_row
+from postrain.cpu_kernels.floats import F32, dot, floats, halves, octets, scale_row, words
 from postrain.cpu_kernels.launch import Kernel, compiled, next_task, reader, take_scratch
 from postrain.cpu_kernels.matrices import FLOAT32, Matrix, part, read_row, write_row
 from postrain.cpu_kernels.panel_product import SCRATCH_BYTES, panel_product
+from postrain.cpu_kernels.vectors import I32, I64, Builder, inlined, repeated
 
 TO_BFLOAT16, BLOCK_MAXIMA, TO_CODES = range(3)
 _BLOCK = 16
+_EXPONENT_OF_FIRST_NORMAL = 127 - 6  # of E4M3, as float32 stores it
 _TASK_ROWS = 24
 _OTHER_BUFFERS = 4  # beside the change of each of a task's rows
 
 
 class _Job(NamedTuple):
-    """The change is `b @ a`. All matrices but `weight` and `out` are float32."""
+    """The change is `b @ a`. All matrices but `weight`, `out` and `block_scales` are float32."""
 
     operation: int
     rows: int
@@ -29,6 +32,7 @@ class _Job(NamedTuple):
     b: Matrix
     out: Matrix
     sums: Matrix  # for each row: the change squared, its product with the written change, and their difference squared
+    maxima: Matrix  # which `BLOCK_MAXIMA` has written
     block_scales: Matrix  # of the codes that are written, as is
     global_scale: float
 
@@ -72,20 +76,45 @@ def _measure(job: _Job, number: int, row: _Row) -> None:
     sums[2] = dot(row.before, row.before, job.columns)
 
 
+@inlined
+def _largest_magnitude(b: Builder, address: Any) -> Any:
+    """Returns the bits of a block's largest magnitude. Without their signs, floats are ordered as their bits are."""
+    kind = ir.VectorType(I32, _BLOCK)
+    magnitudes = b.and_(b.get(kind, address), repeated(kind, 0x7FFFFFFF))
+    return b.zext(b.invoke(f"llvm.vector.reduce.umax.v{_BLOCK}i32", I32, magnitudes), I64)
+
+
 @compiled
 def _block_maxima(job: _Job, number: int, row: _Row) -> None:
-    after = floats(row.after)
-    for i in range(job.columns):
-        after[i] = abs(after[i])
-    out = floats(part(job.out, number, 0).address)
+    out = words(part(job.out, number, 0).address)
     for block in range(job.columns // _BLOCK):
-        out[block] = maximum(row.after + 4 * _BLOCK * block, _BLOCK)
+        out[block] = _largest_magnitude(row.after + 4 * _BLOCK * block)
+
+
+@compiled
+def _round_scales(job: _Job, number: int, target: int) -> None:
+    """Does what `postrain.nvfp4.codec.block_scales_for` does for a row, and puts the scales at `target` as float32."""
+    maxima = floats(part(job.maxima, number, 0).address)
+    out = octets(part(job.block_scales, number, 0).address)
+    scales = floats(target)
+    bits = words(target)
+    for block in range(job.columns // _BLOCK):
+        ideal = maxima[block] / (F32(6) * F32(job.global_scale))
+        scale = F32(1) if ideal == 0 else min(max(ideal, F32(2**-9)), F32(448))
+        scales[block] = max(scale, F32(2**-6))  # below that, E4M3's steps stay as they are
+        exponent = bits[block] >> 23
+        bits[block] = exponent - 3 << 23
+        step = scales[block]
+        steps = np.rint(scale / step)
+        scales[block] = steps * step
+        out[block] = 8 * (exponent - _EXPONENT_OF_FIRST_NORMAL) + np.int32(steps)
 
 
 @compiled
 def _to_codes(job: _Job, number: int, row: _Row) -> None:
     global_scale = F32(job.global_scale)
-    block_scales = floats(part(job.block_scales, number, 0).address)
+    _round_scales(job, number, row.codes)
+    block_scales = floats(row.codes)
     scales = floats(row.scales)
     for block in range(job.columns // _BLOCK):
         scale = block_scales[block]

@@ -14,6 +14,7 @@ from postrain.nvfp4.codec import Weight
 from postrain.nvfp4.formats import NVFP4, format_of
 from postrain.store.stored_adapter import StoredAdapter
 from postrain.support.progress import Tally
+from postrain.support.tensor_files import Streamed
 
 
 def _values(weight: Weight) -> Tensor:
@@ -42,13 +43,13 @@ class Merge:
         self.tally = Tally()  # of the projections' values
 
     def figures(self) -> dict[str, float]:
-        """Returns the shares of the adapter's change that were kept and added as error. Call it after `weights`."""
+        """Returns the shares of the adapter's change that were kept and added as error. Call it after writing."""
         sums = self._rounding
         if not sums.wanted:
             return {}
         return {"weights_survived": sums.kept / sums.wanted, "weights_error": math.sqrt(sums.error / sums.wanted)}
 
-    def weights(self) -> Iterator[tuple[str, Weight]]:
+    def weights(self) -> Iterator[tuple[str, Weight | Streamed]]:
         """Yields every weight of the merged model by name."""
         architecture = self._base.architecture
         self.tally.total = sum((each.experts or 1) * _size(each) for each in architecture.projections())
@@ -66,16 +67,18 @@ class Merge:
             for expert, weights in enumerate(self._experts(siblings)):
                 yield from ((p.weight_name(expert), w) for p, w in zip(siblings, weights, strict=True))
 
-    def _stacked(self, siblings: list[Projection]) -> Tensor:
+    def _stacked(self, siblings: list[Projection]) -> Streamed:
         """Returns `[experts, out, in]` in bfloat16, with each expert's siblings one above the other."""
-        heights = [projection.out_features for projection in siblings]
-        stack = torch.empty(siblings[0].experts, sum(heights), siblings[0].in_features, dtype=torch.bfloat16)
-        for projection, part in zip(siblings, stack.split(heights, 1), strict=True):
-            factors = self._factors(projection)
-            for expert, out in enumerate(part):
-                self._rounding.to_bfloat16(self._changed(projection, factors, expert), out)
-                self.tally.done += _size(projection)
-        return stack
+
+        def matrices() -> Iterator[Tensor]:
+            factors = [self._factors(projection) for projection in siblings]
+            for expert in range(siblings[0].experts):
+                for projection, own in zip(siblings, factors, strict=True):
+                    yield self._rounding.to_bfloat16(self._changed(projection, own, expert))
+                    self.tally.done += _size(projection)
+
+        height = sum(projection.out_features for projection in siblings)
+        return Streamed((siblings[0].experts, height, siblings[0].in_features), torch.bfloat16, matrices)
 
     def _experts(self, siblings: list[Projection]) -> Iterator[list[Weight]]:
         """Yields the siblings' merged weights for one expert at a time."""

@@ -15,10 +15,10 @@ from postrain.cpu_kernels.launch import whole_lines
 from postrain.cpu_kernels.matrices import fields
 from postrain.cpu_kernels.vectors import CACHE_LINE
 from postrain.errors import PostrainError
-from postrain.nvfp4.codec import BLOCK, Packed, Weight, block_scales_for, global_scale_for
+from postrain.nvfp4.codec import BLOCK, Packed, Weight, global_scale_for
 from postrain.nvfp4.formats import format_of
 
-_NO_MATRIX = (0, 0, 0, 0)
+_NO_SCALES = (0,) * 9
 
 
 class Changed:
@@ -45,14 +45,16 @@ class Changed:
         return *fields(values), 1.0
 
 
-def _run(operation: int, matrix: Changed, out: Tensor, scales: Tensor | None = None, scale: float = 1.0) -> np.ndarray:
-    """Returns the sums of each row."""
+def _fields(tensor: Tensor) -> tuple[int, int, int, int]:
+    return tensor.data_ptr(), 8 * tensor.element_size(), tensor.stride(0) * tensor.element_size(), 0
+
+
+def _run(operation: int, matrix: Changed, out: Tensor, scales: Sequence[float] = _NO_SCALES) -> np.ndarray:
+    """Returns the sums of each row. `scales` are the kernel's last arguments."""
     buffer_bytes = whole_lines(4 * matrix.columns) + CACHE_LINE  # so that rows fall into different sets of the cache
     sums = torch.empty(matrix.rows, 3, dtype=torch.float32)
-    of_out = out.data_ptr(), 8 * out.element_size(), out.stride(0) * out.element_size(), 0
-    arguments = [operation, matrix.rows, matrix.columns, buffer_bytes, *matrix.arguments, *of_out, *fields(sums)]
-    arguments += *(_NO_MATRIX if scales is None else fields(scales)), scale
-    merging.MERGE(arguments, merging.scratch_bytes(buffer_bytes), matrix.rows * matrix.columns)
+    arguments = [operation, matrix.rows, matrix.columns, buffer_bytes, *matrix.arguments, *_fields(out), *fields(sums)]
+    merging.MERGE([*arguments, *scales], merging.scratch_bytes(buffer_bytes), matrix.rows * matrix.columns)
     return sums.numpy()
 
 
@@ -64,10 +66,9 @@ class Rounding:
         self.kept = 0.0  # that change times the one that is written
         self.error = 0.0  # their difference, squared
 
-    def to_bfloat16(self, matrix: Changed, out: Tensor | None = None) -> Tensor:
-        """Returns the rounded matrix, in `out` if that is given."""
-        out = torch.empty(matrix.rows, matrix.columns, dtype=torch.bfloat16) if out is None else out
-        self._add(_run(merging.TO_BFLOAT16, matrix, out.view(matrix.rows, matrix.columns)))
+    def to_bfloat16(self, matrix: Changed) -> Tensor:
+        out = torch.empty(matrix.rows, matrix.columns, dtype=torch.bfloat16)
+        self._add(_run(merging.TO_BFLOAT16, matrix, out))
         return out
 
     def to_nvfp4(self, siblings: Sequence[Changed]) -> list[Packed]:
@@ -78,12 +79,15 @@ class Rounding:
         maxima = torch.empty(sum(heights), inputs // BLOCK, dtype=torch.float32)
         for matrix, own in zip(siblings, maxima.split(heights), strict=True):
             _run(merging.BLOCK_MAXIMA, matrix, own)
-        global_scale = global_scale_for(maxima)
+        global_scale = global_scale_for(maxima.max())
         packed = []
-        for matrix, block_scales in zip(siblings, block_scales_for(maxima, global_scale).split(heights), strict=True):
+        for matrix, own in zip(siblings, maxima.split(heights), strict=True):
             codes = torch.empty(matrix.rows, inputs // 2, dtype=torch.uint8)
-            self._add(_run(merging.TO_CODES, matrix, codes, block_scales.float(), global_scale.item()))
-            packed.append(Packed(codes, block_scales.clone(), global_scale))
+            block_scales = torch.empty(own.shape, dtype=torch.float8_e4m3fn)
+            self._add(
+                _run(merging.TO_CODES, matrix, codes, (*fields(own), *_fields(block_scales), global_scale.item()))
+            )
+            packed.append(Packed(codes, block_scales, global_scale))
         return packed
 
     def _add(self, by_row: np.ndarray) -> None:

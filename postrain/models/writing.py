@@ -12,6 +12,7 @@ from postrain.nvfp4 import modelopt
 from postrain.nvfp4.codec import Weight
 from postrain.nvfp4.formats import WeightFormat, format_of
 from postrain.support.files import read_json, write_json
+from postrain.support.tensor_files import Streamed
 
 # What a model needs beside its weights and config: tokenizer, chat template, generation settings and licence.
 COMPANION_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "LICENSE*")
@@ -23,7 +24,7 @@ def require_empty(destination: Path) -> None:
         raise PostrainError(f"{destination} already exists. Name a new or empty folder.")
 
 
-def write_model(base: BaseWeights, folder: Path, weights: Iterable[tuple[str, Weight]]) -> None:
+def write_model(base: BaseWeights, folder: Path, weights: Iterable[tuple[str, Weight | Streamed]]) -> None:
     """Writes `weights` to the new `folder` with `base`'s names, config, companion files and vision tower.
 
     The config is changed to say which weights are quantized, and that there are no multi-token prediction layers.
@@ -35,8 +36,8 @@ def write_model(base: BaseWeights, folder: Path, weights: Iterable[tuple[str, We
             shutil.copyfile(path, folder / path.name)
     formats: dict[str, WeightFormat[Any]] = {}
 
-    def record_format(name: str, weight: Weight) -> tuple[str, Weight]:
-        if len(weight.shape) == 2:
+    def record_format(name: str, weight: Weight | Streamed) -> tuple[str, Weight | Streamed]:
+        if not isinstance(weight, Streamed) and len(weight.shape) == 2:
             formats[name] = format_of(weight)
         return name, weight
 

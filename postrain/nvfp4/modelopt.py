@@ -13,11 +13,13 @@ from postrain.nvfp4.codec import BLOCK, Weight
 from postrain.nvfp4.formats import FORMATS, FP8, NVFP4, PLAIN, WeightFormat, format_of
 from postrain.nvfp4.weight_files import INDEX_FILE
 from postrain.support.files import flush, write_json
-from postrain.support.tensor_files import write_tensors
+from postrain.support.tensor_files import Streamed, write_tensors
 
 SHARD_BYTES = 1 << 30
 NVFP4_ALGO = "W4A16_NVFP4"
 FP8_ALGO = "FP8_PER_CHANNEL_PER_TOKEN"  # with a scale for each row, siblings are fused without being quantized again
+
+_Shard = dict[str, Tensor | Streamed]
 
 
 def stored_tensors(name: str, weight: Weight) -> Iterator[tuple[str, Tensor]]:
@@ -55,38 +57,55 @@ def quantization_config(formats: Mapping[str, WeightFormat[Any]]) -> dict[str, A
     return config | {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers, "ignore": plain_experts}
 
 
-def write_weights(folder: Path, weights: Iterable[tuple[str, Weight]], shard_bytes: int = SHARD_BYTES) -> None:
+def write_weights(
+    folder: Path, weights: Iterable[tuple[str, Weight | Streamed]], shard_bytes: int = SHARD_BYTES
+) -> None:
     """Writes shards and their index. Two shards are in memory at most: one is written while the next is made."""
     weight_map: dict[str, str] = {}
     total = 0
     writing: Future[None] | None = None
     with ThreadPoolExecutor(1) as writer:
         for number, shard in enumerate(_shards(weights, shard_bytes), 1):
-            file = f"model-{number:05d}.safetensors"
-            weight_map.update(dict.fromkeys(shard, file))
+            path = folder / f"model-{number:05d}.safetensors"
+            weight_map.update(dict.fromkeys(shard, path.name))
             total += sum(tensor.nbytes for tensor in shard.values())
+            if any(isinstance(tensor, Streamed) for tensor in shard.values()):
+                _write_shard(path, shard)  # in the thread that makes all other weights too
             if writing:
                 writing.result()
-            writing = writer.submit(_write_shard, folder / file, shard)
+            writing = writer.submit(_finish_shard, path, shard)
     if writing:
         writing.result()
     write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": weight_map})
 
 
-def _write_shard(path: Path, shard: dict[str, Tensor]) -> None:
-    write_tensors(path, partial(sorted, shard.items(), key=lambda pair: -pair[1].itemsize))
+def _write_shard(path: Path, shard: _Shard) -> None:
+    """Writes a shard, and empties it."""
+    write_tensors(path, partial(sorted, shard.items(), key=lambda pair: -pair[1].dtype.itemsize))
     shard.clear()
-    flush(path)  # while the next one is made
 
 
-def _shards(weights: Iterable[tuple[str, Weight]], shard_bytes: int) -> Iterator[dict[str, Tensor]]:
-    shard: dict[str, Tensor] = {}
+def _finish_shard(path: Path, shard: _Shard) -> None:
+    if shard:
+        _write_shard(path, shard)
+    flush(path)
+
+
+def _own_tensors(name: str, weight: Weight) -> _Shard:
+    """Returns a weight's tensors. A view is copied, as it would keep all of its source in memory."""
+    return {
+        key: tensor.clone() if tensor.untyped_storage().nbytes() > tensor.nbytes else tensor
+        for key, tensor in stored_tensors(name, weight)
+    }
+
+
+def _shards(weights: Iterable[tuple[str, Weight | Streamed]], shard_bytes: int) -> Iterator[_Shard]:
+    shard: _Shard = {}
     size = 0
     for name, weight in weights:
-        for key, tensor in stored_tensors(name, weight):
-            is_view = tensor.untyped_storage().nbytes() > tensor.nbytes  # which would keep all of its source in memory
-            shard[key] = tensor.clone() if is_view else tensor
-            size += tensor.nbytes
+        tensors: _Shard = {name: weight} if isinstance(weight, Streamed) else _own_tensors(name, weight)
+        shard |= tensors
+        size += sum(tensor.nbytes for tensor in tensors.values())
         if size >= shard_bytes:
             yield shard
             shard = {}

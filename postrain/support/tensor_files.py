@@ -6,6 +6,7 @@ import math
 import re
 import zlib
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,19 @@ _HUB_BLOB = re.compile(r"blobs/([0-9a-f]{64})$")
 _CHUNK_BYTES = 1 << 24
 
 
+@dataclass(frozen=True)
+class Streamed:
+    """A tensor that is made while it is written. `parts()` yields its values in order, each valid until the next."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    parts: Callable[[], Iterable[Tensor]]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
 def open_safetensors(path: Path) -> Any:
     """Returns `safe_open` of a file, or raises an error that says whether the file is missing or damaged."""
     try:
@@ -49,7 +63,7 @@ def _entries_checksum(entries: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(entries).encode())
 
 
-def write_tensors(path: Path, tensors: Callable[[], Iterable[tuple[str, Tensor]]]) -> None:
+def write_tensors(path: Path, tensors: Callable[[], Iterable[tuple[str, Tensor | Streamed]]]) -> None:
     """Writes a safetensors file with a checksum, from the `(name, tensor)` pairs that `tensors()` yields.
 
     It passes over them twice, so they need not all be in memory. Give wider types first, for alignment.
@@ -64,9 +78,10 @@ def write_tensors(path: Path, tensors: Callable[[], Iterable[tuple[str, Tensor]]
     with path.open("wb") as file:
         file.seek(len(_header(entries, 0)))
         for _, tensor in tensors():
-            content = tensor.contiguous().view(-1).view(torch.uint8).numpy().data
-            checksum = zlib.crc32(content, checksum)
-            file.write(content)
+            for part in tensor.parts() if isinstance(tensor, Streamed) else [tensor]:
+                content = part.contiguous().view(-1).view(torch.uint8).numpy().data
+                checksum = zlib.crc32(content, checksum)
+                file.write(content)
         file.seek(0)
         file.write(_header(entries, checksum))
 

@@ -60,6 +60,17 @@ def test_nvfp4_has_the_quantizers_bits_under_one_global_scale(factor):
     require_sums(rounding, pairs, [decode(each.codes, each.block_scales, each.global_scale) for each in written])
 
 
+def test_block_scales_round_as_pytorchs_on_and_between_all_values_of_their_format():
+    scales = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+    halfway = (scales[1:] + scales[:-1]) / 2
+    wanted = torch.cat([scales, halfway, halfway * 1.001, halfway * 0.999])
+    weight = torch.zeros(len(wanted), 16)
+    weight[:, 3] = -6 * wanted  # the largest makes the global scale 1
+    (packed,) = Rounding().to_nvfp4([changed(weight, torch.zeros_like(weight))])
+    assert packed.block_scales.view(torch.uint8).equal(quantize(weight).block_scales.view(torch.uint8))
+    assert packed.codes.equal(quantize(weight).codes)
+
+
 def test_a_packed_weight_with_a_low_rank_change_has_pytorchs_bits():
     torch.manual_seed(0)
     weight = quantize(torch.randn(70, 176))

@@ -14,6 +14,7 @@ from postrain.models.quantize import quantize_model
 from postrain.models.weights import BaseWeights, needed_files
 from postrain.nvfp4 import modelopt
 from postrain.support.files import draft_of
+from postrain.support.tensor_files import Streamed
 from tests.support.models import rewrite, stack_experts_as_granite
 from tests.support.reference import stored_tensors
 
@@ -47,6 +48,19 @@ def sharded(models, tmp_path):
     shutil.copytree(base.folder, tmp_path / "sharded", ignore=shutil.ignore_patterns("*.safetensors*"))
     modelopt.write_weights(tmp_path / "sharded", ((name, base.read(name)) for name in sorted(base.shapes)), 50_000)
     return tmp_path / "sharded"
+
+
+def test_streamed_tensors_give_the_same_files_as_whole_ones(tmp_path):
+    types = [torch.bfloat16, torch.float32] * 2
+    whole = {f"{number}.weight": torch.randn(3, 8, 4).to(dtype) for number, dtype in enumerate(types)}
+    streamed = whole | {name: Streamed((3, 8, 4), torch.bfloat16, whole[name].unbind) for name in list(whole)[::2]}
+    files = []
+    for name, weights in (("whole", whole), ("streamed", streamed)):
+        (tmp_path / name).mkdir()
+        modelopt.write_weights(tmp_path / name, weights.items(), shard_bytes=400)
+        files.append({path.name: path.read_bytes() for path in (tmp_path / name).iterdir()})
+    assert files[0] == files[1]
+    assert len(files[0]) == 3
 
 
 def test_the_fingerprint_ignores_sharding_and_notices_other_weights(models, sharded, tmp_path):
