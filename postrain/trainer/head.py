@@ -1,6 +1,8 @@
 """From hidden states to the logprobs of the distribution that was sampled from, a chunk of tokens at a time."""
 
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +14,20 @@ from postrain.algo.attribution import logit_slopes
 from postrain.nvfp4.codec import Weight
 from postrain.nvfp4.ops import head_logits
 from postrain.trainer import cpu_ops
+
+
+class _KnownGradients(torch.autograd.Function):
+    """Makes `[tokens]` values depend on `[tokens, hidden]` states, given each value's gradient by its own state."""
+
+    @staticmethod
+    def forward(ctx: Any, _hidden: Tensor, values: Tensor, gradients: Tensor) -> Tensor:
+        ctx.save_for_backward(gradients)
+        return values.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        (gradients,) = ctx.saved_tensors
+        return (grads[0][:, None] * gradients).to(gradients.dtype), None, None
 
 
 @dataclass(frozen=True)
@@ -38,19 +54,32 @@ class Head:
             local = F.pad(local, (0, missing))  # the last rank's rows of a quantized head are not padded
         return tensor_parallel.gather_from_tensor_model_parallel_region(local)[:, : self.vocab]
 
-    def score(self, hidden: Tensor, labels: Tensor, slopes: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+    def score(
+        self, hidden: Tensor, labels: Tensor, slopes: bool = False, entropy_grad: bool = True
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the labels' logprobs `[tokens]`, the entropies `[tokens]`, and `logit_slopes` `[tokens, 2]`.
 
-        Without `slopes` the last are ones. The backward pass recomputes each chunk's logits.
+        Without `slopes` the last are ones. With `entropy_grad`, the backward pass recomputes each chunk's logits.
+        Without it, the entropies are constants, and the logits are computed only once.
         """
         if len(labels) == 0:  # an empty pack must still take part in the backward pass
             return hidden.float().sum(1), hidden.float().sum(1), hidden.new_ones(0, 2)
+        score: Any = partial(checkpoint, self._score_chunk, use_reentrant=False, preserve_rng_state=False)
+        if hidden.requires_grad and not entropy_grad:
+            score = self._score_and_differentiate
         chunks = [
-            checkpoint(self._score_chunk, rows, ids, slopes, use_reentrant=False, preserve_rng_state=False)
+            score(rows, ids, slopes)
             for rows, ids in zip(hidden.split(self.chunk_tokens), labels.split(self.chunk_tokens), strict=True)
         ]
         logprobs, entropy, sizes = map(torch.cat, zip(*chunks, strict=True))
         return logprobs, entropy, sizes
+
+    def _score_and_differentiate(self, hidden: Tensor, labels: Tensor, slopes: bool) -> tuple[Tensor, Tensor, Tensor]:
+        """Takes the gradient while the logits exist. Each logprob depends on its own row of `hidden` alone."""
+        rows = hidden.detach().requires_grad_()
+        logprobs, entropy, sizes = self._score_chunk(rows, labels, slopes)
+        (gradients,) = torch.autograd.grad(logprobs.sum(), rows)
+        return _KnownGradients.apply(hidden, logprobs.detach(), gradients), entropy.detach(), sizes
 
     def _score_chunk(self, hidden: Tensor, labels: Tensor, slopes: bool) -> tuple[Tensor, Tensor, Tensor]:
         score = self._score_in_one_pass if hidden.is_cpu and self.top_p == 1 else self._score_with_pytorch
