@@ -59,6 +59,15 @@ class _RouterReplay:
         return scores.gather(1, chosen), chosen
 
 
+def skip_needless_sorting(dispatcher: Any) -> None:
+    """Keeps the dispatcher of a rank that has all experts from sorting its tokens by expert a second time.
+
+    They are in that order already, but Megatron copies them all the same, before the experts and after. It leaves that
+    out for a rank with one expert, and reads this count for nothing else without expert parallelism.
+    """
+    dispatcher.num_local_experts = 1
+
+
 def refuse_sparse_attention_fallback() -> None:
     """Makes it an error if a fused kernel of sparse attention declines a call.
 

@@ -1,7 +1,9 @@
 """The linear layers that postrain puts into Megatron's model: a frozen weight, packed or not, plus the adapter."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -22,6 +24,7 @@ from postrain.nvfp4.marlin import EngineWeight, MarlinPacked
 from postrain.trainer import cpu_ops
 from postrain.trainer.lora import Lora
 from postrain.trainer.ranks import Ranks
+from postrain.trainer.remade import remade
 
 
 @dataclass(frozen=True)
@@ -161,9 +164,15 @@ class RoutedExperts(nn.Module):
         self.gate_up = FrozenProjections(context, [gate, up])
         self.down = FrozenProjections(context, [down])
 
-    def forward(self, x: Tensor, tokens_per_expert: Tensor, probs: Tensor) -> tuple[Tensor, None]:
+    def forward(
+        self, x: Tensor, tokens_per_expert: Tensor, probs: Tensor, gather: Callable[[], Tensor] | None = None
+    ) -> tuple[Tensor, None]:
+        """Returns the experts' weighted outputs. `gather` makes `x` again, so that it need not be kept."""
         groups = Groups(tokens_per_expert.tolist())
-        gate, up = self.gate_up(x, groups)
-        weighted = cpu_ops.swiglu(gate, up, probs) if x.is_cpu else F.silu(gate) * up * probs[:, None].to(x.dtype)
-        (out,) = self.down(weighted, groups)
-        return out, None
+        with remade(x, gather) if gather else nullcontext():
+            gate, up = self.gate_up(x, groups)
+        if not x.is_cpu:
+            return self.down(F.silu(gate) * up * probs[:, None].to(x.dtype), groups)[0], None
+        weighted = cpu_ops.swiglu(gate, up, probs)
+        with remade(weighted, partial(cpu_ops.swiglu, gate.detach(), up.detach(), probs.detach())):
+            return self.down(weighted, groups)[0], None

@@ -9,6 +9,7 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor
 
+from postrain.compat.megatron import skip_needless_sorting
 from postrain.config import Config
 from postrain.models.architecture import EMBEDDING, FINAL_NORM, HEAD, Architecture
 from postrain.models.kernels import shares_prompts, uses_fused_kernels, uses_sparse_kernels
@@ -24,6 +25,7 @@ from postrain.trainer.layer_spec import layer_spec
 from postrain.trainer.layers import Context, FrozenProjections
 from postrain.trainer.megatron_config import transformer_config
 from postrain.trainer.ranks import Ranks
+from postrain.trainer.remade import RemadeDispatch
 
 # Where a layer keeps each plain tensor outside attention, by the end of its Hugging Face name.
 _IN_LAYER = {
@@ -65,8 +67,12 @@ def build_model(architecture: Architecture, run: Config, context: Context) -> An
         model.embedding.register_forward_hook(
             lambda _module, _inputs, out: (out * architecture.embedding_scale).requires_grad_(torch.is_grad_enabled())
         )
-    for layer in model.decoder.layers:
+    for number, layer in zip(ranks.layers, model.decoder.layers, strict=True):
         BranchPositions(layer)
+        if number in architecture.experts.layers and config.ep == 1:
+            skip_needless_sorting(layer.mlp.token_dispatcher)
+            if not gpu:
+                RemadeDispatch(layer.mlp)
     return model.requires_grad_(False)
 
 

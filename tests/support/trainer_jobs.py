@@ -2,6 +2,7 @@
 
 import logging
 import os
+import weakref
 from itertools import batched
 
 import megatron.core.models.gpt.experimental_attention_variant_module_specs  # noqa: F401
@@ -15,7 +16,8 @@ from postrain.config import changed
 from postrain.errors import PostrainError
 from postrain.export.command import export
 from postrain.store.checkpoints import Manifest, Progress, SaveRequest, read_manifest
-from postrain.trainer import attention
+from postrain.trainer import attention, head
+from postrain.trainer.model import frozen_weights
 from postrain.trainer.trainer import Trainer
 
 build = Trainer
@@ -160,6 +162,21 @@ def gradients_with_frozen(trainer, adapter, cases):
 def metrics(trainer, adapter, samples):
     set_adapter(trainer, adapter)
     return trainer.compute_gradients(samples)
+
+
+def kept_inputs_and_logits(trainer, adapter, samples):
+    """Which inputs of the routed experts outlive the forward pass, and for how many tokens logits are computed."""
+    inputs = []
+    kept = []
+    rows = []
+    for frozen in frozen_weights(trainer.model):
+        if frozen.projections[0].experts:
+            frozen.register_forward_pre_hook(lambda _, args: inputs.append(weakref.ref(args[0].untyped_storage())))
+    trainer.model.register_forward_hook(lambda *_: kept.extend(each() is not None for each in inputs))
+    head_logits = head.head_logits
+    head.head_logits = lambda hidden, weight: rows.append(len(hidden)) or head_logits(hidden, weight)
+    metrics(trainer, adapter, samples)
+    return kept, sum(rows)
 
 
 def chosen_experts(trainer):

@@ -41,6 +41,16 @@ def test_gradients_do_not_depend_on_micro_batches_shared_prompts_or_skipping(mod
         assert metrics["skipped_share"] == pytest.approx(9 / 58)
 
 
+def test_an_update_keeps_no_copy_of_a_token_for_each_expert_and_computes_its_logits_once(models):
+    folder = models("glm", "experts")
+    config = make_config(trainer__micro_batch_tokens=999, trainer__recompute=False)
+    adapter = random_adapter(spec_for(folder, config))
+    ((kept, logits),) = on_trainers("kept_inputs_and_logits", config, folder, adapter, random_samples())
+    assert kept
+    assert not any(kept)
+    assert logits == sum(len(sample.completion.ids) for sample in random_samples())
+
+
 def test_a_replica_without_samples_takes_part(models):
     folder = models("glm", "experts")
     samples = random_samples()[:1]

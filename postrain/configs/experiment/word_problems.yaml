@@ -15,9 +15,10 @@ rollout:
   group_size: 8
   max_prompt_tokens: 160
   max_tokens: 256
+  kv_cache_gb: 0.45 # a group's samples share the prompt's part
 trainer:
-  micro_batch_tokens: 512
-  logit_chunk_tokens: 64
+  micro_batch_tokens: 1024
+  logit_chunk_tokens: 128
   skip_zero_advantage: false # as in TRL, which computes every sample
 data:
   train: reasoning_gym:gsm_symbolic
