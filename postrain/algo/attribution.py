@@ -42,7 +42,7 @@ def squared_norms(losses: Mapping[str, Tensor], tokens: Tokens, slopes: Tensor, 
     """
 
     def gradient(term: str, of: Tensor) -> Tensor:
-        if term not in losses or not (losses[term].requires_grad and of.requires_grad):
+        if term not in losses or not losses[term].requires_grad:
             return torch.zeros_like(of)
         return torch.autograd.grad(losses[term], of, retain_graph=True, materialize_grads=True)[0]
 

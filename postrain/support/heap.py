@@ -10,10 +10,10 @@ _M_MMAP_MAX = -4
 
 
 def keep_free_memory() -> None:
-    """Keeps freed memory until `return_free_memory`, which spares large temporaries page faults."""
+    """Keeps up to 1 GB at the heap's end until `return_free_memory`, which spares large temporaries page faults."""
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_MAX, 0)
-    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
 def return_free_memory() -> None:

@@ -1,5 +1,6 @@
 """From hidden states to the logprobs of the distribution that was sampled from, a chunk of tokens at a time."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,18 +17,34 @@ from postrain.nvfp4.ops import head_logits
 from postrain.trainer import cpu_ops
 
 
-class _KnownGradients(torch.autograd.Function):
-    """Makes `[tokens]` values depend on `[tokens, hidden]` states, given each value's gradient by its own state."""
+class _ScoredOnce(torch.autograd.Function):
+    """Takes the logprobs' gradient in the forward pass, while their logits exist. Each depends on its own row alone.
+
+    The backward pass computes the logits again only if the entropies get a gradient too.
+    """
 
     @staticmethod
-    def forward(ctx: Any, _hidden: Tensor, values: Tensor, gradients: Tensor) -> Tensor:
-        ctx.save_for_backward(gradients)
-        return values.clone()
+    def forward(ctx: Any, hidden: Tensor, score: Callable[[Tensor], tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
+        with torch.enable_grad():
+            rows = hidden.detach().requires_grad_()
+            logprobs, entropy, sizes = score(rows)
+            (directions,) = torch.autograd.grad(logprobs.sum(), rows)
+        ctx.score = score
+        ctx.save_for_backward(hidden, directions)
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(sizes)
+        return logprobs.detach(), entropy.detach(), sizes
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (gradients,) = ctx.saved_tensors
-        return (grads[0][:, None] * gradients).to(gradients.dtype), None, None
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor, None]:
+        of_logprobs, of_entropy, _ = grads
+        hidden, directions = ctx.saved_tensors
+        total = torch.zeros_like(hidden) if of_logprobs is None else of_logprobs[:, None] * directions
+        if of_entropy is not None:
+            with torch.enable_grad():
+                rows = hidden.detach().requires_grad_()
+                total += torch.autograd.grad(ctx.score(rows)[1], rows, of_entropy)[0]
+        return total.to(hidden.dtype), None
 
 
 @dataclass(frozen=True)
@@ -55,18 +72,18 @@ class Head:
         return tensor_parallel.gather_from_tensor_model_parallel_region(local)[:, : self.vocab]
 
     def score(
-        self, hidden: Tensor, labels: Tensor, slopes: bool = False, entropy_grad: bool = True
+        self, hidden: Tensor, labels: Tensor, slopes: bool = False, trains_entropy: bool = False
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the labels' logprobs `[tokens]`, the entropies `[tokens]`, and `logit_slopes` `[tokens, 2]`.
 
-        Without `slopes` the last are ones. With `entropy_grad`, the backward pass recomputes each chunk's logits.
-        Without it, the entropies are constants, and the logits are computed only once.
+        Without `slopes` the last are ones. `trains_entropy` only chooses the faster way: with it, the backward pass
+        recomputes each chunk's logits, and takes both gradients at once.
         """
         if len(labels) == 0:  # an empty pack must still take part in the backward pass
             return hidden.float().sum(1), hidden.float().sum(1), hidden.new_ones(0, 2)
         score: Any = partial(checkpoint, self._score_chunk, use_reentrant=False, preserve_rng_state=False)
-        if hidden.requires_grad and not entropy_grad:
-            score = self._score_and_differentiate
+        if hidden.requires_grad and not trains_entropy:
+            score = self._score_once
         chunks = [
             score(rows, ids, slopes)
             for rows, ids in zip(hidden.split(self.chunk_tokens), labels.split(self.chunk_tokens), strict=True)
@@ -74,12 +91,8 @@ class Head:
         logprobs, entropy, sizes = map(torch.cat, zip(*chunks, strict=True))
         return logprobs, entropy, sizes
 
-    def _score_and_differentiate(self, hidden: Tensor, labels: Tensor, slopes: bool) -> tuple[Tensor, Tensor, Tensor]:
-        """Takes the gradient while the logits exist. Each logprob depends on its own row of `hidden` alone."""
-        rows = hidden.detach().requires_grad_()
-        logprobs, entropy, sizes = self._score_chunk(rows, labels, slopes)
-        (gradients,) = torch.autograd.grad(logprobs.sum(), rows)
-        return _KnownGradients.apply(hidden, logprobs.detach(), gradients), entropy.detach(), sizes
+    def _score_once(self, hidden: Tensor, labels: Tensor, slopes: bool) -> tuple[Tensor, Tensor, Tensor]:
+        return _ScoredOnce.apply(hidden, partial(self._score_chunk, labels=labels, slopes=slopes))
 
     def _score_chunk(self, hidden: Tensor, labels: Tensor, slopes: bool) -> tuple[Tensor, Tensor, Tensor]:
         score = self._score_in_one_pass if hidden.is_cpu and self.top_p == 1 else self._score_with_pytorch

@@ -84,8 +84,7 @@ class Minibatch:
         recipe = self.recipe
         samples = pack.samples
         regularized = bool(recipe.kl_in_loss or recipe.kl_in_reward or recipe.entropy)
-        may_train_entropy = bool(recipe.entropy) or self.policy.own_loss is not None
-        logprobs, entropy, slopes = self.policy.head.score(hidden, pack.labels, regularized, may_train_entropy)
+        logprobs, entropy, slopes = self.policy.head.score(hidden, pack.labels, regularized, bool(recipe.entropy))
         old_logprobs = self.old.setdefault(pack, logprobs.detach())
         advantages = pack.per_token([sample.advantage for sample in samples])
         of_teacher: dict[str, Tensor] = {}

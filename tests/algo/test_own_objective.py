@@ -52,6 +52,12 @@ def test_wrappers_of_the_built_ins_give_their_update_with_every_regularizer(own)
     assert metrics["clip_share"] > 0
 
 
+def test_a_loss_of_both_logprobs_and_entropy_gives_the_update_of_the_built_in_bonus(own):
+    update, _ = learn(algo__loss=own("**tokens", "policy_loss(**tokens)[0] - 0.2 * tokens['entropy']"))
+    torch.testing.assert_close(update, learn(algo__entropy__coef=0.2)[0])
+    assert not torch.allclose(update, learn()[0])
+
+
 def test_samples_without_advantage_are_skipped_only_if_the_loss_is_zero_there(own):
     assert learn(algo__loss=own("logprobs, advantages", "-logprobs * advantages"))[1]["skipped_share"] == 0.4
     update, metrics = learn(algo__loss=own("entropy", "-entropy, {'sure': entropy < 9}"))
