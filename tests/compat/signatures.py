@@ -105,6 +105,7 @@ VLLM = {
     # Dense layers and norms.
     f"{_LAYERS}.quantization.modelopt:init_nvfp4_linear_kernel": "use_a16 act_dtype",
     f"{_LAYERS}.utils:dispatch_cpu_unquantized_gemm": "layer remove_weight",
+    "vllm.lora.layers.base_linear:BaseLinearLayerWithLoRA._apply_sync": "self x bias",
     f"{_LAYERS}.fused_moe.router.gate_linear:GateLinear.forward": "self x",
     f"{_LAYERS}.fused_moe.router.gate_linear:GateLinear._return": "self output",
     f"{_LAYERS}.logits_processor:LogitsProcessor._apply_head": "self lm_head hidden_states embedding_bias",

@@ -1,6 +1,7 @@
 """What postrain.compat.megatron and postrain.compat.cpu.megatron assume of Megatron-Core, and why they are needed."""
 
 import importlib
+import inspect
 import pickle
 import re
 from types import SimpleNamespace
@@ -174,6 +175,18 @@ def test_the_dispatcher_gets_numpy_counts_only_from_a_gpu():
     assert isinstance(token_dispatcher.maybe_move_tensor_to_cpu(torch.ones(1), as_numpy=True), torch.Tensor)
     install_cpu_patches()
     assert isinstance(token_dispatcher.maybe_move_tensor_to_cpu(torch.ones(1), as_numpy=True), np.ndarray)
+
+
+@isolated
+def test_the_dispatcher_sorts_again_unless_it_counts_one_expert():
+    from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
+
+    methods = {name: each for name, each in vars(MoEAlltoAllTokenDispatcher).items() if inspect.isfunction(each)}
+    readers = {name for name, each in methods.items() if "self.num_local_experts" in inspect.getsource(each)}
+    sorting = {"dispatch_postprocess", "combine_preprocess"}
+    assert readers == {"__init__", "preprocess", "_maybe_dtoh_and_synchronize", *sorting}
+    for name in sorting:
+        assert re.search(r"(?s)if self.num_local_experts > 1:.*sort_chunks_by_idxs\(", inspect.getsource(methods[name]))
 
 
 @isolated
