@@ -50,7 +50,7 @@ def _train(scratch: Path, carry_over: str) -> float:
     )
     watched("postrain.run", *_SETTINGS, *settings, *NO_CHECKS)
     folder = RunFolder(scratch / carry_over)
-    lines = folder.read_metrics()
+    lines = [line for line in folder.read_metrics() if line["step"]]  # step 0 is only an evaluation
     last = lines[-1]
     samples = [sample for step in folder.sample_files() for sample in folder.read_samples(step)]
     lengths = sorted(len(sample["completion_ids"]) for sample in samples)

@@ -27,7 +27,8 @@ TOKENS = (8, 16, 64, 256, 1024, 2048, 4096) if GPU else (8, 64, 512, 4096)
 _RANK = 16
 _EXPERTS = 32
 _CPU_PRODUCTS = 1 << 33  # per pass; a CPU gets fewer experts to stay near this
-_ENOUGH_S = 1.0
+_ENOUGH_S = 2.0
+_FEWEST_PASSES = 3
 Layer = Callable[[], Sequence[Tensor]]
 
 
@@ -88,16 +89,25 @@ class Case:
         return lambda: self._run(x, weights, project)
 
 
-def _measure(layer: Layer) -> tuple[float, Tensor]:
-    """The median of the passes in a second, without the first unless it is the only one."""
-    seconds: list[float] = []
-    while sum(seconds[GPU:]) < _ENOUGH_S:
-        start = time.perf_counter()
-        results = layer()
-        if GPU:
-            torch.cuda.synchronize()
-        seconds.append(time.perf_counter() - start)
-    return median(seconds[1:] or seconds), results[1].float()
+def _timed(layer: Layer) -> float:
+    start = time.perf_counter()
+    layer()
+    if GPU:
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def _compare(ours: Layer, theirs: Layer) -> tuple[float, float]:
+    """Returns the median seconds of our pass, and the median of its shares of the next pass of theirs.
+
+    The two take turns, so that both meet the same load on the machine.
+    """
+    got, wanted = (layer()[1].float() for layer in (ours, theirs))
+    assert (got - wanted).norm() < 0.03 * wanted.norm(), "the input gradients differ"
+    pairs: list[tuple[float, float]] = []
+    while len(pairs) < _FEWEST_PASSES or sum(map(sum, pairs)) < _ENOUGH_S:
+        pairs.append((_timed(ours), _timed(theirs)))
+    return median(own for own, _ in pairs), median(own / other for own, other in pairs)
 
 
 def _shape(model: str) -> tuple[int, int]:
@@ -115,12 +125,11 @@ def _line(model: str, tokens: int, skewed: bool, most_experts: int) -> str:
     affordable = _CPU_PRODUCTS // (3 * hidden * width * max(32, tokens))
     experts = most_experts if GPU else min(most_experts, max(3 if skewed else 2, affordable))
     case = Case(hidden, width, _counts(experts, tokens, skewed))
-    seconds, ours = _measure(case.nvfp4)
+    seconds, share = _compare(case.nvfp4, case.plain(torch.bfloat16))
     line = f"{model:8}{experts:3} experts {tokens:5} tokens {'skewed' if skewed else 'even':7}{seconds * 1e3:10.2f} ms"
-    for dtype in [torch.bfloat16] if GPU else [torch.bfloat16, torch.float32]:  # many CPUs only emulate bfloat16
-        baseline, theirs = _measure(case.plain(dtype))
-        assert (ours - theirs).norm() < 0.03 * theirs.norm(), "the input gradients differ"
-        line += f"  {seconds / baseline:5.2f} of {str(dtype).removeprefix('torch.')}"
+    line += f"  {share:5.2f} of bfloat16"
+    if not (GPU or torch.cpu._is_avx512_bf16_supported()):  # such a CPU only emulates bfloat16
+        line += f"  {_compare(case.nvfp4, case.plain(torch.float32))[1]:5.2f} of float32"
     stored = sum(part.nbytes for weight in case.packed for part in vars(weight).values())
     return f"{line}  weights {stored / (experts * 3 * hidden * width * 2):.3f} of bfloat16"
 
