@@ -18,12 +18,13 @@ from typing import Any
 import psutil
 
 from benchmarks.faulty_task import FATAL, HARMLESS, FaultyTask
+from postrain.cluster.calls import Call, record
 from postrain.support.shutdown import run_and_leave
 
 # For each phase: the calls that begin its first and its second half, and about how many seconds a half takes.
 PHASES = {
     "sampling": (("generate",), ("generate",), 0.2),
-    "training": (("train_step",), ("train_step",), 0.3),
+    "training": (("train_step",), ("train_step",), 0.15),
     "sync": (("adapter_shard", "post_adapter"), ("load_adapter", "receive_adapter"), 0.005),
     "saving": (("begin_save",), ("begin_save",), 0.03),
 }
@@ -34,6 +35,7 @@ SUSPEND = "suspend"
 FINISHED = "The last update was that of step"
 FILLER = "filler"
 _SUSPENDED_S = 20  # longer than cluster.silence_s and reward.timeout_s
+_REPLY_S = 0.5  # for a reply that an actor sent just before it was stopped
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,18 @@ def write_plan(path: Path, faults: list[Fault]) -> None:
     path.write_text(json.dumps(list(map(asdict, faults))))
 
 
+def stop_within_call(victim: int, calls: list[Call[Any]]) -> bool:
+    """Stops an actor's process, unless its call has already ended, as on a fast machine. Says whether it did."""
+    import ray  # not before the run has configured it
+
+    os.kill(victim, signal.SIGSTOP)
+    own = [call.reference for call in calls if call.actor.place.pid == victim]
+    if own and ray.wait(own, timeout=_REPLY_S)[0]:
+        os.kill(victim, signal.SIGCONT)
+        return False
+    return True
+
+
 class Saboteur:
     def __init__(self, plan: Path, task: FaultyTask) -> None:
         self.plan = plan
@@ -62,8 +76,9 @@ class Saboteur:
         self.ending = False  # further faults then wait for the next start
         self.loop: Any = None
         self.room: int | None = None
+        self.missed: Fault | None = None  # it came too late once, and now strikes without a delay
 
-    def after_call(self, method: str, args: tuple[Any, ...]) -> None:
+    def after_call(self, method: str, args: tuple[Any, ...], calls: list[Call[Any]]) -> None:
         if self.room is not None:  # the disk stays full
             self.fill_disk()
         if not self.faults or self.loop is None or self.ending:
@@ -91,7 +106,12 @@ class Saboteur:
             if any(loop.job.folder.path.glob(f"checkpoints/*step_{step:06d}*")):
                 break
             time.sleep(0.001)
-        time.sleep(2 * fault.chance % 1 * seconds)
+        if fault != self.missed:
+            time.sleep(2 * fault.chance % 1 * seconds)
+        must_interrupt = fault.kind.endswith(("trainer", "rollout")) and fault.phase in ("sampling", "training")
+        if must_interrupt and not stop_within_call(victim, calls):
+            self.missed = fault
+            return
         print(f"Fault: {fault.kind} in {fault.phase}, step {step}", flush=True)
         self.faults.pop(0)
         write_plan(self.plan, self.faults)
@@ -128,7 +148,6 @@ class Saboteur:
 
 def main() -> None:
     from postrain import run
-    from postrain.cluster.calls import record
     from postrain.cluster.group import ActorGroup
     from postrain.orchestrator.loop import Loop
 
@@ -139,7 +158,7 @@ def main() -> None:
     def watched_start(group: Any, call: Any, *ranks: slice) -> Any:
         calls = start(group, call, *ranks)
         method, args, _ = record(call)
-        saboteur.after_call(method, args)
+        saboteur.after_call(method, args, calls)
         return calls
 
     def watched_run(loop: Loop) -> Any:
