@@ -1,10 +1,10 @@
 """What the benchmarks share: engines to call, commands to run, and their memory."""
 
 import json
-import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -17,7 +17,8 @@ from postrain.session import Session
 
 NO_CHECKS = ("checks.serving=false", "checks.longest_step=false", "checks.audit=false")
 _POLL_S = 0.1
-_NOTABLE_RISE = 1.005
+_POLLS_PER_SEARCH = 10  # for new processes
+_NOTABLE_CHANGE = 0.01
 
 
 @contextmanager
@@ -27,34 +28,55 @@ def engines_for(*overrides: str) -> Iterator[tuple[Job, Engines]]:
         yield job, session.load(job).engines
 
 
-def _total(processes: list[psutil.Process], exact: bool) -> int:
-    total = 0
-    for process in processes:
-        with suppress(psutil.Error):
-            total += process.memory_full_info().pss if exact else process.memory_info().rss
-    return total
+class _Memory:
+    """Follows the summed PSS of a process and its descendants, without taking time from them.
+
+    The kernel works out a PSS page by page. So private memory is read from its counters, and the share of mapped files
+    is worked out again only when more or less of them is mapped.
+    """
+
+    def __init__(self, root: psutil.Process) -> None:
+        self._root = root
+        self._family = [root]
+        self._polls = 0
+        self._mapped = 0
+        self._share_of_mapped = 0
+        self.peak = 0
+
+    def poll(self) -> None:
+        if self._polls % _POLLS_PER_SEARCH == 0:
+            self._family = [self._root, *self._root.children(recursive=True)]
+        self._polls += 1
+        sizes = self._of_each(psutil.Process.memory_info)
+        mapped = sum(each.shared for each in sizes)
+        if abs(mapped - self._mapped) > _NOTABLE_CHANGE * mapped:
+            sizes = self._of_each(psutil.Process.memory_full_info)
+            self._mapped = mapped
+            self._share_of_mapped = sum(each.pss - (each.rss - each.shared) for each in sizes)
+        self.peak = max(self.peak, self._share_of_mapped + sum(each.rss - each.shared for each in sizes))
+
+    def _of_each(self, read: Callable[[psutil.Process], Any]) -> list[Any]:
+        sizes = []
+        for process in self._family:
+            with suppress(psutil.Error):
+                sizes.append(read(process))
+        return sizes
 
 
 def watched(module: str, *arguments: object) -> tuple[str, float]:
-    """What `python -m module` printed, and the peak in GB of the summed PSS of all its processes.
-
-    Reading PSS is slow enough to disturb the timing, so it is read only when the summed RSS is at a new high.
-    """
+    """What `python -m module` printed, and the peak in GB of the summed PSS of all its processes."""
     with tempfile.TemporaryFile("w+") as log:
         child = psutil.Popen([sys.executable, "-m", module, *map(str, arguments)], stdout=log, stderr=log)
-        highest = peak = 0
+        memory = _Memory(child)
         while child.poll() is None:
-            with suppress(psutil.Error, subprocess.TimeoutExpired):
-                family = [child, *child.children(recursive=True)]
-                if (resident := _total(family, exact=False)) > highest * _NOTABLE_RISE:
-                    highest = resident
-                    peak = max(peak, _total(family, exact=True))
-                child.wait(_POLL_S)
+            with suppress(psutil.Error):
+                memory.poll()
+            time.sleep(_POLL_S)
         log.seek(0)
         output = log.read()
     if child.returncode:
         sys.exit(output)
-    return output, peak / 1e9
+    return output, memory.peak / 1e9
 
 
 def baseline(name: str, dtype: str, repeats: int, experiment: str = "quickstart") -> tuple[dict[str, Any], float]:
