@@ -6,7 +6,7 @@ import tempfile
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -17,7 +17,11 @@ import ray
 
 from postrain.cluster.faults import crash
 from postrain.cluster.pulse import start_beating
-from postrain.compat.megatron_import import hide_unused_libraries, keep_megatron_out_of_pickled_tensors
+from postrain.compat.megatron_import import (
+    hide_unused_libraries,
+    importing_for_a_cpu,
+    keep_megatron_out_of_pickled_tensors,
+)
 from postrain.compat.ray import die_with_parent, node_temp_dir, usable_cpus
 from postrain.config import Config
 from postrain.errors import PostrainError
@@ -126,7 +130,7 @@ class Host:
         """Does the part of `build_trainer` that takes no memory on the device, and so need not wait for a sampler."""
         with self._building(setup):
             hide_unused_libraries()
-            with lasting_imports():
+            with lasting_imports(), importing_for_a_cpu() if setup.device == "cpu" else nullcontext():
                 import postrain.trainer.trainer  # noqa: F401
 
                 if setup.device == "cpu":

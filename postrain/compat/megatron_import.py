@@ -2,9 +2,14 @@
 
 import io
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+
+from postrain.compat.patching import patched
+from postrain.support.importing import hidden_modules
 
 
 def hide_unused_libraries() -> None:
@@ -16,6 +21,20 @@ def hide_unused_libraries() -> None:
     modules: dict[str, Any] = sys.modules
     for name in ("flashinfer", "fla"):
         modules.setdefault(name, None)
+
+
+@contextmanager
+def importing_for_a_cpu() -> Iterator[None]:
+    """Keeps Megatron from loading PyTorch's compiler and wandb, if the block imports it. That saves a second.
+
+    Its fused helpers are never compiled on a CPU, and only the driver logs.
+    """
+    with patched(torch, "compile", _uncompiled), hidden_modules(["wandb"]):
+        yield
+
+
+def _uncompiled(function: Any = None, **_options: Any) -> Any:
+    return _uncompiled if function is None else function
 
 
 def keep_megatron_out_of_pickled_tensors() -> None:

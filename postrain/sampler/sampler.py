@@ -13,6 +13,7 @@ import torch.distributed as dist
 from postrain.adapter.channel import Channel, Membership, ShardHeader
 from postrain.adapter.spec import AdapterSpec, Probe, Shard
 from postrain.compat.cpu import enable_vllm_platform
+from postrain.compat.gloo import one_thread_for_lone_groups
 from postrain.config import Config
 from postrain.errors import PolicyDiverged
 from postrain.memory.audit import Audit, audit
@@ -28,7 +29,7 @@ from postrain.store.frozen_adapters import factor_reader
 from postrain.support.heap import keep_free_memory, return_free_memory
 from postrain.support.importing import hidden_modules, lasting_imports
 
-_UNUSED_ON_A_CPU = ("scipy", "b12x")  # which vLLM would import for audio and for a GPU's kernels
+_UNUSED_ON_A_CPU = ("scipy", "b12x", "ml_dtypes")  # which vLLM would import for audio and for a GPU's kernels
 
 
 def _settings(request: Request, decoding: Decoding) -> dict[str, Any]:
@@ -110,7 +111,8 @@ class Sampler:
         keep_tokens_whole_for_experts()
         compute_logits_as_the_trainer()
         quantized_linear.register()
-        self.llm = LLM(**engine_arguments(config, base, kv_cache_bytes, gpu, limits))
+        with one_thread_for_lone_groups():
+            self.llm = LLM(**engine_arguments(config, base, kv_cache_bytes, gpu, limits))
         self.runner = self.llm.llm_engine.model_executor.driver_worker.worker.model_runner
         self.dp_ranks = DataParallelRanks(get_dp_group())
         self._returns_routes = rank % config.rollout.tp == 0  # the others of its tensor-parallel group have the same

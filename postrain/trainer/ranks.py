@@ -10,6 +10,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 
 from postrain.compat.cpu import megatron as cpu_megatron
+from postrain.compat.gloo import one_thread_for_lone_groups
 from postrain.models.architecture import Architecture
 from postrain.models.layout import Layout, pipeline_stages
 from postrain.trainer import kernels
@@ -65,14 +66,15 @@ def divide(architecture: Architecture, layout: Layout, device: torch.device) -> 
     if device.type != "cuda":
         cpu_megatron.install(device)
     parallel_state.destroy_model_parallel()
-    parallel_state.initialize_model_parallel(
-        tensor_model_parallel_size=layout.tp,
-        pipeline_model_parallel_size=layout.pp,
-        expert_model_parallel_size=layout.ep,
-        expert_tensor_parallel_size=1,  # the default, tp, would need tp x ep workers
-        distributed_timeout_minutes=_TIMEOUT_MINUTES,
-        create_gloo_process_groups=False,
-    )
+    with one_thread_for_lone_groups():
+        parallel_state.initialize_model_parallel(
+            tensor_model_parallel_size=layout.tp,
+            pipeline_model_parallel_size=layout.pp,
+            expert_model_parallel_size=layout.ep,
+            expert_tensor_parallel_size=1,  # the default, tp, would need tp x ep workers
+            distributed_timeout_minutes=_TIMEOUT_MINUTES,
+            create_gloo_process_groups=False,
+        )
     tensor_parallel.model_parallel_cuda_manual_seed(0)  # recomputation needs the tracker; nothing draws from it
     stage = parallel_state.get_pipeline_model_parallel_rank()
     share = architecture.experts.count // layout.ep

@@ -194,6 +194,8 @@ VALUES = {
     "megatron.core.ssm.gated_delta_net.gdn.causal_conv1d",
     "megatron.core.ssm.gated_delta_net.gdn.chunk_gated_delta_rule",
     "torch._dynamo.config.disable",
+    "torch.compile",
+    "torch.distributed.distributed_c10d.ProcessGroupGloo",
     "torch.set_num_threads",
     "torch.storage._load_from_bytes",
     "vllm.config.ParallelConfig.use_sequence_parallel_moe",

@@ -4,6 +4,8 @@ import importlib
 import inspect
 import pickle
 import re
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -217,3 +219,17 @@ def test_latent_attention_accepts_only_megatrons_classes_for_its_down_projection
     for name in ("multi_latent_attention", "experimental_attention_variant.absorbed_mla"):
         assert "Unsupported linear_q_down_proj" in source(f"{TRANSFORMER}.{name}"), name
         assert "Unsupported linear_kv_down_proj" in source(f"{TRANSFORMER}.{name}"), name
+
+
+def test_megatron_is_imported_for_a_cpu_without_the_compiler_and_wandb():
+    script = """
+import sys, torch
+from postrain.compat.megatron_import import hide_unused_libraries, importing_for_a_cpu
+compile = torch.compile
+hide_unused_libraries()
+with importing_for_a_cpu():
+    import postrain.trainer.trainer
+assert not {"torch._inductor.compile_fx", "wandb"} & set(sys.modules)
+assert torch.compile is compile
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
