@@ -9,7 +9,7 @@ from pathlib import Path
 from postrain import signals
 from postrain.errors import PostrainError
 from postrain.monitor.console import reported, say
-from postrain.support.importing import lasting_imports
+from postrain.support.importing import hidden_modules, lasting_imports
 from postrain.support.shutdown import run_and_leave
 
 
@@ -87,7 +87,8 @@ def export(arguments: argparse.Namespace) -> None:
     destination = arguments.destination.expanduser().resolve()
     form = arguments.merge or arguments.consumer or "vllm"
     keep_free_memory()  # a merge makes the same temporaries thousands of times
-    notes = command.export(arguments.source, destination, form, arguments.with_base, not arguments.no_measure)
+    with hidden_modules(["scipy"]):  # which numba would import, for nothing that the kernel uses
+        notes = command.export(arguments.source, destination, form, arguments.with_base, not arguments.no_measure)
     say("\n".join([f"Wrote {destination}. Its README.md says how to load it.", *notes]))
 
 

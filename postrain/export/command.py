@@ -1,6 +1,8 @@
 """From a run or one of its checkpoints to a folder that another program loads."""
 
 import math
+from contextlib import closing, nullcontext
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -18,7 +20,7 @@ from postrain.models.writing import require_empty, write_model
 from postrain.nvfp4.formats import FP8
 from postrain.orchestrator.model_info import ModelInfo
 from postrain.store.checkpoints import read_manifest
-from postrain.store.run_folder import run_and_checkpoint
+from postrain.store.run_folder import RunFolder, run_and_checkpoint
 from postrain.store.stored_adapter import StoredAdapter
 from postrain.support.files import staged, write_json
 from postrain.support.heap import return_free_memory
@@ -64,6 +66,13 @@ def export(source: Path, destination: Path, form: str, with_base: bool = False, 
     """
     require_empty(destination)
     run, checkpoint = run_and_checkpoint(source)
+    with closing(effect.Scorer()) if measure and form in MERGED else nullcontext() as scorer:
+        return _export(run, checkpoint, destination, form, with_base, scorer)
+
+
+def _export(
+    run: RunFolder, checkpoint: Path, destination: Path, form: str, with_base: bool, scorer: effect.Scorer | None
+) -> list[str]:
     config = saved_config(run.config)
     manifest = read_manifest(checkpoint)
     if config.model.layers:
@@ -79,15 +88,14 @@ def export(source: Path, destination: Path, form: str, with_base: bool = False, 
     with staged(destination) as draft:
         if form in MERGED:
             merge = Merge(base, adapter, nvfp4=form == "nvfp4")
-            measured = measure and step in run.sample_files() and _fits_in_memory(base, form)
-            if measured:
+            write = partial(_write, base, draft, merge)
+            measured = {}
+            if scorer and step in run.sample_files() and _fits_in_memory(base, form):
                 samples = effect.recent_samples(run.read_samples(step))
-                with effect.measuring(config, base.folder, draft, adapter, samples) as effect_on_logprobs:
-                    _write(base, draft, merge)
-                    figures = merge.figures() | effect_on_logprobs()
+                measured = scorer.measure(config, base.folder, adapter, samples, draft, write)
             else:
-                _write(base, draft, merge)
-                figures = merge.figures()
+                write()
+            figures = merge.figures() | measured
             write_json(draft / "merge.json", figures)
             notes = verdict(figures) + ["The effect on logprobs was not measured."] * (not measured)
         else:

@@ -6,29 +6,27 @@ import pickle
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch.distributed as dist
+import torch
 
 import postrain
-from postrain.compat.megatron_import import hide_unused_libraries
+from postrain.compat.megatron_import import hide_unused_libraries, importing_for_a_cpu
 from postrain.config import Config, TrainerConfig, changed
 from postrain.errors import PostrainError
 from postrain.samples import Completion, Sample
 from postrain.store.stored_adapter import StoredAdapter
-from postrain.support.importing import lasting_imports
+from postrain.support.importing import hidden_modules, lasting_imports
 
 _MOST_TOKENS = 4096
 _LONGEST = 1024
 _JOB_FILE = "job.pickle"
 _LOG_FILE = "errors.log"
 _RESULT_FILE = "logprobs.npy"
-_WRITTEN = b"written"
 
 
 def recent_samples(lines: list[dict[str, Any]]) -> list[Sample]:
@@ -43,32 +41,38 @@ def recent_samples(lines: list[dict[str, Any]]) -> list[Sample]:
     return samples
 
 
-def _logprobs(
-    config: Config, model: Path, samples: list[Sample], adapter: StoredAdapter | None, scratch: Path
-) -> list[np.ndarray]:
-    """Returns the samples' logprobs under a model, and then under the model with the adapter, if there is one."""
-    from postrain.trainer.trainer import Trainer
-
-    trainer = Trainer(config, model, "cpu", 0, f"file://{scratch}/store")
-    results = [np.concatenate(trainer.score(samples))]
-    if adapter:
-        trainer.lora.fill(lambda factor, _experts: adapter.read(factor.name))
-        results.append(np.concatenate(trainer.score(samples)))
-    return results
+def _await_parent() -> None:
+    if not sys.stdin.readline():
+        sys.exit("The export has ended.")
 
 
 def _score(scratch: Path) -> None:
-    """Saves the logprobs of the base, of the base with the adapter, and then of the merged model, once that exists."""
-    with lasting_imports():
-        hide_unused_libraries()
-        import postrain.trainer.trainer  # noqa: F401
+    """Saves the logprobs of the base, of the base with the adapter, and of the merged model.
 
+    While the parent merges, this process only loads the base, on one core. Threads that wait for each other would slow
+    both down.
+    """
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    with lasting_imports(), importing_for_a_cpu(), hidden_modules(["scipy"]):
+        hide_unused_libraries()
+        from postrain.nvfp4.cpu import compile_kernels
+        from postrain.trainer.trainer import Trainer
+
+        compile_kernels()
+    _await_parent()
     config, base, merged, adapter, samples = pickle.loads((scratch / _JOB_FILE).read_bytes())
-    results = _logprobs(config, base, samples, adapter, scratch)
+    rendezvous = f"file://{scratch}/store"
+    trainer = Trainer(config, base, "cpu", 0, rendezvous)
+    _await_parent()
+    torch.set_num_threads(threads)
+    before = trainer.score(samples)
+    trainer.lora.fill(lambda factor, _experts: adapter.read(factor.name))
+    trained = trainer.score(samples)
+    del trainer
     gc.collect()
-    if sys.stdin.buffer.read() == _WRITTEN:  # or the parent has died
-        np.save(scratch / _RESULT_FILE, results + _logprobs(config, merged, samples, None, scratch))
-    dist.destroy_process_group()
+    written = Trainer(config, merged, "cpu", 0, rendezvous).score(samples)
+    np.save(scratch / _RESULT_FILE, [np.concatenate(each) for each in (before, trained, written)])
 
 
 def _start_child(scratch: Path) -> subprocess.Popen[bytes]:
@@ -90,13 +94,7 @@ def _start_child(scratch: Path) -> subprocess.Popen[bytes]:
         return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=log, env=environment)
 
 
-def _figures(child: subprocess.Popen[bytes], scratch: Path) -> dict[str, float]:
-    child.communicate(_WRITTEN)
-    if child.returncode:
-        last_words = (scratch / _LOG_FILE).read_text(errors="replace").strip().rpartition("\n")[2]
-        cause = last_words if child.returncode > 0 else f"ended by signal {-child.returncode}"
-        raise PostrainError(f"Measuring the merged model failed ({cause}). --no-measure exports without that.")
-    before, trained, written = np.load(scratch / _RESULT_FILE)
+def _figures(before: np.ndarray, trained: np.ndarray, written: np.ndarray) -> dict[str, float]:
     effect = trained - before
     figures = {
         "logprob_tokens": len(effect),
@@ -108,25 +106,54 @@ def _figures(child: subprocess.Popen[bytes], scratch: Path) -> dict[str, float]:
     )
 
 
-@contextmanager
-def measuring(
-    config: Config, base: Path, merged: Path, adapter: StoredAdapter, samples: list[Sample]
-) -> Iterator[Callable[[], dict[str, float]]]:
-    """Scores the trained model while the block writes `merged`. It yields a function to call then, for the figures.
+class Scorer:
+    """A process that measures one merge. Start it early, as its imports take seconds, and `close` it."""
 
-    The passes are in float32, so that their rounding is not taken for the merge's.
-    """
-    config = changed(config, {"model.dtype": "float32"})
-    config.trainer = TrainerConfig(micro_batch_tokens=_LONGEST)
-    with tempfile.TemporaryDirectory() as folder:
-        scratch = Path(folder)
-        (scratch / _JOB_FILE).write_bytes(pickle.dumps((config, base, merged, adapter, samples)))
-        with _start_child(scratch) as child:
-            try:
-                yield partial(_figures, child, scratch)
-            finally:
-                child.kill()
+    def __init__(self) -> None:
+        self._folder = tempfile.TemporaryDirectory()
+        self._scratch = Path(self._folder.name)
+        self._child = _start_child(self._scratch)
+
+    def measure(
+        self,
+        config: Config,
+        base: Path,
+        adapter: StoredAdapter,
+        samples: list[Sample],
+        merged: Path,
+        write: Callable[[], None],
+    ) -> dict[str, float]:
+        """Calls `write`, which makes the model `merged`, and returns the figures.
+
+        The passes are in float32, so that their rounding is not taken for the merge's.
+        """
+        config = changed(config, {"model.dtype": "float32"})
+        config.trainer = TrainerConfig(micro_batch_tokens=_LONGEST)
+        (self._scratch / _JOB_FILE).write_bytes(pickle.dumps((config, base, merged, adapter, samples)))
+        self._signal()
+        threads = torch.get_num_threads()
+        torch.set_num_threads(max(1, threads - 1))  # which leaves the child a core
+        try:
+            write()
+        finally:
+            torch.set_num_threads(threads)
+        self._signal()
+        if status := self._child.wait():
+            last_words = (self._scratch / _LOG_FILE).read_text(errors="replace").strip().rpartition("\n")[2]
+            cause = last_words if status > 0 else f"ended by signal {-status}"
+            raise PostrainError(f"Measuring the merged model failed ({cause}). --no-measure exports without that.")
+        return _figures(*np.load(self._scratch / _RESULT_FILE))
+
+    def _signal(self) -> None:
+        assert self._child.stdin
+        with suppress(BrokenPipeError):  # its status says why
+            os.write(self._child.stdin.fileno(), b"\n")
+
+    def close(self) -> None:
+        with self._folder, self._child:
+            self._child.kill()
 
 
 if __name__ == "__main__":
     _score(Path(sys.argv[1]))
+    os._exit(0)  # unloading the libraries would take a second

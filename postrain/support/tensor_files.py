@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import os
 import re
 import zlib
 from collections.abc import Callable, Iterable
@@ -82,6 +83,9 @@ def write_tensors(path: Path, tensors: Callable[[], Iterable[tuple[str, Tensor |
                 content = part.contiguous().view(-1).view(torch.uint8).numpy().data
                 checksum = zlib.crc32(content, checksum)
                 file.write(content)
+            if isinstance(tensor, Streamed):
+                # This starts the disk's writing, and frees the cache of what it has written for the next tensors.
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         file.seek(0)
         file.write(_header(entries, checksum))
 
