@@ -5,6 +5,7 @@ query heads that share a key-value head count as further queries of it.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from postrain.cpu_kernels import panel_product as panels
+from postrain.cpu_kernels.decoding import add_scores, add_values
 from postrain.cpu_kernels.floats import F32, dot, floats, longs, softmax, zero_row
 from postrain.cpu_kernels.launch import Kernel, compiled, next_task, reader, take_scratch, whole_lines
 from postrain.cpu_kernels.matrices import (
@@ -29,6 +31,7 @@ from postrain.cpu_kernels.panel_product import panel_product
 from postrain.cpu_kernels.vectors import CACHE_LINE, LANES, PAIRS, VECTOR, transpose_square
 
 _BLOCK_ROWS = 96  # queries at a time
+_TASKS_PER_THREAD = 4
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,16 @@ class Sequences:
 
     spans: np.ndarray
     places: np.ndarray
+
+    @cached_property
+    def longest(self) -> tuple[int, int]:
+        """The most queries that a sequence has, and the most keys."""
+        _, queries, _, keys = self.spans.max(0, initial=0).tolist()
+        return queries, keys
+
+    @cached_property
+    def fields(self) -> tuple[int, int, int]:
+        return self.spans.ctypes.data, len(self.spans), self.places.ctypes.data
 
 
 class _Heads(NamedTuple):
@@ -68,6 +81,7 @@ class _Job(NamedTuple):
     sequences: int
     places: int
     block_tokens: int
+    task_heads: int  # in the forward pass
     buffer_bytes: int
 
 
@@ -157,24 +171,53 @@ def _weights(job: _Job, queries: Matrix, keys: Matrix, tokens: int, visible: int
     return weights
 
 
+@compiled
+def _forward_of_sequence(job: _Job, sequence: _Sequence, head: int, scratch: int) -> None:
+    queries = _operands(job, scratch, _QUERIES, job.query)
+    results = _buffer(job, scratch, _RESULTS, FLOAT32, job.value.width)
+    keys, values = _gather_keys(job, sequence, head, scratch)
+    for done in range(0, sequence.queries, job.block_tokens):
+        tokens = min(job.block_tokens, sequence.queries - done)
+        rows = tokens * job.sharing
+        visible = sequence.keys - sequence.queries + done + tokens
+        _gather_queries(job, job.query, sequence.first + done, head, rows, queries)
+        weights = _weights(job, queries, keys, tokens, visible, scratch)
+        panel_product(weights, values, results, (rows, job.value.width, visible), False, False, scratch)
+        _scatter_queries(job, job.out, sequence.first + done, head, rows, results)
+
+
+@compiled
+def _forward_of_token(job: _Job, sequence: _Sequence, head: int, scratch: int) -> None:
+    """Does the same for a sequence with one query. Meanwhile it prefetches the next head's keys and values."""
+    queries = _operands(job, scratch, _QUERIES, job.query)
+    weights = _buffer(job, scratch, _WEIGHTS, FLOAT32, sequence.keys)
+    results = _buffer(job, scratch, _RESULTS, FLOAT32, job.value.width)
+    rows = job.sharing
+    _gather_queries(job, job.query, sequence.first, head, rows, queries)
+    zero_row(weights.address, rows * weights.stride // 4)
+    zero_row(results.address, rows * results.stride // 4)
+    keys = _head(job.key, 0, head)
+    values = _head(job.value, 0, head)
+    add_scores(queries, keys, weights, sequence.places, rows, sequence.keys, job.key.width, job.key.step)
+    for row in range(rows):
+        softmax(part(weights, row, 0).address, sequence.keys, F32(job.scale))
+    add_values(weights, values, results, sequence.places, rows, sequence.keys, job.value.width, job.value.step)
+    _scatter_queries(job, job.out, sequence.first, head, rows, results)
+
+
 def _forward(block: int) -> None:
     scratch = take_scratch(block)
     job = _read_job(block, 0)
-    queries = _operands(job, scratch, _QUERIES, job.query)
-    results = _buffer(job, scratch, _RESULTS, FLOAT32, job.value.width)
+    parts = -(-job.heads // job.task_heads)
     task = next_task(block)
-    while task < job.heads * job.sequences:
-        head = task // job.sequences  # so that a prefix which sequences share stays in the cache
+    while task < parts * job.sequences:
+        first = task // job.sequences * job.task_heads  # so that a prefix which sequences share stays in the cache
         sequence = _sequence(job, task % job.sequences)
-        keys, values = _gather_keys(job, sequence, head, scratch)
-        for done in range(0, sequence.queries, job.block_tokens):
-            tokens = min(job.block_tokens, sequence.queries - done)
-            rows = tokens * job.sharing
-            visible = sequence.keys - sequence.queries + done + tokens
-            _gather_queries(job, job.query, sequence.first + done, head, rows, queries)
-            weights = _weights(job, queries, keys, tokens, visible, scratch)
-            panel_product(weights, values, results, (rows, job.value.width, visible), False, False, scratch)
-            _scatter_queries(job, job.out, sequence.first + done, head, rows, results)
+        for head in range(first, min(first + job.task_heads, job.heads)):
+            if sequence.queries == 1:
+                _forward_of_token(job, sequence, head, scratch)
+            else:
+                _forward_of_sequence(job, sequence, head, scratch)
         task = next_task(block)
 
 
@@ -253,15 +296,17 @@ def _run(kernel: Kernel, tensors: list[Tensor], sequences: Sequences, scale: flo
     sharing = query.shape[1] // heads
     block_tokens = max(1, _BLOCK_ROWS // sharing)
     sides = block_tokens * sharing, key.shape[2], value.shape[2]
-    longest = int(sequences.spans[:, 3].max(initial=0))
+    most_queries, longest = sequences.longest
+    # A cache has a token's heads close together, so in decoding a task takes as many as leave work for every thread.
+    shares = -(-_TASKS_PER_THREAD * torch.get_num_threads() // max(1, len(sequences.spans)))
+    task_heads = max(1, heads // shares) if most_queries == 1 else 1
     margin = 2 * CACHE_LINE // 4  # for whole vectors, and for the padding of a row
     buffer_bytes = whole_lines(4 * (max(sides) + margin) * (max(longest, *sides) + margin))
     arguments: list[float] = []
     for tensor in tensors:
         arguments += (*fields(tensor), tensor.stride(1) * tensor.element_size(), tensor.shape[2])
     arguments += [0] * (6 * (7 - len(tensors)))  # the gradients, in a forward pass
-    arguments += heads, sharing, scale, sequences.spans.ctypes.data, len(sequences.spans), sequences.places.ctypes.data
-    arguments += block_tokens, buffer_bytes
+    arguments += heads, sharing, scale, *sequences.fields, block_tokens, task_heads, buffer_bytes
     kernel(arguments, panels.SCRATCH_BYTES + _BUFFERS * buffer_bytes, query.numel() * longest)
 
 

@@ -5,6 +5,7 @@ complete, and are rounded once.
 """
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -198,24 +199,52 @@ def _task_columns(columns: int, row_tasks: int) -> int:
     return min(_MAX_COLUMNS, max(_MIN_COLUMNS, columns * row_tasks // wanted // _MIN_COLUMNS * _MIN_COLUMNS))
 
 
+def _launch(
+    terms: Sequence[Sequence[int]], size: tuple[int, int, int, int], bounds: np.ndarray, transposed: bool, scale: float
+) -> None:
+    """`terms` have the fields of `_Term` before `bounds`. `size` is (rows, columns, depth, the highest rank)."""
+    rows, columns, depth, rank = size
+    groups = len(bounds) - 1
+    task_columns = _task_columns(columns, max(min(groups, rows), rows // MAX_ROWS))
+    shared = bounds.__array_interface__["data"][0], groups, len(terms), task_columns, transposed, scale
+    arguments: list[float] = []
+    for term in terms:
+        arguments += *term, *shared
+    MULTIPLY(arguments, _INNER + 2 * MAX_ROWS * whole_lines(4 * rank), (rows + columns) * depth)
+
+
+def _fields_after_out(term: Term) -> tuple[int, ...]:
+    inner = _NO_MATRIX if term.inner is None else fields(term.inner)
+    return *inner, *term.weight, *term.first, *term.second, term.rank, term.out.shape[1], term.x.shape[1]
+
+
 def multiply(terms: Sequence[Term], bounds: np.ndarray, transposed: bool, scale: float = 1.0) -> None:
     """Computes terms for each group. Group `g` has the rows from `bounds[g]` to `bounds[g + 1]`, which are int64.
 
     With `transposed`, as in a forward pass, each term goes to its own `out`. Without, as in a backward pass, all have
     the same one, and are summed. Terms without a weight are added to what `out` has.
     """
-    groups = len(bounds) - 1
     rows, depth = terms[0].x.shape
-    widths = [term.out.shape[1] for term in terms]
-    columns = sum(widths) if transposed else widths[0]
-    task_columns = _task_columns(columns, max(min(groups, rows), rows // MAX_ROWS))
-    shared = bounds.__array_interface__["data"][0], groups, len(terms), task_columns, transposed, scale
-    arguments: list[float] = []
-    for (x, out, weight, first, second, rank, inner), width in zip(terms, widths, strict=True):
-        arguments += (*fields(x), *fields(out), *(_NO_MATRIX if inner is None else fields(inner)))
-        arguments += (*weight, *first, *second, rank, width, x.shape[1], *shared)
-    inner_bytes = 2 * MAX_ROWS * whole_lines(4 * max(term.rank for term in terms))
-    MULTIPLY(arguments, _INNER + inner_bytes, (rows + columns) * depth)
+    columns = sum(term.out.shape[1] for term in terms) if transposed else terms[0].out.shape[1]
+    described = [(*fields(term.x), *fields(term.out), *_fields_after_out(term)) for term in terms]
+    _launch(described, (rows, columns, depth, max(term.rank for term in terms)), bounds, transposed, scale)
+
+
+class Repeated:
+    """The terms of a forward pass, to be computed for many inputs. Their own `x` and `out` give only the widths."""
+
+    def __init__(self, terms: Sequence[Term]) -> None:
+        *starts, self.columns = accumulate((term.out.shape[1] for term in terms), initial=0)
+        self.depth = terms[0].x.shape[1]
+        self._terms = list(zip(starts, map(_fields_after_out, terms), strict=True))
+        self._rank = max(term.rank for term in terms)
+
+    def __call__(self, x: Tensor, out: Tensor, bounds: np.ndarray) -> None:
+        """Computes them for `x`. Their results lie side by side in `out`."""
+        of_x = fields(x)
+        address, bits, stride, _ = fields(out)
+        terms = [(*of_x, address + (start * bits >> 3), bits, stride, 0, *rest) for start, rest in self._terms]
+        _launch(terms, (x.shape[0], self.columns, self.depth, self._rank), bounds, transposed=True, scale=1.0)
 
 
 class _WeightGrad(NamedTuple):

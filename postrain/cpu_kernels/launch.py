@@ -27,7 +27,7 @@ _OPTIONS = {"error_model": "numpy", "_nrt": False}
 _NEXT_SCRATCH = 8
 _SCRATCH_BYTES = 16
 _ARGUMENTS = 24
-_PARALLEL_WORK = 1 << 14  # values; less is done before a second thread could start
+_PARALLEL_WORK = 1 << 16  # values; less is done before a second core would have them in its cache
 
 _run_on_threads = ctypes.CDLL(None).GOMP_parallel
 _run_on_threads.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint

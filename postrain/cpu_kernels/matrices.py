@@ -198,7 +198,7 @@ class Reader(NamedTuple):
             with b.loop(b.udiv(count, I64(_BLOCK))) as block:
                 yield from ((b.at(I64(half), block, 2), words) for half, words in enumerate(self._halves_of(block)))
         else:
-            yield from ((index, self.vector(index, rest)) for index, rest in _vectors(b, count, self.values))
+            yield from ((index, self.vector(index, rest)) for index, rest in whole_and_rest(b, count, self.values))
 
     @property
     def _splits_blocks(self) -> bool:
@@ -224,7 +224,7 @@ def interleaved(b: Builder, first: Any, second: Any) -> list[Any]:
     return [b.pick(*halves, order[: 2 * LANES]), b.pick(*halves, order[2 * LANES :])]
 
 
-def _vectors(b: Builder, count: Any, values: int) -> Iterator[tuple[Any, Any]]:
+def whole_and_rest(b: Builder, count: Any, values: int) -> Iterator[tuple[Any, Any]]:
     """Yields the index and None for a loop over the whole vectors of `count` values, then those of what is left."""
     whole = b.udiv(count, I64(values))
     with b.loop(whole) as index:
@@ -261,7 +261,7 @@ def gather(b: Builder, matrix: Any, places: Any, rows: Any, count: Any, target: 
         with b.loop(rows) as row:
             later = b.select(b.below(b.at(row, _GATHER_AHEAD), rows), b.at(row, _GATHER_AHEAD), row)
             source, ahead = (reader.row(b.get(I64, b.at(places, number, 8))) for number in (row, later))
-            for index, rest in _vectors(b, count, reader.values):
+            for index, rest in whole_and_rest(b, count, reader.values):
                 address = b.at(ahead.matrix.address, index, reader.values * reader.bits // 8)
                 b.prefetch(address)
                 b.prefetch(b.at(address, then))
@@ -287,7 +287,7 @@ def _rounded(b: Builder, values: Any) -> Any:
 def _write(b: Builder, source: Any, count: Any, out: Any, adding: Any) -> None:
     for kind in b.cases(b.add(out.bits, adding), [FLOAT32, FLOAT32 + 1, BFLOAT16, BFLOAT16 + 1]):
         before = Reader(b, out, kind & ~1, pairs=False)
-        for index, rest in _vectors(b, count, LANES):
+        for index, rest in whole_and_rest(b, count, LANES):
             values = b.get(FLOATS, b.at(source, index, VECTOR))
             if kind & 1:
                 values = b.fadd(values, before.vector(index, rest))

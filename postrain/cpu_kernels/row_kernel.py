@@ -11,7 +11,8 @@ from postrain.cpu_kernels.floats import F32, dot, exp, floats, longs, maximum, t
 from postrain.cpu_kernels.launch import Kernel, compiled, next_task, reader, take_scratch
 from postrain.cpu_kernels.matrices import FLOAT32, Matrix, part, read_row, write_row
 
-DECODE, RMS_NORM, RMS_NORM_BACKWARD, SWIGLU, SWIGLU_BACKWARD, SUM_ROWS, ROTATE, LOGPROBS, LOGPROBS_BACKWARD = range(9)
+DECODE, SUM_ROWS, ROTATE, STORE = range(4)
+RMS_NORM, RMS_NORM_BACKWARD, SWIGLU, SWIGLU_BACKWARD, LOGPROBS, LOGPROBS_BACKWARD = range(4, 10)
 BUFFERS = 3
 _TASK_ROWS = 8
 _Buffers = tuple[int, int, int]  # their addresses
@@ -166,6 +167,21 @@ def _rotate(job: _Job, row: int, buffers: _Buffers) -> None:
 
 
 @compiled
+def _store(job: _Job, row: int, buffers: _Buffers) -> None:
+    keys, values, places, cache, _, _ = job.matrices
+    block_size = job.option
+    heads = int(job.number)
+    width = job.columns // heads
+    place = longs(places.address)[row]
+    for head in range(heads if place >= 0 else 0):
+        target = (place // block_size * heads + head) * block_size + place % block_size
+        read_row(part(keys, 0, head * width), row, width, buffers[0])
+        write_row(buffers[0], width, cache, target, 0)
+        read_row(part(values, 0, head * width), row, width, buffers[0])
+        write_row(buffers[0], width, part(cache, 0, width), target, 0)
+
+
+@compiled
 def _read_logits(job: _Job, row: int, buffers: _Buffers) -> tuple[Any, Any, Any]:
     """Fills the first buffer with the scaled logits less their maximum, and the second with their exponentials.
 
@@ -223,6 +239,8 @@ def _one_row(job: _Job, row: int, buffers: _Buffers) -> None:
         _sum_rows(job, row, buffers)
     elif job.operation == ROTATE:
         _rotate(job, row, buffers)
+    elif job.operation == STORE:
+        _store(job, row, buffers)
     elif job.operation == LOGPROBS:
         _logprobs(job, row, buffers)
     else:

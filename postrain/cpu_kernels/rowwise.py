@@ -94,6 +94,21 @@ def rotate(x: Tensor, cos_sin: Tensor, head_dim: int) -> None:
     _run(kernel.ROTATE, x, _fields_of(x, cos_sin), head_dim, cos_sin.shape[1])
 
 
+def store(keys: Tensor, values: Tensor, cache: Tensor, places: np.ndarray) -> None:
+    """Copies `[tokens, heads, width]` keys and values into a contiguous `[blocks, heads, slots, 2 * width]` cache.
+
+    The contiguous int64 `places` have a slot for each of the first tokens, counted through all blocks, or -1 for none.
+    """
+    tokens, heads, width = keys.shape
+    blocks, _, slots, _ = cache.shape
+    fits = values.shape == keys.shape and cache.shape[1::2] == (heads, 2 * width) and cache.is_contiguous()
+    _require(fits and places.dtype == np.int64 and len(places) <= tokens, keys, values, cache)
+    _require(places.max(initial=-1) < blocks * slots, cache)
+    keys, values = (with_contiguous_rows(each[: len(places)].flatten(1)) for each in (keys, values))
+    of_places = places.ctypes.data, 0, 0, 0
+    _run(kernel.STORE, keys, (*_fields_of(keys, values), *of_places, *fields(cache.view(-1, 2 * width))), slots, heads)
+
+
 def logprobs_and_entropy(logits: Tensor, labels: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     """Returns each row's logprob of its label, and its entropy, under the softmax of `logits * scale`."""
     logits = with_contiguous_rows(logits)

@@ -146,10 +146,9 @@ def prefetch(b: Builder, address: Any) -> None:
     b.prefetch(address)
 
 
-@inlined
-def transpose_square(b: Builder, source: Any, source_stride: Any, target: Any, target_stride: Any) -> None:
-    """Transposes `LANES` vectors of 32-bit words."""
-    vectors = [b.get(INTS, b.at(source, row, source_stride)) for row in range(LANES)]
+def transposed(b: Builder, vectors: Sequence[Any]) -> list[Any]:
+    """Returns the transpose of `LANES` vectors of 32-bit words."""
+    vectors = list(vectors)
     distance = 1
     while distance < LANES:  # swaps the off-diagonal blocks of ever larger squares
         low = [LANES + lane - distance if lane & distance else lane for lane in range(LANES)]
@@ -159,5 +158,12 @@ def transpose_square(b: Builder, source: Any, source_stride: Any, target: Any, t
             vectors[row] = b.pick(*pair, low)
             vectors[row + distance] = b.pick(*pair, high)
         distance *= 2
-    for row, vector in enumerate(vectors):
+    return vectors
+
+
+@inlined
+def transpose_square(b: Builder, source: Any, source_stride: Any, target: Any, target_stride: Any) -> None:
+    """Does that from one place in memory to another."""
+    vectors = [b.get(INTS, b.at(source, row, source_stride)) for row in range(LANES)]
+    for row, vector in enumerate(transposed(b, vectors)):
         b.put(vector, b.at(target, row, target_stride))

@@ -79,7 +79,7 @@ def _library_product(forward: bool, x: Tensor, weight: Packed | Tensor, expert: 
 
 
 def _prefers_library(x: Tensor, weight: EngineWeight) -> bool:
-    return USE_LIBRARY and x.dtype == torch.bfloat16 and min(weight.shape[1:]) >= _LIBRARY_MIN_SIDE
+    return USE_LIBRARY and x.dtype == torch.bfloat16 and min(weight.shape[-2:]) >= _LIBRARY_MIN_SIDE
 
 
 def _product(forward: bool, x: Tensor, weight: GroupedWeight, groups: Groups, out_dtype: torch.dtype) -> Tensor:
@@ -126,7 +126,7 @@ def weight_grad(grad: Tensor, x: Tensor, groups: Groups) -> Tensor:
 
 
 def fuses_adapters(x: Tensor, weight: EngineWeight) -> bool:
-    """Says whether the two functions below serve this weight."""
+    """Says whether the adapted products below serve this weight."""
     return isinstance(weight, Packed | Tensor) and not _prefers_library(x, weight)
 
 
@@ -186,6 +186,38 @@ def adapted_matmul(
     heights = [out.shape[1] for out in outs]
     stacks = repeat(NO_STACK) if matrices is None else _stacks_of_siblings(matrices, heights)
     _multiply_siblings(zip(repeat(x), outs, stacks), adapters, groups, scale, inner, forward=True)
+
+
+class AdaptedProduct:
+    """`adapted_matmul` with one weight and its adapters, which are described to the kernel only once.
+
+    It keeps their addresses. Their values may change, but they must stay where they are.
+    """
+
+    def __init__(self, weight: EngineWeight | None, adapters: Sequence[Factors], groups: Groups) -> None:
+        matrices = None if weight is None else _for_kernel(weight)
+        a, _ = adapters[0]
+        x = a.new_empty(0, a.shape[2])
+        outs = [b.new_empty(0, b.shape[1]) for _, b in adapters]
+        heights = [out.shape[1] for out in outs]
+        if matrices is not None and tuple(matrices.shape) != (len(groups), sum(heights), x.shape[1]):
+            raise ValueError(f"Adapters of {heights} by {x.shape[1]} do not fit a weight of {tuple(matrices.shape)}.")
+        stacks = repeat(NO_STACK) if matrices is None else _stacks_of_siblings(matrices, heights)
+        siblings = zip(outs, stacks, adapters, strict=False)
+        terms = [Term(x, out, stack, *_adapter(x, out, pair, groups, True)) for out, stack, pair in siblings]
+        self._product = gemm.Repeated(terms)
+        self._groups = len(groups)
+        self._tensors = matrices, adapters  # which the addresses point into
+
+    def __call__(self, x: Tensor, groups: Groups, out: Tensor | None = None) -> Tensor:
+        """Returns the siblings' results side by side. Without a weight, it adds the adapters' part to `out`."""
+        product = self._product
+        rows = groups.bounds[-1]
+        out = x.new_empty(rows, product.columns) if out is None else out
+        if (len(groups), x.shape, out.shape) != (self._groups, (rows, product.depth), (rows, product.columns)):
+            raise ValueError(f"Cannot multiply {tuple(x.shape)}, cut at {groups.bounds}, into {tuple(out.shape)}.")
+        product(with_contiguous_rows(x), out, groups.bounds_array)
+        return out
 
 
 def adapted_input_grad(

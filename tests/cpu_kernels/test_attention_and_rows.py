@@ -11,7 +11,6 @@ import torch
 
 from postrain import cpu_kernels
 from postrain.cpu_kernels import rowwise
-from postrain.cpu_kernels.attention import Sequences, attend
 from tests.support import cpu_kernels as checks
 
 for_both_types = pytest.mark.parametrize("dtype", checks.DTYPES)
@@ -24,17 +23,19 @@ def test_attention_in_a_pack_and_its_gradients_equal_a_masked_softmaxs(dtype, he
 
 
 @for_both_types
-def test_a_token_attends_alike_in_a_prefill_and_when_it_is_decoded_from_scattered_keys(dtype):
-    query = torch.randn(150, 4, 64).to(dtype)
-    key, value = torch.randn(2, 150, 2, 64).to(dtype)
-    prefilled, decoded = torch.zeros(2, 150, 4, 64, dtype=dtype)
-    attend(query, key, value, Sequences(np.array([[0, 150, 0, 150]]), np.arange(150)), 0.1, prefilled)
-    places = np.random.default_rng(0).permutation(300)[:131]
-    cache = torch.full((300, 2, 128), torch.nan, dtype=dtype)
-    cache[places] = torch.cat([key, value], 2)[:131]
-    attend(query, *cache.chunk(2, 2), Sequences(np.array([[130, 1, 0, 131]]), places), 0.1, decoded)
-    assert torch.equal(decoded[130], prefilled[130])
-    assert not decoded[:130].any() and not decoded[131:].any()
+@pytest.mark.parametrize("heads", [*checks.HEADS, (14, 7, 32, 32)])
+def test_a_token_attends_alike_in_a_prefill_and_when_it_is_decoded_from_scattered_keys(dtype, heads):
+    checks.check_decoding(dtype, *heads)
+
+
+@for_both_types
+def test_keys_and_values_go_to_their_slots_and_padding_goes_nowhere(dtype):
+    checks.check_storing(dtype)
+
+
+def test_a_slot_beyond_the_cache_is_refused():
+    with pytest.raises(ValueError, match="do not fit"):
+        rowwise.store(*torch.ones(2, 1, 3, 20), torch.zeros(6, 3, 4, 40), np.array([24]))
 
 
 @for_both_types

@@ -12,11 +12,13 @@ import pytest
 import torch
 
 from postrain.nvfp4.adapted import adapted_linear
+from postrain.nvfp4.cpu import AdaptedProduct
 from postrain.nvfp4.groups import Groups
 from postrain.nvfp4.ops import grouped_linear
 from tests.support.cpu_kernels import check_all_row_kernels
 from tests.support.kernels import (
     COUNTS,
+    assert_near,
     check_adapted_products,
     check_all_adapted_products,
     check_decoding,
@@ -63,6 +65,23 @@ def in_a_process(function, **environment):
 def test_odd_shapes_with_this_processors_vectors_and_with_avx2():
     check_odd_shapes()
     in_a_process(check_odd_shapes, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2,+fma")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_product_that_is_described_once_follows_its_inputs_and_its_adapters_values(dtype):
+    weight = random_weight(2, 104, 96, "cpu")
+    adapters = [(torch.zeros(2, 8, 96, dtype=dtype), torch.zeros(2, height, 8, dtype=dtype)) for height in (40, 64)]
+    product = AdaptedProduct(weight, adapters, Groups([0, 0]))
+    for counts in ([3, 9], [5, 0]):
+        changes = [b.normal_().float() @ a.normal_(std=0.1).float() for a, b in adapters]
+        matrices = decoded(weight) + torch.cat(changes, 1)
+        x = torch.randn(sum(counts), 96).to(dtype)
+        want = torch.cat([rows.to(each.dtype) @ each.T for rows, each in zip(x.split(counts), matrices, strict=True)])
+        assert_near(product(x, Groups(counts)), want, dtype)
+    with pytest.raises(ValueError, match="Cannot multiply"):
+        product(x, Groups([5, 1]))
+    with pytest.raises(ValueError, match="do not fit"):
+        AdaptedProduct(weight, adapters[:1], Groups([0, 0]))
 
 
 @pytest.mark.parametrize("width", [48, 1200])

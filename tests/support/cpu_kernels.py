@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from postrain.cpu_kernels import rowwise
+from postrain.cpu_kernels.attention import Sequences, attend
 from postrain.trainer import cpu_ops
 from postrain.trainer.packing import Segment
 
@@ -50,20 +51,50 @@ def check_attention(dtype, heads, key_heads, key_width, value_width):
     assert_same_function(ours, partial(masked_attention, scale=0.2), *inputs)
 
 
+def check_decoding(dtype, heads, key_heads, key_width, value_width):
+    """Decodes many sequences at once, and one alone, from keys that lie scattered among NaNs."""
+    torch.manual_seed(0)
+    query = torch.randn(150, heads, key_width).to(dtype)
+    both = torch.randn(150, key_heads, key_width + value_width).to(dtype)
+    widths = [key_width, value_width]
+    prefilled = torch.zeros(150, heads, value_width, dtype=dtype)
+    attend(query, *both.split(widths, 2), Sequences(np.array([[0, 150, 0, 150]]), np.arange(150)), 0.1, prefilled)
+    places = np.random.default_rng(0).permutation(300)[:150]
+    cache = torch.full((300, *both.shape[1:]), torch.nan, dtype=dtype)
+    cache[places] = both
+    for tokens in ([*range(20), 31, 32, 127, 128, 149], [130]):
+        decoded = torch.zeros_like(prefilled)
+        spans = np.array([[token, 1, 0, token + 1] for token in tokens])
+        attend(query, *cache.split(widths, 2), Sequences(spans, places), 0.1, decoded)
+        assert torch.equal(decoded[tokens], prefilled[tokens])
+        decoded[tokens] = 0
+        assert not decoded.any()
+
+
+def check_storing(dtype):
+    keys, values = torch.randn(5, 3, 50).to(dtype)[:, :, 10:].chunk(2, 2)
+    cache = torch.randn(6, 3, 4, 40).to(dtype)
+    want = cache.clone()
+    for token, block, slot in [(0, 5, 3), (2, 0, 0), (3, 2, 1)]:
+        want[block, :, slot] = torch.cat([keys[token], values[token]], 1)
+    rowwise.store(keys, values, cache, np.array([23, -1, 0, 9]))
+    assert torch.equal(cache, want)
+
+
 def check_rms_norm(dtype, zero_centered):
     torch.manual_seed(0)
     norm = torch.nn.RMSNorm(301, 0.5, dtype=dtype).requires_grad_(False)
     norm.weight.normal_()
     weight = norm.weight.double() + zero_centered
     ours = partial(cpu_ops.rms_norm, norm=norm, zero_centered=zero_centered)
-    assert_same_function(ours, lambda x: F.rms_norm(x, (301,), weight, 0.5), torch.randn(70, 2, 301))
+    assert_same_function(ours, lambda x: F.rms_norm(x, (301,), weight, 0.5), torch.randn(110, 2, 301))
 
 
 def check_swiglu(dtype):
     torch.manual_seed(0)
-    gate, up = (3 * torch.randn(2, 70, 301)).to(dtype)
+    gate, up = (3 * torch.randn(2, 220, 301)).to(dtype)
     gate[0, :4] = torch.tensor([-200, -80, 80, 200])
-    assert_same_function(cpu_ops.swiglu, lambda g, u, w: F.silu(g) * u * w[:, None], gate, up, torch.rand(70))
+    assert_same_function(cpu_ops.swiglu, lambda g, u, w: F.silu(g) * u * w[:, None], gate, up, torch.rand(220))
 
 
 def check_logprobs_and_entropy():
@@ -104,6 +135,8 @@ def check_all_row_kernels():
     check_logprobs_and_entropy()
     for dtype in DTYPES:
         check_attention(dtype, *HEADS[-1])
+        check_decoding(dtype, *HEADS[-1])
+        check_storing(dtype)
         check_rms_norm(dtype, zero_centered=True)
         check_swiglu(dtype)
         check_rotation(dtype)

@@ -11,6 +11,7 @@ from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, Attention
 from vllm.v1.kv_cache_interface import KVCacheLayout
 
 from postrain.cpu_kernels.attention import Sequences, attend
+from postrain.cpu_kernels.rowwise import store
 
 
 @dataclass(frozen=True)
@@ -94,14 +95,11 @@ class TorchAttentionImpl(AttentionImpl):
         self.scale = scale
         self.num_kv_heads = num_kv_heads
         self.kv_cache_dtype = "auto"
+        self._cache: Tensor | None = None
 
     def do_kv_cache_update(self, layer: Any, key: Tensor, value: Tensor, cache: Tensor, slot_mapping: Tensor) -> None:
-        """Copies the new keys and values as bytes, which NumPy indexes several times as fast as PyTorch."""
-        places = slot_mapping.numpy()
-        (tokens,) = np.nonzero(places >= 0)
-        blocks, slots = np.divmod(places[tokens], cache.shape[2])
-        new = torch.cat([key, value], -1).view(torch.uint8).numpy()
-        cache.view(torch.uint8).numpy()[blocks, :, slots] = new[tokens]
+        """Copies the new keys and values to their slots."""
+        store(key, value, cache, slot_mapping.numpy())
 
     def forward(
         self,
@@ -115,12 +113,18 @@ class TorchAttentionImpl(AttentionImpl):
         **_: Any,
     ) -> Tensor:
         if metadata:
-            heads, slots, width = cache.shape[1:]
-            # Each row of the flat cache, with the same token's rows of the other heads
-            by_head = cache.view(-1, width).unfold(0, (heads - 1) * slots + 1, 1)[:, :, ::slots].mT
-            keys, values = by_head.chunk(2, 2)
+            keys, values = self._keys_and_values(cache)
             attend(query, keys, values, metadata.sequences, self.scale, output)
         return output
+
+    def _keys_and_values(self, cache: Tensor) -> tuple[Tensor, ...]:
+        """Returns views that have each row of the flat cache, with the same token's rows of the other heads."""
+        if cache is not self._cache:
+            heads, slots, width = cache.shape[1:]
+            by_head = cache.view(-1, width).unfold(0, (heads - 1) * slots + 1, 1)[:, :, ::slots].mT
+            self._cache = cache
+            self._views = by_head.chunk(2, 2)
+        return self._views
 
 
 class TorchAttentionBackend(AttentionBackend):

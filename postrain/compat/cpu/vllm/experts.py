@@ -10,14 +10,12 @@ from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedE
 from vllm.model_executor.layers.fused_moe.experts.lora_experts_mixin import LoRAExpertsMixin
 from vllm.model_executor.layers.fused_moe.oracle import nvfp4, unquantized
 
-from postrain.compat.cpu.vllm.linear import add_lora, factors_in, slots_in_use
+from postrain.compat.cpu.vllm.linear import add_lora, factors_in, slot_of_all, slots_in_use
 from postrain.cpu_kernels.rowwise import sum_rows, swiglu
 from postrain.nvfp4 import cpu
 from postrain.nvfp4.codec import Packed, Weight
 from postrain.nvfp4.groups import Groups
 from postrain.nvfp4.ops import grouped_linear
-
-_SIBLINGS = {"w13": 2, "w2": 1}
 
 
 def _slots_of_tokens(lora: Any) -> Sequence[tuple[int, Tensor | None]]:
@@ -63,30 +61,27 @@ class GroupedExperts(LoRAExpertsMixin, CPUUnquantizedExperts):
         routes = experts.argsort(kind="stable")[counts[0] :]  # the others are on another rank
         groups = Groups(counts[1:])
         tokens = torch.from_numpy(routes // topk_ids.shape[1])
-        gate, up = self._project(hidden_states.index_select(0, tokens), gate_up, "w13", groups, tokens)
+        gate, up = self._project(hidden_states.index_select(0, tokens), gate_up, "w13", groups, tokens).chunk(2, 1)
         weights = torch.from_numpy(topk_weights.float().numpy().ravel()[routes])
-        (results,) = self._project(swiglu(gate, up, weights), down, "w2", groups, tokens)
+        results = self._project(swiglu(gate, up, weights), down, "w2", groups, tokens)
         places = np.full(len(experts), -1)
         places[routes] = np.arange(len(routes))
         sum_rows(results, places.reshape(topk_ids.shape), output)
 
-    def _project(self, x: Tensor, weight: Weight, name: str, groups: Groups, tokens: Tensor) -> Sequence[Tensor]:
+    def _project(self, x: Tensor, weight: Weight, name: str, groups: Groups, tokens: Tensor) -> Tensor:
         """Returns the outputs of the siblings that vLLM calls `name`. `tokens` has the token of each row of `x`."""
-        siblings = _SIBLINGS[name]
-        lora = self._lora_context
-        adapters = [
-            (factors_in(slot, *(getattr(lora, f"{name}_lora_{side}_stacked") for side in "ab")), mask)
-            for slot, mask in (_slots_of_tokens(lora) if lora else ())
-            if lora.adapter_enabled[slot]
-        ]
-        if len(adapters) == 1 and adapters[0][1] is None and cpu.fuses_adapters(x, weight):
-            outs = [x.new_empty(x.shape[0], weight.shape[1] // siblings) for _ in range(siblings)]
-            cpu.adapted_matmul(outs, x, weight, adapters[0][0], groups)
-            return outs
-        outputs = grouped_linear(x, weight, groups).chunk(siblings, 1)
-        for factors, mask in adapters:
-            add_lora(outputs, x, factors, groups, None if mask is None else mask[tokens])
-        return outputs
+        if not (lora := self._lora_context):
+            return grouped_linear(x, weight, groups)
+        a = getattr(lora, f"{name}_lora_a_stacked")
+        b = getattr(lora, f"{name}_lora_b_stacked")
+        enabled = lora.adapter_enabled.tolist()
+        in_use = [(slot, mask) for slot, mask in _slots_of_tokens(lora) if enabled[slot]]
+        if (only := slot_of_all(in_use)) is not None and cpu.fuses_adapters(x, weight):
+            return lora.punica_wrapper.product(weight, a, b, only, groups)(x, groups)
+        out = grouped_linear(x, weight, groups)
+        for slot, mask in in_use:
+            add_lora(out.chunk(len(a), 1), x, factors_in(slot, a, b), groups, None if mask is None else mask[tokens])
+        return out
 
 
 def install() -> None:

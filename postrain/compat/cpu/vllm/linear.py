@@ -1,6 +1,7 @@
 """Dense layers and their adapters, on the kernels that the trainer uses."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,6 +18,7 @@ from postrain.compat.vllm import compute_logits_as_the_trainer
 from postrain.nvfp4 import cpu
 from postrain.nvfp4.adapted import Factors
 from postrain.nvfp4.codec import Packed, Weight
+from postrain.nvfp4.formats import format_of
 from postrain.nvfp4.groups import Groups, one_group
 from postrain.nvfp4.ops import linear
 
@@ -27,6 +29,11 @@ def slots_in_use(slots: Tensor) -> list[tuple[int, Tensor | None]]:
     """Returns each LoRA slot that a token has, with a `[tokens, 1]` mask of its tokens unless it has them all."""
     found = slots.unique().tolist()
     return [(slot, (slots == slot)[:, None] if len(found) > 1 else None) for slot in found if slot >= 0]
+
+
+def slot_of_all(in_use: Sequence[tuple[int, Tensor | None]]) -> int | None:
+    """Returns the slot that all tokens have, if they do."""
+    return in_use[0][0] if len(in_use) == 1 and in_use[0][1] is None else None
 
 
 def factors_in(slot: int, a: Sequence[Tensor], b: Sequence[Tensor]) -> list[Factors]:
@@ -46,6 +53,21 @@ class GroupedPunicaWrapper(PunicaWrapperCPU):
 
     in_use: Sequence[tuple[int, Tensor | None]] = ()
 
+    @cached_property
+    def _products(self) -> dict[tuple[int, ...], cpu.AdaptedProduct]:
+        return {}
+
+    def product(
+        self, weight: Weight | None, a: Sequence[Tensor], b: Sequence[Tensor], slot: int, groups: Groups
+    ) -> cpu.AdaptedProduct:
+        """Returns a layer's product with one slot's adapter. It is made anew if a weight has moved, as when shared."""
+        tensors = *a, *b, *(() if weight is None else format_of(weight).tensors(weight))
+        key = slot, *map(Tensor.data_ptr, tensors)
+        if key not in self._products:
+            stack = weight if weight is None or len(weight.shape) == 3 else weight.unsqueeze(0)
+            self._products[key] = cpu.AdaptedProduct(stack, factors_in(slot, a, b), groups)
+        return self._products[key]
+
     def update_metadata(self, *args: Any, **kwargs: Any) -> None:
         super().update_metadata(*args, **kwargs)
         self.in_use = slots_in_use(self.token_lora_indices)
@@ -55,10 +77,14 @@ class GroupedPunicaWrapper(PunicaWrapperCPU):
     def add_lora_linear(
         self, y: Tensor, x: Tensor, a: Sequence[Tensor], b: Sequence[Tensor], scale: float, widths: Any, **_: Any
     ) -> None:
-        outputs = y.view(-1, y.shape[-1]).split_with_sizes(widths, 1)
+        out = y.view(-1, y.shape[-1])
         rows = x.flatten(0, -2)
+        group = one_group(rows.shape[0])
+        if scale == 1 and (slot := slot_of_all(self.in_use)) is not None:
+            self.product(None, a, b, slot, group)(rows, group, out)
+            return
         for slot, mask in self.in_use:
-            add_lora(outputs, rows, factors_in(slot, a, b), one_group(rows.shape[0]), mask, scale)
+            add_lora(out.split_with_sizes(widths, 1), rows, factors_in(slot, a, b), group, mask, scale)
 
 
 def _affine(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
@@ -81,19 +107,14 @@ def _use_plain_weight(layer: Any, remove_weight: bool) -> None:
 
 def _apply_with_lora(layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
     """Multiplies by a plain weight and its adapter in one pass, as the trainer does. Other cases are left to vLLM."""
-    in_use = layer.punica_wrapper.in_use
-    is_plain = bias is None and getattr(layer.base_layer, "cpu_linear", None) is _affine
-    has_one_adapter = len(in_use) == 1 and in_use[0][1] is None
-    if not (is_plain and has_one_adapter and x.dim() == 2):
+    wrapper = layer.punica_wrapper
+    base = layer.base_layer
+    slot = slot_of_all(wrapper.in_use)
+    is_plain = bias is None and getattr(base, "cpu_linear", None) is _affine
+    if slot is None or not (is_plain and x.dim() == 2 and cpu.fuses_adapters(x, base.weight)):
         return _APPLY_IN_TWO_PASSES(layer, x, bias)
-    weight = layer.base_layer.weight[None]
-    if not cpu.fuses_adapters(x, weight):
-        return _APPLY_IN_TWO_PASSES(layer, x, bias)
-    rows = x.shape[0]
-    out = x.new_empty(rows, weight.shape[1])
-    adapters = factors_in(in_use[0][0], layer.lora_a_stacked, layer.lora_b_stacked)
-    cpu.adapted_matmul(out.split_with_sizes(layer.output_slices, 1), x, weight, adapters, one_group(rows))
-    return out
+    group = one_group(x.shape[0])
+    return wrapper.product(base.weight, layer.lora_a_stacked, layer.lora_b_stacked, slot, group)(x, group)
 
 
 def _router_logits(gate: Any, x: Tensor) -> Any:
