@@ -1,11 +1,13 @@
 """What the benchmarks share: engines to call, commands to run, and their memory."""
 
 import json
+import re
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -26,6 +28,11 @@ def engines_for(*overrides: str) -> Iterator[tuple[Job, Engines]]:
     with tempfile.TemporaryDirectory() as scratch, Session() as session:
         job = Job(load_config([*overrides, *NO_CHECKS, f"run.dir={scratch}"]))
         yield job, session.load(job).engines
+
+
+def _pss_of_mapped_files(process: psutil.Process) -> int:
+    summary = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+    return 1024 * sum(map(int, re.findall(r"^Pss_(?:File|Shmem): +(\d+)", summary, re.MULTILINE)))
 
 
 class _Memory:
@@ -50,15 +57,14 @@ class _Memory:
         sizes = self._of_each(psutil.Process.memory_info)
         mapped = sum(each.shared for each in sizes)
         if abs(mapped - self._mapped) > _NOTABLE_CHANGE * mapped:
-            sizes = self._of_each(psutil.Process.memory_full_info)
             self._mapped = mapped
-            self._share_of_mapped = sum(each.pss - (each.rss - each.shared) for each in sizes)
+            self._share_of_mapped = sum(self._of_each(_pss_of_mapped_files))
         self.peak = max(self.peak, self._share_of_mapped + sum(each.rss - each.shared for each in sizes))
 
     def _of_each(self, read: Callable[[psutil.Process], Any]) -> list[Any]:
         sizes = []
         for process in self._family:
-            with suppress(psutil.Error):
+            with suppress(psutil.Error, OSError):  # it has ended
                 sizes.append(read(process))
         return sizes
 

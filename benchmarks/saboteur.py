@@ -9,6 +9,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -59,9 +60,10 @@ def stop_within_call(victim: int, calls: list[Call[Any]]) -> bool:
     """Stops an actor's process, unless its call has already ended, as on a fast machine. Says whether it did."""
     import ray  # not before the run has configured it
 
+    if not (own := [call.reference for call in calls if call.actor.place.pid == victim]):
+        return False  # these are another replica's
     os.kill(victim, signal.SIGSTOP)
-    own = [call.reference for call in calls if call.actor.place.pid == victim]
-    if own and ray.wait(own, timeout=_REPLY_S)[0]:
+    if ray.wait(own, timeout=_REPLY_S)[0]:
         os.kill(victim, signal.SIGCONT)
         return False
     return True
@@ -154,11 +156,13 @@ def main() -> None:
     saboteur = Saboteur(Path(sys.argv.pop(1)), FaultyTask(Path(sys.argv.pop(1))))
     start = ActorGroup.start
     run_loop = Loop.run
+    one_at_a_time = threading.Lock()  # each replica is called from a thread of its own
 
     def watched_start(group: Any, call: Any, *ranks: slice) -> Any:
         calls = start(group, call, *ranks)
         method, args, _ = record(call)
-        saboteur.after_call(method, args, calls)
+        with one_at_a_time:
+            saboteur.after_call(method, args, calls)
         return calls
 
     def watched_run(loop: Loop) -> Any:

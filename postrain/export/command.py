@@ -94,6 +94,8 @@ def _export(
                 samples = effect.recent_samples(run.read_samples(step))
                 measured = scorer.measure(config, base.folder, adapter, samples, draft, write)
             else:
+                if scorer:
+                    scorer.close()
                 write()
             figures = merge.figures() | measured
             write_json(draft / "merge.json", figures)

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 from postrain.errors import PostrainError
 from postrain.export.command import export
 from postrain.models.weights import BaseWeights
+from postrain.models.writing import write_model
 from postrain.store.run_folder import RunFolder
 from tests.support.models import make_config, random_adapter, random_samples, spec_for
 from tests.support.ranks import in_process_of, on_trainers
@@ -151,6 +152,21 @@ def test_a_merge_that_fails_ends_the_measurement_beside_it(runs, tmp_path, monke
         export(run, tmp_path / "out", "bf16")
     assert [child.is_running() for child in started] == [False]
     assert not list(tmp_path.iterdir())
+
+
+def test_a_merge_that_is_too_large_to_measure_is_written_with_no_process_beside_it(runs, tmp_path, monkeypatch):
+    run, _ = runs("glm")
+    before = set(psutil.Process().children())
+    beside = []
+
+    def write_and_look(*arguments):
+        beside.append(set(psutil.Process().children()) - before)
+        write_model(*arguments)
+
+    monkeypatch.setattr("postrain.export.command._fits_in_memory", lambda *_: False)
+    monkeypatch.setattr("postrain.export.command.write_model", write_and_look)
+    assert "The effect on logprobs was not measured." in export(run, tmp_path / "out", "bf16")
+    assert beside == [set()]
 
 
 def test_a_measurement_that_dies_during_the_merge_is_reported(runs, tmp_path, monkeypatch):
