@@ -1,7 +1,8 @@
 """Causal attention over keys that lie anywhere: in the pages of a KV cache, or in the segments of a pack.
 
 A task gathers one head's keys and values of one sequence, and computes the scores of a block of queries at a time. The
-query heads that share a key-value head count as further queries of it.
+query heads that share a key-value head count as further queries of it. For a single token it gathers nothing, and may
+take several heads: see `decoding.py`.
 """
 
 from dataclasses import dataclass
