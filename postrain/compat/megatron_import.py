@@ -4,12 +4,15 @@ import io
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any
 
 import torch
 
 from postrain.compat.patching import patched
 from postrain.support.importing import hidden_modules
+
+_IMPORTED_BY_EVERY_CONFIG = "megatron.core.models.gpt.experimental_attention_variant_module_specs"
 
 
 def hide_unused_libraries() -> None:
@@ -25,12 +28,13 @@ def hide_unused_libraries() -> None:
 
 @contextmanager
 def importing_for_a_cpu() -> Iterator[None]:
-    """Keeps Megatron from loading PyTorch's compiler and wandb, if the block imports it. That saves a second.
+    """Keeps Megatron from loading PyTorch's compiler and wandb, if the block imports it. That saves two seconds.
 
     Its fused helpers are never compiled on a CPU, and only the driver logs.
     """
     with patched(torch, "compile", _uncompiled), hidden_modules(["wandb"]):
         yield
+        import_module(_IMPORTED_BY_EVERY_CONFIG)
 
 
 def _uncompiled(function: Any = None, **_options: Any) -> Any:

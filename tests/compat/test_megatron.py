@@ -229,6 +229,8 @@ compile = torch.compile
 hide_unused_libraries()
 with importing_for_a_cpu():
     import postrain.trainer.trainer
+from megatron.core.transformer import TransformerConfig
+TransformerConfig(num_layers=1, hidden_size=8, num_attention_heads=1)
 assert not {"torch._inductor.compile_fx", "wandb"} & set(sys.modules)
 assert torch.compile is compile
 """
