@@ -9,6 +9,7 @@ from pathlib import Path
 from postrain import signals
 from postrain.errors import PostrainError
 from postrain.monitor.console import reported, say
+from postrain.support.heap import keep_free_memory
 from postrain.support.importing import hidden_modules, lasting_imports
 from postrain.support.shutdown import run_and_leave
 
@@ -78,16 +79,15 @@ def evaluate(arguments: argparse.Namespace) -> None:
 
 def export(arguments: argparse.Namespace) -> None:
     """Write a run's adapter for vLLM or PEFT, or its base with the adapter merged in."""
-    with lasting_imports():
-        from postrain.export import command
-        from postrain.support.heap import keep_free_memory
-
     if arguments.merge and arguments.with_base:
         raise PostrainError("--with-base is for an adapter. A merged model needs no base.")
     destination = arguments.destination.expanduser().resolve()
     form = arguments.merge or arguments.consumer or "vllm"
     keep_free_memory()  # a merge makes the same temporaries thousands of times
     with hidden_modules(["scipy"]):  # which numba would import, for nothing that the kernel uses
+        with lasting_imports():
+            from postrain.export import command
+
         notes = command.export(arguments.source, destination, form, arguments.with_base, not arguments.no_measure)
     say("\n".join([f"Wrote {destination}. Its README.md says how to load it.", *notes]))
 

@@ -19,8 +19,11 @@ from postrain.compat.megatron_import import hide_unused_libraries, importing_for
 from postrain.config import Config, TrainerConfig, changed
 from postrain.errors import PostrainError
 from postrain.samples import Completion, Sample
+from postrain.store.frozen_adapters import REFERENCE
 from postrain.store.stored_adapter import StoredAdapter
+from postrain.support.heap import keep_free_memory
 from postrain.support.importing import hidden_modules, lasting_imports
+from postrain.support.threads import leaving_a_core
 
 _MOST_TOKENS = 4096
 _LONGEST = 1024
@@ -57,21 +60,31 @@ def _score(scratch: Path) -> None:
     with lasting_imports(), importing_for_a_cpu(), hidden_modules(["scipy"]):
         hide_unused_libraries()
         from postrain.nvfp4.cpu import compile_kernels
-        from postrain.trainer.trainer import Trainer
+        from postrain.trainer.loading import load_model
+        from postrain.trainer.policy import Policy
 
         compile_kernels()
     _await_parent()
     config, base, merged, adapter, samples = pickle.loads((scratch / _JOB_FILE).read_bytes())
-    rendezvous = f"file://{scratch}/store"
-    trainer = Trainer(config, base, "cpu", 0, rendezvous)
+
+    def load(folder: Path) -> Policy:
+        loaded = load_model(config, folder, torch.device("cpu"), 0, f"file://{scratch}/store")
+        return Policy(loaded.model, loaded.lora, config)
+
+    def score_without_adapter(policy: Policy) -> list[list[float]]:
+        with policy.lora.acting_as(REFERENCE):
+            return policy.score(samples)
+
+    policy = load(base)
+    keep_free_memory()  # for the activations, and then for the merged model
+    policy.lora.fill(lambda factor, _experts: adapter.read(factor.name))
     _await_parent()
     torch.set_num_threads(threads)
-    before = trainer.score(samples)
-    trainer.lora.fill(lambda factor, _experts: adapter.read(factor.name))
-    trained = trainer.score(samples)
-    del trainer
+    before = score_without_adapter(policy)
+    trained = policy.score(samples)
+    del policy
     gc.collect()
-    written = Trainer(config, merged, "cpu", 0, rendezvous).score(samples)
+    written = score_without_adapter(load(merged))
     np.save(scratch / _RESULT_FILE, [np.concatenate(each) for each in (before, trained, written)])
 
 
@@ -127,16 +140,12 @@ class Scorer:
 
         The passes are in float32, so that their rounding is not taken for the merge's.
         """
-        config = changed(config, {"model.dtype": "float32"})
+        config = changed(config, {"model.dtype": "float32", "rollout.temperature": 1.0, "rollout.top_p": 1.0})
         config.trainer = TrainerConfig(micro_batch_tokens=_LONGEST)
         (self._scratch / _JOB_FILE).write_bytes(pickle.dumps((config, base, merged, adapter, samples)))
         self._signal()
-        threads = torch.get_num_threads()
-        torch.set_num_threads(max(1, threads - 1))  # which leaves the child a core
-        try:
+        with leaving_a_core():  # for the child
             write()
-        finally:
-            torch.set_num_threads(threads)
         self._signal()
         if status := self._child.wait():
             last_words = (self._scratch / _LOG_FILE).read_text(errors="replace").strip().rpartition("\n")[2]

@@ -6,16 +6,19 @@ import math
 import os
 import re
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from postrain.errors import PostrainError
+from postrain.support.threads import leaving_a_core
 
 FLOATS = ("F32", "BF16", "F16")
 _METADATA = "__metadata__"
@@ -29,11 +32,12 @@ _TYPE_NAMES = {
 }
 _HUB_BLOB = re.compile(r"blobs/([0-9a-f]{64})$")
 _CHUNK_BYTES = 1 << 24
+_PARTS_AHEAD = 8
 
 
 @dataclass(frozen=True)
 class Streamed:
-    """A tensor that is made while it is written. `parts()` yields its values in order, each valid until the next."""
+    """A tensor that is made while it is written. `parts()` yields its values in order."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -64,6 +68,32 @@ def _entries_checksum(entries: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(entries).encode())
 
 
+@dataclass
+class _Writer:
+    """Appends tensors to a file, and continues its checksum."""
+
+    file: BinaryIO
+    checksum: int
+
+    def write(self, tensor: Tensor) -> None:
+        content = tensor.contiguous().view(-1).view(torch.uint8).numpy().data
+        self.checksum = zlib.crc32(content, self.checksum)
+        self.file.write(content)
+
+    def stream(self, tensor: Streamed) -> None:
+        """Writes each part in a second thread, while this one makes the next parts."""
+        waiting = deque[Future[None]]()
+        with leaving_a_core(), ThreadPoolExecutor(1) as thread:
+            for part in tensor.parts():
+                waiting.append(thread.submit(self.write, part))
+                if len(waiting) > _PARTS_AHEAD:
+                    waiting.popleft().result()
+            for each in waiting:
+                each.result()
+        # This starts the disk's writing, and frees the cache of what it has written for the next tensors.
+        os.posix_fadvise(self.file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def write_tensors(path: Path, tensors: Callable[[], Iterable[tuple[str, Tensor | Streamed]]]) -> None:
     """Writes a safetensors file with a checksum, from the `(name, tensor)` pairs that `tensors()` yields.
 
@@ -75,19 +105,16 @@ def write_tensors(path: Path, tensors: Callable[[], Iterable[tuple[str, Tensor |
         start = end
         end = end + tensor.nbytes
         entries[name] = {"dtype": _TYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, end]}
-    checksum = _entries_checksum(entries)
     with path.open("wb") as file:
         file.seek(len(_header(entries, 0)))
+        writer = _Writer(file, _entries_checksum(entries))
         for _, tensor in tensors():
-            for part in tensor.parts() if isinstance(tensor, Streamed) else [tensor]:
-                content = part.contiguous().view(-1).view(torch.uint8).numpy().data
-                checksum = zlib.crc32(content, checksum)
-                file.write(content)
             if isinstance(tensor, Streamed):
-                # This starts the disk's writing, and frees the cache of what it has written for the next tensors.
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                writer.stream(tensor)
+            else:
+                writer.write(tensor)
         file.seek(0)
-        file.write(_header(entries, checksum))
+        file.write(_header(entries, writer.checksum))
 
 
 def verify_tensors(path: Path) -> None:

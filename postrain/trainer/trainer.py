@@ -6,7 +6,6 @@ from pathlib import Path
 from statistics import fmean
 
 import torch
-import torch.distributed as dist
 
 from postrain.adapter.channel import Channel, Membership, ShardHeader
 from postrain.adapter.peft import AdapterFile, save_adapter
@@ -19,8 +18,6 @@ from postrain.memory.audit import Audit, audit
 from postrain.memory.footprint import ADAPTER, FROZEN_ADAPTERS, GRADIENTS, OPTIMIZER
 from postrain.memory.ipc import ExpertHandles
 from postrain.memory.sharing import share
-from postrain.models.layout import Layout
-from postrain.models.sibling_scales import factor_multipliers, unfusable
 from postrain.models.weights import BaseWeights
 from postrain.nvfp4.buffers import free_decode_buffers
 from postrain.samples import Divergence, Sample
@@ -28,14 +25,12 @@ from postrain.store.checkpoints import SaveRequest, is_checkpoint
 from postrain.store.frozen_adapters import REFERENCE, FrozenAdapter, factor_reader
 from postrain.support.heap import keep_free_memory, return_free_memory
 from postrain.tasks.own_objective.loss import OwnLoss
-from postrain.trainer import checkpoint, mapped_experts, ranks
-from postrain.trainer.layers import Context
-from postrain.trainer.lora import Lora
-from postrain.trainer.model import base_tensors, base_weights, build_model, load_weights
+from postrain.trainer import checkpoint, mapped_experts
+from postrain.trainer.loading import load_model
+from postrain.trainer.model import base_tensors, base_weights
 from postrain.trainer.offload import Offload
 from postrain.trainer.optimizer import Optimizer
 from postrain.trainer.policy import Policy
-from postrain.trainer.routes import RoutingReplay
 from postrain.trainer.saver import Saver
 from postrain.trainer.update import Minibatch
 
@@ -57,22 +52,14 @@ class Trainer:
     ) -> None:
         self.model_folder = model_folder
         self.dtype = getattr(torch, config.model.dtype)
-        base = BaseWeights(model_folder, config.model.layers)
-        architecture = base.architecture
-        layout = Layout.of(config.trainer)
-        if not dist.is_initialized():
-            ranks.join(layout, rank, rendezvous, torch.device(device))
-        self.ranks = ranks.divide(architecture, layout, torch.device(device))
-        multipliers = factor_multipliers(base, self.ranks.experts, self.ranks.layers, self.ranks.device)
-        self.lora = Lora(AdapterSpec(architecture, config.lora), self.ranks, multipliers)
+        loaded = load_model(config, model_folder, torch.device(device), rank, rendezvous, shares_experts)
+        self.model = loaded.model
+        self.lora = loaded.lora
+        self.routes = loaded.routes
+        self.ranks = self.lora.ranks
         self.optimizer = Optimizer(self.lora)
         self.reset(config)
-        formats = {name: base.weight_format(name) for name in base.shapes}  # `base` would keep the files mapped
-        context = Context(self.ranks, self.lora, self.dtype, formats.__getitem__, shares_experts, unfusable(base))
-        self.model = build_model(architecture, config, context)
-        load_weights(self.model, base, self.ranks)
         self.offload = Offload(self.model, self.ranks.device)
-        self.routes = RoutingReplay(self.model, architecture, self.lora)
         self.saver = Saver(config.cluster.timeout_s)
         if self.ranks.device.type == "cpu":
             keep_free_memory()  # for the next micro-batch's activations

@@ -63,6 +63,16 @@ def test_streamed_tensors_give_the_same_files_as_whole_ones(tmp_path):
     assert len(files[0]) == 3
 
 
+@pytest.mark.parametrize("parts", [1, 20])
+def test_a_streamed_part_that_cannot_be_written_is_an_error(tmp_path, parts):
+    unwritable = torch.empty(4, device="meta")
+    streamed = Streamed((parts, 4), torch.float32, lambda: [unwritable, *torch.ones(parts - 1, 4)])
+    threads = torch.get_num_threads()
+    with pytest.raises(TypeError, match="meta"):
+        modelopt.write_weights(tmp_path, [("weight", streamed)])
+    assert torch.get_num_threads() == threads
+
+
 def test_the_fingerprint_ignores_sharding_and_notices_other_weights(models, sharded, tmp_path):
     whole = BaseWeights(models("glm", "experts"))
     assert len(list(sharded.glob("*.safetensors"))) > 5
