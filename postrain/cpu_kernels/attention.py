@@ -40,17 +40,19 @@ class Sequences:
     """Which keys each query sees. The arrays are contiguous int64.
 
     A row of `spans` is one sequence: its first query, its number of queries, its start in `places`, and its number of
-    keys. Its queries belong to its last keys. `places` has the row of each key, in the order of the text.
+    keys. Its queries belong to its last keys. `places` has the row of each key, in the order of the text. With `room`,
+    a launch is also fit for sequences of that many keys.
     """
 
     spans: np.ndarray
     places: np.ndarray
+    room: int = 0
 
     @cached_property
     def longest(self) -> tuple[int, int]:
         """The most queries that a sequence has, and the most keys."""
         _, queries, _, keys = self.spans.max(0, initial=0).tolist()
-        return queries, keys
+        return queries, max(keys, self.room)
 
     @cached_property
     def fields(self) -> tuple[int, int, int]:

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -200,13 +199,13 @@ def _task_columns(columns: int, row_tasks: int) -> int:
 
 
 def _launch(
-    terms: Sequence[Sequence[int]], size: tuple[int, int, int, int], bounds: np.ndarray, transposed: bool, scale: float
+    terms: Sequence[Sequence[int]], size: tuple[int, int, int, int], bounds: Tensor, transposed: bool, scale: float
 ) -> None:
     """`terms` have the fields of `_Term` before `bounds`. `size` is (rows, columns, depth, the highest rank)."""
     rows, columns, depth, rank = size
-    groups = len(bounds) - 1
+    groups = bounds.numel() - 1
     task_columns = _task_columns(columns, max(min(groups, rows), rows // MAX_ROWS))
-    shared = bounds.__array_interface__["data"][0], groups, len(terms), task_columns, transposed, scale
+    shared = bounds.data_ptr(), groups, len(terms), task_columns, transposed, scale
     arguments: list[float] = []
     for term in terms:
         arguments += *term, *shared
@@ -218,7 +217,7 @@ def _fields_after_out(term: Term) -> tuple[int, ...]:
     return *inner, *term.weight, *term.first, *term.second, term.rank, term.out.shape[1], term.x.shape[1]
 
 
-def multiply(terms: Sequence[Term], bounds: np.ndarray, transposed: bool, scale: float = 1.0) -> None:
+def multiply(terms: Sequence[Term], bounds: Tensor, transposed: bool, scale: float = 1.0) -> None:
     """Computes terms for each group. Group `g` has the rows from `bounds[g]` to `bounds[g + 1]`, which are int64.
 
     With `transposed`, as in a forward pass, each term goes to its own `out`. Without, as in a backward pass, all have
@@ -239,7 +238,7 @@ class Repeated:
         self._terms = list(zip(starts, map(_fields_after_out, terms), strict=True))
         self._rank = max(term.rank for term in terms)
 
-    def __call__(self, x: Tensor, out: Tensor, bounds: np.ndarray) -> None:
+    def __call__(self, x: Tensor, out: Tensor, bounds: Tensor) -> None:
         """Computes them for `x`. Their results lie side by side in `out`."""
         of_x = fields(x)
         address, bits, stride, _ = fields(out)
@@ -285,13 +284,13 @@ def _weight_grad(block: int) -> None:
 WEIGHT_GRAD = Kernel(_weight_grad, _WeightGrad)
 
 
-def weight_grad(thin: Tensor, wide: Tensor, bounds: np.ndarray) -> Tensor:
+def weight_grad(thin: Tensor, wide: Tensor, bounds: Tensor) -> Tensor:
     """Returns `thin.T @ wide` for each group of rows, as float32 `[groups, thin's columns, wide's columns]`."""
-    groups = len(bounds) - 1
+    groups = bounds.numel() - 1
     height = thin.shape[1]
     columns = wide.shape[1]
     transposed = thin.new_empty(height, len(thin)).copy_(thin.T)
     out = thin.new_empty(groups * height, columns, dtype=torch.float32)
-    sizes = height, columns, bounds.ctypes.data, groups, _task_columns(columns, groups)
+    sizes = height, columns, bounds.data_ptr(), groups, _task_columns(columns, groups)
     WEIGHT_GRAD((*fields(transposed), *fields(wide), *fields(out), *sizes), _INNER, wide.numel())
     return out.view(groups, height, columns)

@@ -8,7 +8,8 @@ import ctypes
 import hashlib
 import struct
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, get_type_hints
@@ -33,6 +34,8 @@ _run_on_threads = ctypes.CDLL(None).GOMP_parallel
 _run_on_threads.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
 _run_on_threads.restype = None
 _of_this_thread = threading.local()
+
+Recorder = Callable[[Callable[[], None]], None]
 
 
 def _compiled(function: Callable[..., Any], fastmath: set[str]) -> Any:
@@ -106,6 +109,31 @@ def _scratch(size: int) -> int:
     return _of_this_thread.address
 
 
+def recorder() -> Recorder | None:
+    return getattr(_of_this_thread, "recorder", None)
+
+
+@contextmanager
+def recording(new: Recorder | None) -> Iterator[None]:
+    """Gives a recorder each launch that this thread makes in the block, as a function that repeats it."""
+    before = recorder()
+    _of_this_thread.recorder = new
+    try:
+        yield
+    finally:
+        _of_this_thread.recorder = before
+
+
+def _repeatable(address: int, block: bytes, threads: int) -> Callable[[], None]:
+    buffer = ctypes.create_string_buffer(block)
+
+    def repeat(_scratch_memory: np.ndarray = _of_this_thread.memory) -> None:  # which the block points into
+        buffer.raw = block  # a run changes its counters
+        _run_on_threads(address, buffer, threads, 0)
+
+    return repeat
+
+
 def whole_lines(size: int) -> int:
     return -(-size // CACHE_LINE) * CACHE_LINE
 
@@ -140,4 +168,7 @@ class Kernel:
         scratch_bytes = whole_lines(scratch_bytes)
         codes = "qqq" + self._codes * (len(arguments) // len(self._codes))
         block = struct.pack(codes, 0, _scratch(threads * scratch_bytes), scratch_bytes, *arguments)
-        _run_on_threads(self.compile(), ctypes.create_string_buffer(block), threads, 0)
+        run = _repeatable(self.compile(), block, threads)
+        run()
+        if record := recorder():
+            record(run)

@@ -78,10 +78,10 @@ def swiglu_backward(gate: Tensor, up: Tensor, weights: Tensor, grad: Tensor) -> 
     return of_gate, of_up, of_weights
 
 
-def sum_rows(source: Tensor, places: np.ndarray, out: Tensor) -> None:
+def sum_rows(source: Tensor, places: Tensor, out: Tensor) -> None:
     """Sets each row of `out` to the sum of the rows of `source` that its row of int64 `places` names. -1 names none."""
-    _require(out.shape == (len(places), source.shape[1]), source, out)
-    of_places = places.ctypes.data, 0, places.strides[0], 0
+    _require(out.shape == (places.shape[0], source.shape[1]) and places.dtype == torch.int64, source, places, out)
+    of_places = places.data_ptr(), 0, 8 * places.stride(0), 0
     _run(kernel.SUM_ROWS, out, (*fields(source), *of_places, *fields(out)), places.shape[1])
 
 

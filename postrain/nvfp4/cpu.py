@@ -8,11 +8,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import repeat
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from postrain.cpu_kernels import attention, gemm, row_kernel, rowwise
+from postrain.cpu_kernels import attention, gemm, routing, row_kernel, rowwise
 from postrain.cpu_kernels.gemm import NO_STACK, StackFields, Term
 from postrain.cpu_kernels.matrices import with_contiguous_rows
 from postrain.cpu_kernels.vectors import PAIRS
@@ -88,13 +87,13 @@ def _product(forward: bool, x: Tensor, weight: GroupedWeight, groups: Groups, ou
     out = x.new_empty(x.shape[0], matrices.shape[1 if forward else 2], dtype=out_dtype)
     terms = [Term(x, out, _stack(matrices))]
     if not (_prefers_library(x, matrices) and out_dtype == x.dtype):
-        gemm.multiply(terms, groups.bounds_array, forward)
+        gemm.multiply(terms, groups.bounds_tensor, forward)
         return out
     for expert, rows in groups.occupied():
         if rows.stop - rows.start >= _LIBRARY_MIN_ROWS:
             _library_product(forward, x[rows], matrices, expert, out[rows])
         else:  # the groups before it are empty
-            gemm.multiply(terms, np.array([rows.start] * (expert + 1) + [rows.stop]), forward)
+            gemm.multiply(terms, torch.tensor([rows.start] * (expert + 1) + [rows.stop]), forward)
     return out
 
 
@@ -122,7 +121,7 @@ def weight_grad(grad: Tensor, x: Tensor, groups: Groups) -> Tensor:
     """`grad.T @ x` for each group, in float32."""
     if grad.shape[1] > x.shape[1]:  # only the narrower one is transposed
         return weight_grad(x, grad, groups).mT
-    return gemm.weight_grad(grad, with_contiguous_rows(x), groups.bounds_array)
+    return gemm.weight_grad(grad, with_contiguous_rows(x), groups.bounds_tensor)
 
 
 def fuses_adapters(x: Tensor, weight: EngineWeight) -> bool:
@@ -165,7 +164,7 @@ def _multiply_siblings(
         else Term(x, out, stack)
         for (x, out, stack), pair in zip(siblings, adapters, strict=True)
     ]
-    gemm.multiply(terms, groups.bounds_array, forward, scale)
+    gemm.multiply(terms, groups.bounds_tensor, forward, scale)
 
 
 def adapted_matmul(
@@ -212,11 +211,11 @@ class AdaptedProduct:
     def __call__(self, x: Tensor, groups: Groups, out: Tensor | None = None) -> Tensor:
         """Returns the siblings' results side by side. Without a weight, it adds the adapters' part to `out`."""
         product = self._product
-        rows = groups.bounds[-1]
+        rows = groups.rows
         out = x.new_empty(rows, product.columns) if out is None else out
         if (len(groups), x.shape, out.shape) != (self._groups, (rows, product.depth), (rows, product.columns)):
             raise ValueError(f"Cannot multiply {tuple(x.shape)}, cut at {groups.bounds}, into {tuple(out.shape)}.")
-        product(with_contiguous_rows(x), out, groups.bounds_array)
+        product(with_contiguous_rows(x), out, groups.bounds_tensor)
         return out
 
 
@@ -239,5 +238,6 @@ def adapted_input_grad(
 
 def compile_kernels() -> None:
     """Fills numba's cache on disk, which the first run would otherwise wait for."""
-    for kernel in (gemm.MULTIPLY, gemm.WEIGHT_GRAD, row_kernel.ROWWISE, attention.FORWARD, attention.BACKWARD):
+    products = gemm.MULTIPLY, gemm.WEIGHT_GRAD
+    for kernel in (*products, row_kernel.ROWWISE, routing.SORT, attention.FORWARD, attention.BACKWARD):
         kernel.compile()

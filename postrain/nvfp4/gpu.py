@@ -57,7 +57,7 @@ def _global_scales(weight: Packed | MarlinPacked) -> Tensor:
 
 
 def _mean_rows(groups: Groups) -> float:
-    return groups.bounds[-1] / sum(1 for _ in groups.occupied())
+    return groups.rows / sum(1 for _ in groups.occupied())
 
 
 def _decodes_first(weight: Packed | MarlinPacked, groups: Groups) -> bool:

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +13,7 @@ class Groups:
 
     def __init__(self, counts: Sequence[int]) -> None:
         self.bounds = [0, *accumulate(counts)]
+        self.rows = self.bounds[-1]
         self._ends: dict[torch.device, Tensor] = {}
         self._tiles: dict[tuple[int, torch.device], Tensor] = {}
 
@@ -22,15 +22,16 @@ class Groups:
 
     def of(self, matrices: Tensor) -> "Groups":
         """Returns these groups for a stack with a matrix for each, and one group for a matrix that all share."""
-        return one_group(self.bounds[-1]) if len(matrices) == 1 else self
+        return one_group(self.rows) if len(matrices) == 1 else self
 
     def occupied(self) -> Iterator[tuple[int, slice]]:
         """Yields each expert that has rows, with those rows."""
         return ((e, slice(start, end)) for e, (start, end) in enumerate(pairwise(self.bounds)) if end > start)
 
     @cached_property
-    def bounds_array(self) -> np.ndarray:
-        return np.array(self.bounds, np.int64)
+    def bounds_tensor(self) -> Tensor:
+        """The bounds as the CPU's kernels take them."""
+        return torch.tensor(self.bounds, device="cpu")
 
     def ends(self, device: torch.device) -> Tensor:
         """Returns `[experts]` int32: the end of each expert's rows, as a grouped GEMM takes them."""
@@ -44,6 +45,21 @@ class Groups:
             tiles = [(e, at, rows.stop) for e, rows in self.occupied() for at in range(rows.start, rows.stop, size)]
             self._tiles[size, device] = torch.tensor(tiles, dtype=torch.int32).to(device, non_blocking=True)
         return self._tiles[size, device]
+
+
+class GroupsInMemory(Groups):
+    """Groups whose bounds a CPU's kernel has written. Python reads them only on demand, as that ends a graph."""
+
+    def __init__(self, bounds: Tensor, rows: int) -> None:
+        self.bounds_tensor = bounds
+        self.rows = rows
+
+    def __len__(self) -> int:
+        return self.bounds_tensor.numel() - 1
+
+    @cached_property
+    def bounds(self) -> list[int]:  # type: ignore[override]
+        return self.bounds_tensor.tolist()
 
 
 @lru_cache(maxsize=64)

@@ -32,7 +32,7 @@ def checked_groups(x: Tensor, weight: EngineWeight, groups: Groups) -> Groups:
     """Returns the groups in which `x` is multiplied by `weight`. The kernels rely on this check of the shapes."""
     if weight.shape[0] == 1:  # one matrix, shared by all groups
         groups = one_group(len(x))
-    if (len(groups), groups.bounds[-1], x.shape[1]) != (weight.shape[0], len(x), weight.shape[2]):
+    if (len(groups), groups.rows, x.shape[1]) != (weight.shape[0], len(x), weight.shape[2]):
         raise ValueError(f"Cannot multiply {tuple(x.shape)}, cut at {groups.bounds}, by {tuple(weight.shape)}.")
     return groups
 

@@ -142,9 +142,6 @@ VLLM = {
     f"{_ATTENTION}:AttentionBackend.supported_kv_cache_layouts": "",
     f"{_ATTENTION}:AttentionBackend.is_mla": "",
     f"{_ATTENTION}:AttentionBackend.is_sparse": "",
-    "vllm.v1.attention.backends.cpu_attn:CPUAttentionBackendImpl.do_kv_cache_update": (
-        "self layer key value kv_cache slot_mapping"
-    ),
     f"{_DEEPSEEK}:DeepseekV32IndexerCache": "head_dim dtype prefix cache_config",
     f"{_DEEPSEEK}:DeepseekV32IndexerCache.get_attn_backend": "self",
     f"{_DEEPSEEK}:SparseAttnIndexer": (

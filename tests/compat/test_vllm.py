@@ -45,7 +45,6 @@ def test_vllm_still_calls_what_is_patched():
         "init_nvfp4_linear_kernel": f"{LAYERS}.quantization.modelopt",
         "cpu_linear": f"{LAYERS}.utils",
         "_apply_head": f"{LAYERS}.logits_processor",
-        "do_kv_cache_update": f"{LAYERS}.attention.attention",
         "record_logical_topk_ready": f"{LAYERS}.mla",
         "register_cpu_gdn_attention_ops": f"{LAYERS}.mamba.gdn.qwen_gdn_linear_attn",
         "cpu_gdn_attention_core": f"{LAYERS}.mamba.gdn.qwen_gdn_linear_attn",

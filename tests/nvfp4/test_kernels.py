@@ -168,7 +168,7 @@ def memory_held_by(*roots):
 def test_nothing_decoded_is_kept_for_the_backward_pass(packed):
     weight = random_weight(8, 72, 96, "cpu") if packed else torch.ones(8, 72, 96)  # a plain one is rounded for its use
     groups = Groups(COUNTS)
-    before = memory_held_by(weight, groups.bounds_array)
+    before = memory_held_by(weight, groups.bounds_tensor)
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
         out = grouped_linear(torch.ones(250, 96, dtype=torch.bfloat16, requires_grad=True), weight, groups)
@@ -180,7 +180,7 @@ def test_an_adapted_layer_keeps_only_its_input_and_a_thin_product_for_the_backwa
     x, a, b = (torch.ones(shape, requires_grad=True) for shape in ((250, 96), (8, 8, 96), (8, 36, 8)))
     weight = random_weight(8, 72, 96, "cpu")
     groups = Groups(COUNTS)
-    before = memory_held_by(weight, groups.bounds_array, x, a, b)
+    before = memory_held_by(weight, groups.bounds_tensor, x, a, b)
     gate, _ = adapted_linear(x, weight, [36, 36], [(a, b), (a, b)], groups)
     assert [each.shape for each in gate.grad_fn.saved_tensors if each.data_ptr() not in before] == [(250, 16)]
     assert memory_held_by(vars(gate.grad_fn)) <= before

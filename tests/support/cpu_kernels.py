@@ -126,7 +126,7 @@ def check_rotation(dtype):
 def check_sum_of_rows(dtype):
     source = torch.randn(6, 37).to(dtype)
     out = torch.ones(3, 37, dtype=dtype)
-    rowwise.sum_rows(source, np.array([[5, 0, 2], [-1, -1, -1], [1, -1, 1]]), out)
+    rowwise.sum_rows(source, torch.tensor([[5, 0, 2], [-1, -1, -1], [1, -1, 1]]), out)
     want = torch.stack([source[[5, 0, 2]].double().sum(0), torch.zeros(37), 2 * source[1]])
     torch.testing.assert_close(out, want.to(dtype))
 

@@ -55,6 +55,27 @@ def sample_and_audit(sampler, adapter, requests, decoding):
     return completions, sampler.score([requests[0].prompt_ids])[0], sampler.audit()
 
 
+def sample_with_and_without_replay(sampler, adapters, requests, scratch):
+    """Samples in both ways, while the weights move and the adapter is exchanged under a graph."""
+
+    def run():
+        load(sampler, 0, adapters[0])
+        sampler.clear()
+        ended = sampler.generate(requests, steps=5)
+        sampler.share_weights(scratch)
+        while len(ended) < len(requests):
+            ended |= sampler.generate({}, steps=100)
+        request, decoding = requests[0]
+        alone = [replace(request, prompt_ids=request.prompt_ids[:1])]  # whose prefill has a decoding step's shape
+        rounds = sample(sampler, [(adapter, alone, decoding) for adapter in adapters])
+        return [ended[number] for number in requests] + [completion for (completion,) in rounds]
+
+    model = sampler.runner.get_model()
+    found = {"with": run(), "replays": model.forward.replays, "obstacle": model.forward.obstacle}
+    del model.forward
+    return found | {"without": run()}
+
+
 def tokens_computed_by_turn(sampler, adapter, request, decoding, reply):
     """Returns how many tokens the model computes for each of three turns, which each extend the one before."""
     load(sampler, 0, adapter)

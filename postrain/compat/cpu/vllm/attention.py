@@ -13,6 +13,8 @@ from vllm.v1.kv_cache_interface import KVCacheLayout
 from postrain.cpu_kernels.attention import Sequences, attend
 from postrain.cpu_kernels.rowwise import store
 
+_ROOM_STRIDE = 128
+
 
 @dataclass(frozen=True)
 class RequestBatch:
@@ -40,14 +42,35 @@ class TorchAttentionMetadata:
 
     @cached_property
     def sequences(self) -> Sequences:
-        """The requests, with the row of each key in `cache.view(-1, width)` for the first head."""
+        """The requests, with the row of each key in `cache.view(-1, width)` for the first head.
+
+        All have equally much room for keys, which grows in strides, so that many steps have arrays of one shape.
+        """
         bounds = self.step.query_start_loc[: self.step.num_reqs + 1].long().numpy()
         lengths = self.step.seq_lens[: self.step.num_reqs].long().numpy()
-        keys = np.arange(lengths.max(initial=0))
-        blocks = self.step.block_table_tensor[: len(lengths)].numpy()[:, keys // self.block_size].astype(np.int64)
+        room = -(-lengths.max(initial=1).item() // _ROOM_STRIDE) * _ROOM_STRIDE
+        keys = np.arange(room)
+        table = self.step.block_table_tensor[: len(lengths)].numpy()
+        blocks = table.take(keys // self.block_size, axis=1, mode="clip").astype(np.int64)
         rows = blocks * self.heads * self.block_size + keys % self.block_size
-        spans = np.stack([bounds[:-1], np.diff(bounds), lengths.cumsum() - lengths, lengths], 1)
-        return Sequences(spans, rows[keys < lengths[:, None]])
+        spans = np.stack([bounds[:-1], np.diff(bounds), room * np.arange(len(lengths)), lengths], 1)
+        return Sequences(spans, rows.ravel(), room)
+
+    @cached_property
+    def slots(self) -> np.ndarray:
+        """Where each new token's key and value go, counted through all blocks."""
+        return self.slot_mapping.numpy().copy()
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        """All that the launches of grouped-query attention depend on, beside the values in the arrays."""
+        return len(self.slots), len(self.sequences.spans), *self.sequences.longest
+
+    def refill(self, other: "TorchAttentionMetadata") -> None:
+        """Puts the values of another step of the same `shape` into this one's arrays, at which a graph points."""
+        self.slots[:] = other.slots
+        self.sequences.spans[:] = other.sequences.spans
+        self.sequences.places[:] = other.sequences.places
 
     @cached_property
     def batches(self) -> list[RequestBatch]:
@@ -95,11 +118,6 @@ class TorchAttentionImpl(AttentionImpl):
         self.scale = scale
         self.num_kv_heads = num_kv_heads
         self.kv_cache_dtype = "auto"
-        self._cache: Tensor | None = None
-
-    def do_kv_cache_update(self, layer: Any, key: Tensor, value: Tensor, cache: Tensor, slot_mapping: Tensor) -> None:
-        """Copies the new keys and values to their slots."""
-        store(key, value, cache, slot_mapping.numpy())
 
     def forward(
         self,
@@ -113,24 +131,23 @@ class TorchAttentionImpl(AttentionImpl):
         **_: Any,
     ) -> Tensor:
         if metadata:
-            keys, values = self._keys_and_values(cache)
+            store(key, value, cache, metadata.slots)
+            keys, values = _keys_and_values(cache)
             attend(query, keys, values, metadata.sequences, self.scale, output)
         return output
 
-    def _keys_and_values(self, cache: Tensor) -> tuple[Tensor, ...]:
-        """Returns views that have each row of the flat cache, with the same token's rows of the other heads."""
-        if cache is not self._cache:
-            heads, slots, width = cache.shape[1:]
-            by_head = cache.view(-1, width).unfold(0, (heads - 1) * slots + 1, 1)[:, :, ::slots].mT
-            self._cache = cache
-            self._views = by_head.chunk(2, 2)
-        return self._views
+
+def _keys_and_values(cache: Tensor) -> tuple[Tensor, ...]:
+    """Returns views that have each row of the flat cache, with the same token's rows of the other heads."""
+    blocks, heads, slots, width = cache.shape
+    rows = (blocks * heads - heads + 1) * slots
+    return cache.as_strided((rows, heads, width), (width, slots * width, 1)).chunk(2, 2)
 
 
 class TorchAttentionBackend(AttentionBackend):
     """Tells vLLM which classes compute attention, and how they want the cache laid out."""
 
-    forward_includes_kv_cache_update = False
+    forward_includes_kv_cache_update = True
     supported_dtypes = (torch.bfloat16, torch.float32)
 
     @staticmethod

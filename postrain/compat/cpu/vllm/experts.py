@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
@@ -11,10 +10,12 @@ from vllm.model_executor.layers.fused_moe.experts.lora_experts_mixin import LoRA
 from vllm.model_executor.layers.fused_moe.oracle import nvfp4, unquantized
 
 from postrain.compat.cpu.vllm.linear import add_lora, factors_in, slot_of_all, slots_in_use
+from postrain.cpu_kernels.graph import assumed
+from postrain.cpu_kernels.routing import sort_routes
 from postrain.cpu_kernels.rowwise import sum_rows, swiglu
 from postrain.nvfp4 import cpu
 from postrain.nvfp4.codec import Packed, Weight
-from postrain.nvfp4.groups import Groups
+from postrain.nvfp4.groups import Groups, GroupsInMemory
 from postrain.nvfp4.ops import grouped_linear
 
 
@@ -56,17 +57,13 @@ class GroupedExperts(LoRAExpertsMixin, CPUUnquantizedExperts):
         if w1.dtype == torch.uint8:
             gate_up = Packed(w1, self.w1_scale, self.g1_alphas)
             down = Packed(w2, self.w2_scale, self.g2_alphas)
-        experts = (topk_ids if expert_map is None else expert_map[topk_ids]).numpy().ravel()
-        counts = np.bincount(experts + 1, minlength=w1.shape[0] + 1).tolist()
-        routes = experts.argsort(kind="stable")[counts[0] :]  # the others are on another rank
-        groups = Groups(counts[1:])
-        tokens = torch.from_numpy(routes // topk_ids.shape[1])
+        routes = sort_routes(topk_ids if expert_map is None else expert_map[topk_ids], topk_weights, w1.shape[0])
+        rows = topk_ids.numel() if expert_map is None else int(routes.bounds[-1])  # the others are on another rank
+        groups = GroupsInMemory(routes.bounds, rows)
+        tokens = routes.tokens[:rows]
         gate, up = self._project(hidden_states.index_select(0, tokens), gate_up, "w13", groups, tokens).chunk(2, 1)
-        weights = torch.from_numpy(topk_weights.float().numpy().ravel()[routes])
-        results = self._project(swiglu(gate, up, weights), down, "w2", groups, tokens)
-        places = np.full(len(experts), -1)
-        places[routes] = np.arange(len(routes))
-        sum_rows(results, places.reshape(topk_ids.shape), output)
+        results = self._project(swiglu(gate, up, routes.weights[:rows]), down, "w2", groups, tokens)
+        sum_rows(results, routes.places, output)
 
     def _project(self, x: Tensor, weight: Weight, name: str, groups: Groups, tokens: Tensor) -> Tensor:
         """Returns the outputs of the siblings that vLLM calls `name`. `tokens` has the token of each row of `x`."""
@@ -74,7 +71,7 @@ class GroupedExperts(LoRAExpertsMixin, CPUUnquantizedExperts):
             return grouped_linear(x, weight, groups)
         a = getattr(lora, f"{name}_lora_a_stacked")
         b = getattr(lora, f"{name}_lora_b_stacked")
-        enabled = lora.adapter_enabled.tolist()
+        enabled = assumed(lora.adapter_enabled)
         in_use = [(slot, mask) for slot, mask in _slots_of_tokens(lora) if enabled[slot]]
         if (only := slot_of_all(in_use)) is not None and cpu.fuses_adapters(x, weight):
             return lora.punica_wrapper.product(weight, a, b, only, groups)(x, groups)

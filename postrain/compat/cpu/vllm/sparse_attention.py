@@ -48,6 +48,8 @@ class TorchMLAImpl(MLAAttentionImpl):
 class TorchMLABackend(attention.TorchAttentionBackend):
     """Tells vLLM to compute latent attention (MLA) with `TorchMLAImpl`."""
 
+    forward_includes_kv_cache_update = False
+
     @staticmethod
     def get_impl_cls() -> type:
         return TorchMLAImpl

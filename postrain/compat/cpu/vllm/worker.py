@@ -8,6 +8,7 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 from postrain.compat.cpu.vllm import (
     delta_net,
     experts,
+    graphs,
     linear,
     logprobs,
     residual,
@@ -32,6 +33,7 @@ class TorchCpuWorker(CPUWorker):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
         residual.upcast_embeddings(self.model_runner.get_model())
+        graphs.replay_decoding(self.model_runner)
 
     def discard(self, tags: tuple[str, ...]) -> None:
         """Keeps the cache, which vLLM's own worker refuses to discard. The engine around it sleeps as on a GPU."""

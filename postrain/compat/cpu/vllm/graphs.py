@@ -1,0 +1,78 @@
+"""Replays the forward pass of a decoding step, as vLLM does with CUDA graphs on a GPU.
+
+The model's Python would otherwise take a quarter of a step. vLLM keeps the tokens and their positions in buffers
+that stay where they are. Attention's arrays are new in each step, and are copied into the recorded ones.
+"""
+
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+
+from postrain.compat.cpu.vllm.attention import TorchAttentionImpl, TorchAttentionMetadata
+from postrain.compat.cpu.vllm.linear import slot_of_all
+from postrain.compat.vllm import lora_manager_of
+from postrain.cpu_kernels.graph import Graph
+
+_MOST_TOKENS = 64  # a graph keeps every layer's activations, and gains little for more
+
+
+class ReplayedForward:
+    """Replaces a model's `forward`. Of several steps of one shape, it records the second and replays the rest."""
+
+    def __init__(self, forward: Callable[..., Tensor], punica_wrapper: Any) -> None:
+        self._forward = forward
+        self._punica_wrapper = punica_wrapper
+        self._last_key: Hashable = None
+        self._recorded: tuple[Graph, TorchAttentionMetadata] | None = None
+        self.obstacle: str | None = None  # what has kept this model from being replayed
+        self.replays = 0
+
+    def __call__(self, **inputs: Any) -> Tensor:
+        step = _step_of_all_layers()
+        key = self._key(inputs, step) if step else None
+        repeats = key is not None and key == self._last_key
+        self._last_key = key
+        if step is None or not repeats or self.obstacle:
+            self._recorded = None
+            return self._forward(**inputs)
+        if self._recorded and self._recorded[0].is_valid():
+            graph, recorded_step = self._recorded
+            recorded_step.refill(step)
+            graph.replay()
+            self.replays += 1
+        else:
+            graph = Graph.record(partial(self._forward, **inputs))
+            self._recorded = graph, step
+            self.obstacle = graph.obstacle
+        return graph.result.clone()
+
+    def _key(self, inputs: dict[str, Any], step: TorchAttentionMetadata) -> Hashable:
+        """Returns what a step must have in common with a graph, or None if it is not worth one."""
+        slot = slot_of_all(self._punica_wrapper.in_use)
+        if slot is None or step.num_actual_tokens > _MOST_TOKENS:
+            return None
+        buffers = [(name, each.data_ptr(), each.shape) for name, each in inputs.items() if each is not None]
+        return slot, torch.get_num_threads(), step.shape, *buffers
+
+
+def _step_of_all_layers() -> TorchAttentionMetadata | None:
+    """Returns the metadata of the step under way, if all layers have the same. A dummy step has none."""
+    first, *others = (get_forward_context().attn_metadata or {None: None}).values()
+    return first if all(other is first for other in others) else None
+
+
+def replay_decoding(runner: Any) -> None:
+    """Has a loaded model replay its steps, if it is on one rank and has only grouped-query attention."""
+    model = runner.get_model()
+    layers = [module for module in model.modules() if isinstance(module, AttentionLayerBase)]
+    is_plain = all(type(getattr(layer, "impl", None)) is TorchAttentionImpl for layer in layers)
+    if is_plain and runner.vllm_config.parallel_config.world_size_across_dp == 1:
+        for layer in layers:
+            layer.use_direct_call = True  # a replay would run the Python inside PyTorch's operation again
+        (punica_wrapper,) = lora_manager_of(runner).punica_wrapper_mapping.values()
+        model.forward = ReplayedForward(model.forward, punica_wrapper)
