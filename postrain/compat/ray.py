@@ -71,14 +71,15 @@ def prevent_cloud_queries(home: Path) -> None:
 def start_local_node(address: str, folder: str, **settings: Any) -> Node:
     """Starts a one-node Ray at the IP `address`, with this process as its driver. `settings` go to `ray.init`.
 
-    It does without three daemons that a run does not use, which take 150 MB in all.
+    It does without three daemons that a run does not use, which take 150 MB and a second to start.
     """
-    with patched(Node, "start_api_server", _NodeWithoutApiServer.start_api_server):
+    with (
+        patched(Node, "start_api_server", _NodeWithoutApiServer.start_api_server),
+        patched(Node, "start_monitor", lambda _node: None),
+        patched(Node, "start_log_monitor", lambda _node: None),
+    ):
         ray.init("local", _node_ip_address=address, _temp_dir=folder, include_dashboard=False, **settings)
-    node = worker._global_node
-    for end_idle_daemon in (node.kill_monitor, node.kill_log_monitor):
-        end_idle_daemon(check_alive=False)
-    return node
+    return worker._global_node
 
 
 class _NodeWithoutApiServer(Node):
