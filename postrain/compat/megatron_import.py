@@ -28,9 +28,10 @@ def hide_unused_libraries() -> None:
 
 @contextmanager
 def importing_for_a_cpu() -> Iterator[None]:
-    """Keeps Megatron from loading PyTorch's compiler and wandb, if the block imports it. That saves two seconds.
+    """Keeps Megatron from loading PyTorch's compiler and wandb, for a block that imports it. That saves two seconds.
 
-    Its fused helpers are never compiled on a CPU, and only the driver logs.
+    Its fused helpers are never compiled on a CPU, and only the driver logs. Megatron imports some of those helpers only
+    when a config is made, so that is done ahead here.
     """
     with patched(torch, "compile", _uncompiled), hidden_modules(["wandb"]):
         yield

@@ -1,7 +1,8 @@
 """Records a function's kernel launches and PyTorch operations, and repeats them without the Python in between.
 
 It is to a CPU what a CUDA graph is to a GPU, and has the same rule: a replay makes the same calls on the same memory,
-which may hold other values by then. A function that reads a tensor's values in Python cannot be replayed.
+which may hold other values by then. A function that reads a tensor's values in Python cannot be replayed. Nor does a
+graph notice that a module has been given another tensor in place of one that it had.
 """
 
 from collections.abc import Callable, Sequence
@@ -35,13 +36,25 @@ def _tensors_in(result: Any) -> Sequence[Tensor] | None:
     return parts if parts and all(isinstance(part, Tensor) for part in parts) else None
 
 
-def _same_memory(first: Tensor, second: Tensor) -> bool:
-    return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
+def _is_view(name: str, result: Any, source: Any) -> bool:
+    """Says whether a call has returned its first argument's memory, as it is."""
+    if name not in _VIEWS and name not in _CONVERSIONS:
+        return False
+    first = result if isinstance(result, Tensor) else result[0]
+    return first.untyped_storage().data_ptr() == source.untyped_storage().data_ptr()
+
+
+def _has_tensor(arguments: Any) -> bool:
+    if isinstance(arguments, slice):
+        arguments = arguments.start, arguments.stop, arguments.step
+    return any(map(_has_tensor, arguments)) if isinstance(arguments, tuple | list) else isinstance(arguments, Tensor)
 
 
 def _repeat(call: Callable[[], Any], outs: Sequence[Tensor]) -> None:
     result = call()
     for out, value in zip(outs, (result,) if isinstance(result, Tensor) else result, strict=True):
+        if out.shape != value.shape:
+            raise RuntimeError(f"A replay gave {tuple(value.shape)} values where {tuple(out.shape)} were recorded.")
         out.copy_(value)
 
 
@@ -60,8 +73,8 @@ class Graph:
         self.result: Any = None
         self.obstacle: str | None = None  # the name of a call that gave Python a tensor's values
         self.calls: list[Callable[[], Any]] = []
-        self.addressed: dict[int, Tensor] = {}  # the tensors that kernels use, by their ids
-        self.addresses: list[int] = []
+        self.kernel_tensors: dict[int, Tensor] = {}  # by their ids
+        self.addresses: list[int] = []  # which those had when they were recorded
         self.assumptions: list[tuple[Tensor, Any]] = []
 
     @staticmethod
@@ -74,10 +87,10 @@ class Graph:
         return graph
 
     def _current_addresses(self) -> list[int]:
-        return list(map(Tensor.data_ptr, self.addressed.values()))
+        return list(map(Tensor.data_ptr, self.kernel_tensors.values()))
 
     def is_valid(self) -> bool:
-        """Says whether a replay would do what the function does: nothing has moved, and the assumptions hold."""
+        """Says whether it can be replayed: no obstacle, no kernel's tensor has moved, and the assumptions hold."""
         unchanged = all(tensor.tolist() == values for tensor, values in self.assumptions)
         return not self.obstacle and unchanged and self._current_addresses() == self.addresses
 
@@ -99,7 +112,7 @@ class _Recorder(TorchFunctionMode):
     def assume(self, tensor: Tensor) -> Any:
         obstacle = self._graph.obstacle
         values = tensor.tolist()
-        self._graph.obstacle = obstacle
+        self._graph.obstacle = obstacle  # this read is none, since `is_valid` repeats it
         self._graph.assumptions.append((tensor, values))
         return values
 
@@ -108,7 +121,7 @@ class _Recorder(TorchFunctionMode):
         if name in _QUERIES or name in _ALLOCATIONS:
             return function(*args, **(kwargs or {}))
         if name == "data_ptr":
-            self._graph.addressed[id(args[0])] = args[0]
+            self._graph.kernel_tensors[id(args[0])] = args[0]
             return function(*args)
         call = partial(function, *args, **(kwargs or {}))
         with launch.recording(None):
@@ -116,8 +129,11 @@ class _Recorder(TorchFunctionMode):
         outs = _tensors_in(result)
         if outs is None:
             self._graph.obstacle = name
+        elif args and _is_view(name, result, args[0]):
+            if name in _VIEWS and _has_tensor([args[1:], [*(kwargs or {}).values()]]):  # as a bound or a size
+                self._graph.obstacle = name
         elif name in _WITH_OUT and not kwargs:
             self._graph.calls.append(partial(getattr(torch, name), *args, out=result))
-        elif not ((name in _VIEWS or name in _CONVERSIONS) and _same_memory(outs[0], args[0])):
+        else:
             self._graph.calls.append(partial(_repeat, call, outs) if outs else call)
         return result

@@ -110,6 +110,7 @@ def _scratch(size: int) -> int:
 
 
 def recorder() -> Recorder | None:
+    """Returns the recorder of this thread's launches, inside `recording`."""
     return getattr(_of_this_thread, "recorder", None)
 
 
@@ -124,14 +125,19 @@ def recording(new: Recorder | None) -> Iterator[None]:
         _of_this_thread.recorder = before
 
 
-def _repeatable(address: int, block: bytes, threads: int) -> Callable[[], None]:
-    buffer = ctypes.create_string_buffer(block)
+class _Launch:
+    """A kernel with its arguments, which can be run again and again."""
 
-    def repeat(_scratch_memory: np.ndarray = _of_this_thread.memory) -> None:  # which the block points into
-        buffer.raw = block  # a run changes its counters
-        _run_on_threads(address, buffer, threads, 0)
+    def __init__(self, address: int, block: bytes, threads: int) -> None:
+        self._address = address
+        self._block = block
+        self._threads = threads
+        self._buffer = ctypes.create_string_buffer(len(block))
+        self._scratch = _of_this_thread.memory  # which the block points into
 
-    return repeat
+    def __call__(self) -> None:
+        self._buffer.raw = self._block  # a run changes its counters
+        _run_on_threads(self._address, self._buffer, self._threads, 0)
 
 
 def whole_lines(size: int) -> int:
@@ -168,7 +174,7 @@ class Kernel:
         scratch_bytes = whole_lines(scratch_bytes)
         codes = "qqq" + self._codes * (len(arguments) // len(self._codes))
         block = struct.pack(codes, 0, _scratch(threads * scratch_bytes), scratch_bytes, *arguments)
-        run = _repeatable(self.compile(), block, threads)
+        run = _Launch(self.compile(), block, threads)
         run()
         if record := recorder():
             record(run)

@@ -12,13 +12,17 @@ class Groups:
     """Expert `e` multiplies rows `bounds[e]` to `bounds[e + 1]`. The counts are on the host, so nothing here syncs."""
 
     def __init__(self, counts: Sequence[int]) -> None:
-        self.bounds = [0, *accumulate(counts)]
-        self.rows = self.bounds[-1]
+        self._counts = tuple(counts)
+        self.rows = sum(counts)
         self._ends: dict[torch.device, Tensor] = {}
         self._tiles: dict[tuple[int, torch.device], Tensor] = {}
 
     def __len__(self) -> int:
-        return len(self.bounds) - 1
+        return len(self._counts)
+
+    @cached_property
+    def bounds(self) -> list[int]:
+        return [0, *accumulate(self._counts)]
 
     def of(self, matrices: Tensor) -> "Groups":
         """Returns these groups for a stack with a matrix for each, and one group for a matrix that all share."""
@@ -47,10 +51,11 @@ class Groups:
         return self._tiles[size, device]
 
 
-class GroupsInMemory(Groups):
+class GroupsFromTensor(Groups):
     """Groups whose bounds a CPU's kernel has written. Python reads them only on demand, as that ends a graph."""
 
     def __init__(self, bounds: Tensor, rows: int) -> None:
+        super().__init__(())
         self.bounds_tensor = bounds
         self.rows = rows
 
@@ -58,7 +63,7 @@ class GroupsInMemory(Groups):
         return self.bounds_tensor.numel() - 1
 
     @cached_property
-    def bounds(self) -> list[int]:  # type: ignore[override]
+    def bounds(self) -> list[int]:
         return self.bounds_tensor.tolist()
 
 

@@ -37,7 +37,10 @@ _PARTS_AHEAD = 8
 
 @dataclass(frozen=True)
 class Streamed:
-    """A tensor that is made while it is written. `parts()` yields its values in order."""
+    """A tensor that is made while it is written.
+
+    `parts()` yields its values in order. A part must not change after that, as it is written while others are made.
+    """
 
     shape: tuple[int, ...]
     dtype: torch.dtype

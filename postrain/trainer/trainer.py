@@ -57,6 +57,7 @@ class Trainer:
         self.lora = loaded.lora
         self.routes = loaded.routes
         self.ranks = self.lora.ranks
+        torch.cuda.empty_cache()  # or the optimizer would lie in what the loading took, and keep all of that
         self.optimizer = Optimizer(self.lora)
         self.reset(config)
         self.offload = Offload(self.model, self.ranks.device)

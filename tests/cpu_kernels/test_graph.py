@@ -6,6 +6,12 @@ import torch
 from postrain.cpu_kernels import rowwise
 from postrain.cpu_kernels.graph import Graph, assumed
 from postrain.cpu_kernels.routing import sort_routes
+from postrain.nvfp4.cpu import compile_kernels
+
+
+@pytest.fixture(autouse=True)
+def _compiled():
+    compile_kernels()  # which reads tensors, and so must not happen while a graph is recorded
 
 
 def layer(x, weight, log):
@@ -41,6 +47,20 @@ def test_a_function_that_reads_values_cannot_be_replayed(read):
     assert graph.result[0] == read(x + 1)
     assert graph.obstacle
     assert not graph.is_valid()
+
+
+@pytest.mark.parametrize("cut", [lambda x, n: x[:n], lambda x, n: x[n], lambda x, n: x.view(n, -1)])
+def test_a_view_whose_bound_is_a_tensor_cannot_be_replayed(cut):
+    bound = torch.tensor(2)
+    assert not Graph.record(lambda: cut(torch.ones(4), bound)).is_valid()
+
+
+def test_a_replay_refuses_a_result_of_another_shape():
+    x = torch.ones(3)
+    graph = Graph.record(lambda: x.nonzero())
+    x[:2] = 0
+    with pytest.raises(RuntimeError, match="were recorded"):
+        graph.replay()
 
 
 def test_a_graph_ends_with_what_it_has_assumed():

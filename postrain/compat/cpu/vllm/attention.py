@@ -13,7 +13,7 @@ from vllm.v1.kv_cache_interface import KVCacheLayout
 from postrain.cpu_kernels.attention import Sequences, attend
 from postrain.cpu_kernels.rowwise import store
 
-_ROOM_STRIDE = 128
+_ROOM_STEP = 128  # keys
 
 
 @dataclass(frozen=True)
@@ -44,11 +44,11 @@ class TorchAttentionMetadata:
     def sequences(self) -> Sequences:
         """The requests, with the row of each key in `cache.view(-1, width)` for the first head.
 
-        All have equally much room for keys, which grows in strides, so that many steps have arrays of one shape.
+        All have equally much room for keys, which grows by `_ROOM_STEP`, so that many steps' arrays have one shape.
         """
         bounds = self.step.query_start_loc[: self.step.num_reqs + 1].long().numpy()
         lengths = self.step.seq_lens[: self.step.num_reqs].long().numpy()
-        room = -(-lengths.max(initial=1).item() // _ROOM_STRIDE) * _ROOM_STRIDE
+        room = -(-lengths.max(initial=1).item() // _ROOM_STEP) * _ROOM_STEP
         keys = np.arange(room)
         table = self.step.block_table_tensor[: len(lengths)].numpy()
         blocks = table.take(keys // self.block_size, axis=1, mode="clip").astype(np.int64)

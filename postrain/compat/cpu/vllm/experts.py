@@ -15,7 +15,7 @@ from postrain.cpu_kernels.routing import sort_routes
 from postrain.cpu_kernels.rowwise import sum_rows, swiglu
 from postrain.nvfp4 import cpu
 from postrain.nvfp4.codec import Packed, Weight
-from postrain.nvfp4.groups import Groups, GroupsInMemory
+from postrain.nvfp4.groups import Groups, GroupsFromTensor
 from postrain.nvfp4.ops import grouped_linear
 
 
@@ -58,8 +58,9 @@ class GroupedExperts(LoRAExpertsMixin, CPUUnquantizedExperts):
             gate_up = Packed(w1, self.w1_scale, self.g1_alphas)
             down = Packed(w2, self.w2_scale, self.g2_alphas)
         routes = sort_routes(topk_ids if expert_map is None else expert_map[topk_ids], topk_weights, w1.shape[0])
-        rows = topk_ids.numel() if expert_map is None else int(routes.bounds[-1])  # the others are on another rank
-        groups = GroupsInMemory(routes.bounds, rows)
+        # The CPU's router names only real experts, so a route lacks a row only if its expert is on another rank.
+        rows = topk_ids.numel() if expert_map is None else int(routes.bounds[-1])
+        groups = GroupsFromTensor(routes.bounds, rows)
         tokens = routes.tokens[:rows]
         gate, up = self._project(hidden_states.index_select(0, tokens), gate_up, "w13", groups, tokens).chunk(2, 1)
         results = self._project(swiglu(gate, up, routes.weights[:rows]), down, "w2", groups, tokens)

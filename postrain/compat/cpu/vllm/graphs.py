@@ -28,41 +28,43 @@ class ReplayedForward:
         self._forward = forward
         self._punica_wrapper = punica_wrapper
         self._last_key: Hashable = None
-        self._recorded: tuple[Graph, TorchAttentionMetadata] | None = None
+        self._graph: Graph | None = None
+        self._recorded_metadata: TorchAttentionMetadata | None = None  # whose arrays the graph points into
         self.obstacle: str | None = None  # what has kept this model from being replayed
         self.replays = 0
 
     def __call__(self, **inputs: Any) -> Tensor:
-        step = _step_of_all_layers()
-        key = self._key(inputs, step) if step else None
+        metadata = _metadata_of_all_layers()
+        key = self._key(inputs, metadata) if metadata else None
         repeats = key is not None and key == self._last_key
         self._last_key = key
-        if step is None or not repeats or self.obstacle:
-            self._recorded = None
+        if metadata is None or not repeats or self.obstacle:
+            self._graph = None
             return self._forward(**inputs)
-        if self._recorded and self._recorded[0].is_valid():
-            graph, recorded_step = self._recorded
-            recorded_step.refill(step)
-            graph.replay()
+        if self._graph and self._recorded_metadata and self._graph.is_valid():
+            self._recorded_metadata.refill(metadata)
+            self._graph.replay()
             self.replays += 1
         else:
-            graph = Graph.record(partial(self._forward, **inputs))
-            self._recorded = graph, step
-            self.obstacle = graph.obstacle
-        return graph.result.clone()
+            self._graph = Graph.record(partial(self._forward, **inputs))
+            self._recorded_metadata = metadata
+            self.obstacle = self._graph.obstacle
+        return self._graph.result.clone()
 
-    def _key(self, inputs: dict[str, Any], step: TorchAttentionMetadata) -> Hashable:
+    def _key(self, inputs: dict[str, Any], metadata: TorchAttentionMetadata) -> Hashable:
         """Returns what a step must have in common with a graph, or None if it is not worth one."""
         slot = slot_of_all(self._punica_wrapper.in_use)
-        if slot is None or step.num_actual_tokens > _MOST_TOKENS:
+        if slot is None or metadata.num_actual_tokens > _MOST_TOKENS:
             return None
         buffers = [(name, each.data_ptr(), each.shape) for name, each in inputs.items() if each is not None]
-        return slot, torch.get_num_threads(), step.shape, *buffers
+        return slot, torch.get_num_threads(), metadata.shape, *buffers
 
 
-def _step_of_all_layers() -> TorchAttentionMetadata | None:
-    """Returns the metadata of the step under way, if all layers have the same. A dummy step has none."""
-    first, *others = (get_forward_context().attn_metadata or {None: None}).values()
+def _metadata_of_all_layers() -> TorchAttentionMetadata | None:
+    """Returns the metadata of the step under way, if all layers have the same."""
+    if not (by_layer := get_forward_context().attn_metadata):  # as in a dummy step
+        return None
+    first, *others = by_layer.values()
     return first if all(other is first for other in others) else None
 
 
