@@ -105,6 +105,7 @@ def launched(job: Job, passed: Callable[[Stage, Any], None] = lambda *_: None) -
         job.require_base(running.fingerprint)
         passed(Stage.WEIGHTS, base.folder)
         say(f"Loading {config.model.path} on {hardware.gpu or 'the CPU'}. The engines log to {logs}")
+        job.task.reward.start_workers()  # so that the engines will not wait for their imports
         builder.build(engines.actors)
         passed(Stage.ENGINES, None)
         check_sampler_imports(engines)

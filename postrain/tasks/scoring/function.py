@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any, NamedTuple
 
 from postrain.config import JudgeConfig
@@ -101,6 +102,8 @@ class Function:
         if name not in BUILT_IN and snapshot is None:
             hint = suggest(name, [*BUILT_IN, JUDGE])
             raise PostrainError(f"reward.fn={name} is neither file.py:function nor built in. {hint}")
+        if name == "math":
+            import_module("math_verify")  # which takes most of a second, and should not count against a call
         self._call = BUILT_IN.get(name) or user_code.load(name, "reward.fn", snapshot)
         self.signature = signature_of(name, self._call, user_code.words_of(name, snapshot) if snapshot else set())
 

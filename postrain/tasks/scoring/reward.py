@@ -75,6 +75,11 @@ class Reward:
         """The functions' names in an episode's `parts`."""
         return self._labels
 
+    def start_workers(self) -> None:
+        """Starts the workers that a step's groups will need, in the background. Async functions share theirs."""
+        if not all(binding.signature.is_async for binding in self._bindings):
+            self._pool.start_ahead(min(self._config.reward.workers, self._config.rollout.prompts_per_step))
+
     def close(self) -> None:
         """Ends the workers and the programs that they started. It may be called again, and from any thread."""
         self._pool.close()

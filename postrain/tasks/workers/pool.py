@@ -14,7 +14,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import CancelledError
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -45,7 +45,8 @@ class Pool:
 
     Up to `size` take one call at a time, and each "place" of `call_shared` has one that takes many. The first worker
     starts at once, so that a file that does not import is refused early, and reports the functions' `descriptions`.
-    The others start when they are needed. All run the version of the user's files that the first one read.
+    The others start when they are needed, or at `start_ahead`. All run the version of the user's files that the first
+    one read.
 
         with pool.lease(stop) as call:
             reply = call(Job(function_index, arguments, timeout_s))
@@ -87,6 +88,23 @@ class Pool:
 
     def _another(self, is_multiplexed: bool, check_cancelled: Callable[[], None]) -> WorkerProcess:
         return self._start(Start(self._setup, is_multiplexed, describes=False), check_cancelled)[0]
+
+    def start_ahead(self, count: int) -> None:
+        """Has `count` of the `size` workers import in the background, so that the first calls need not wait."""
+        for worker in [self._idle.get() for _ in range(count)]:
+            if worker:
+                self._idle.put(worker)
+            else:
+                threading.Thread(target=self._add_idle_worker, daemon=True).start()
+
+    def _add_idle_worker(self) -> None:
+        """Starts a worker. If that fails, a call that needs it tries again, and reports the error."""
+        worker = None
+        try:
+            with suppress(PostrainError, OSError, CancelledError, signals.StopRequested):
+                worker = self._another(False, partial(self._check_cancelled, threading.Event()))
+        finally:
+            self._idle.put(worker)
 
     def _check_cancelled(self, stop: threading.Event) -> None:
         signals.raise_if_pending()

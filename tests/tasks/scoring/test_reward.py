@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import threading
+import time
 
 import pytest
 
@@ -186,3 +187,31 @@ def test_a_signal_does_not_wait_for_a_reward(task):
         threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGTERM)).start()
         judged(made, ["hang"])
     assert isinstance(stop.value.__cause__, StopRequested)
+
+
+NOTES_ITS_IMPORTS = """
+import os, pathlib
+here = pathlib.Path(__file__).parent
+is_broken = (here / "broken").exists()
+(here / f"imported.{os.getpid()}").touch()
+assert not is_broken
+def score(completions, **kwargs):
+    return [os.getpid()] * len(completions)
+"""
+
+
+@pytest.mark.parametrize("fails_at_first", [False, True])
+def test_workers_can_start_before_they_are_called(task, tmp_path, fails_at_first):
+    made = task(reward=NOTES_ITS_IMPORTS, reward__workers=4, rollout__prompts_per_step=3)
+    if fails_at_first:
+        (tmp_path / "broken").touch()
+    made.reward.start_workers()
+    deadline = time.monotonic() + 60
+    while len(started := list(tmp_path.glob("imported.*"))) < 3:
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    (tmp_path / "broken").unlink(missing_ok=True)
+    (episode,) = judged(made, ["text"])
+    assert fails_at_first or tmp_path / f"imported.{episode.reward:.0f}" in started
+    assert episode.reward > 0
+    made.close()
