@@ -1,4 +1,7 @@
-"""A step on word problems with worked answers, beside the same job in TRL's GRPOTrainer."""
+"""A step on word problems with worked answers, beside the same job in TRL's GRPOTrainer.
+
+A shared machine's speed changes within minutes, so postrain runs both before and after TRL, and their mean counts.
+"""
 
 import json
 import tempfile
@@ -20,7 +23,8 @@ def _underfull_share(output: str) -> float:
     return underfull / sum(seconds for calls in steps for seconds, _ in calls)
 
 
-def main() -> None:
+def _postrain_step() -> float:
+    """Prints the figures of a step, and returns its seconds."""
     with tempfile.TemporaryDirectory() as run:
         settings = f"+experiment={_EXPERIMENT}", f"run.dir={run}", f"run.steps={_STEPS}", "eval.size=0"
         output, peak = watched(occupancy.__name__, *settings, "cluster.device=cpu", *NO_CHECKS)
@@ -35,9 +39,15 @@ def main() -> None:
         f"The batch is under half full for {_underfull_share(output):.0%} of the sampling.",
         flush=True,
     )
+    return mean["time/step"]
+
+
+def main() -> None:
+    before = _postrain_step()
     dtype = "bfloat16" if NATIVE_BF16 else "float32"  # whichever is faster here
     trl, trl_peak = baseline("trl", dtype, _STEPS, _EXPERIMENT)
+    ours = fmean([before, _postrain_step()])
     print(
         f"TRL in {dtype}: {fmean(trl['seconds']):.1f} s a step, {trl_peak:.2f} GB, {fmean(trl['lengths']):.0f} tokens "
-        f"a completion. postrain is {fmean(trl['seconds']) / mean['time/step']:.1f} times as fast."
+        f"a completion. postrain is {fmean(trl['seconds']) / ours:.1f} times as fast."
     )
