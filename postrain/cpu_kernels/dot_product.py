@@ -1,18 +1,28 @@
 """`x @ W.T` for long rows: each sum is a dot product that runs along a row of both matrices, a vector at a time.
 
-Nothing is transposed, so a weight is read once and in order. Four of its rows at a time are decoded into the
+Nothing is transposed, so a weight is read once and in order. Four of its rows at a time are brought into the
 first-level cache, and tiles of `x` are multiplied by them with their sums in registers.
 """
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 
 from postrain.cpu_kernels.launch import compiled
-from postrain.cpu_kernels.matrices import NVFP4, Matrix, Reader, pack, part, prefetch_rows, readers, takes_pairs
-from postrain.cpu_kernels.vectors import FLOATS, I64, LANES, PAIRS, VECTOR, Builder, inlined, prefetch
+from postrain.cpu_kernels.matrices import (
+    FLOAT32,
+    NVFP4,
+    DealingDecoder,
+    Matrix,
+    Reader,
+    deal,
+    pack,
+    part,
+    prefetch_rows,
+    takes_pairs,
+)
+from postrain.cpu_kernels.vectors import CACHE_LINE, FLOATS, I64, LANES, PAIRS, VECTOR, Builder, inlined, prefetch
 
 MAX_ROWS = 144  # whose operands stay in the second-level cache
 _COLUMNS = 4
@@ -21,6 +31,17 @@ _ROW_BYTES = 2048  # of operands that are packed at a time
 _AHEAD = 8192  # bytes of the weight that are prefetched before they are needed
 _INPUTS = _COLUMNS * _ROW_BYTES
 SCRATCH_BYTES = _INPUTS + MAX_ROWS * _ROW_BYTES
+
+
+class _Tile(NamedTuple):
+    """Some packed rows of `x`, and the place of their sums with four rows of the weight."""
+
+    rows: int
+    vectors: int
+    inputs: int
+    sums: int
+    sums_stride: int
+    adding: int
 
 
 def _lane_sums(b: Builder, vectors: list[Any]) -> Any:
@@ -36,55 +57,137 @@ def _lane_sums(b: Builder, vectors: list[Any]) -> Any:
     return sums
 
 
-def _build_tile(b: Builder, rows: Any, paired: bool, weight_at: Callable[[Any, int], Any], *tile: Any) -> None:
-    """Builds the code that multiplies packed rows of `x` by the vectors `weight_at(index, column)`.
-
-    Meanwhile it prefetches from `ahead`, in steps of `ahead_step`.
-    """
-    vectors, inputs, sums, adding, ahead, ahead_step = tile
-    inputs = b.pointer(inputs)
-    for count in b.cases(rows, range(1, _TILE_ROWS + 1)):
-        totals = [[b.variable(FLOATS(None)) for _ in range(_COLUMNS)] for _ in range(count)]
-        with b.loop(vectors) as index:
-            b.prefetch(b.at(ahead, index, ahead_step))
-            first_input = b.at(inputs, index, _TILE_ROWS * VECTOR)
-            values = [b.get(FLOATS, b.at(first_input, row, VECTOR)) for row in range(count)]
-            for column in range(_COLUMNS):
-                weight = weight_at(index, column)
-                for value, of_row in zip(values, totals, strict=True):
-                    b.store(b.add_product(value, weight, b.load(of_row[column]), paired), of_row[column])
-        results = [_lane_sums(b, [b.load(total) for total in of_row]) for of_row in totals]
-        for added in b.cases(adding, range(2)):
-            for row, result in enumerate(results):
-                target = b.at(sums.address, row, sums.stride)
-                before = b.get(ir.VectorType(ir.FloatType(), _COLUMNS), target) if added else None
-                b.put(b.fadd(before, result) if added else result, target)
-
-
-def _place(b: Builder, packed: Any, index: Any, column: int) -> Any:
-    return b.at(b.at(packed, index, _COLUMNS * VECTOR), column, VECTOR)
+def _tile_loop(b: Builder, tile: Any, rows: int, paired: bool) -> Iterator[tuple[Any, list[Any]]]:
+    """Builds a tile's product. It yields the loop's index, and a list that is to get the weight's four vectors."""
+    inputs = b.pointer(tile.inputs)
+    totals = [[b.variable(FLOATS(None)) for _ in range(_COLUMNS)] for _ in range(rows)]
+    with b.loop(tile.vectors) as index:
+        weights: list[Any] = []
+        yield index, weights
+        first_input = b.at(inputs, index, _TILE_ROWS * VECTOR)
+        for row, of_row in enumerate(totals):
+            value = b.get(FLOATS, b.at(first_input, row, VECTOR))
+            for weight, total in zip(weights, of_row, strict=True):
+                b.store(b.add_product(value, weight, b.load(total), paired), total)
+    results = [_lane_sums(b, [b.load(total) for total in of_row]) for of_row in totals]
+    for added in b.cases(tile.adding, range(2)):
+        for row, result in enumerate(results):
+            target = b.at(tile.sums, row, tile.sums_stride)
+            before = b.get(ir.VectorType(ir.FloatType(), _COLUMNS), target) if added else None
+            b.put(b.fadd(before, result) if added else result, target)
 
 
 @inlined
-def _tile(b: Builder, rows: Any, pairs: Any, packed: Any, *tile: Any) -> None:
-    """Multiplies by the packed rows of the weight."""
-    packed = b.pointer(packed)
+def _multiply_tile(b: Builder, tile: Any, pairs: Any, operands: Any, stride: Any, ahead: Any, ahead_step: Any) -> None:
+    """Multiplies by four rows of operands. Meanwhile it prefetches from `ahead`, in steps of `ahead_step`."""
+    starts = [b.at(b.pointer(operands), row, stride) for row in range(_COLUMNS)]
     for paired in b.cases(pairs, range(1 + PAIRS)):
-        _build_tile(b, rows, bool(paired), lambda index, column: b.get(FLOATS, _place(b, packed, index, column)), *tile)
-
-
-def _pack_vector(reader: Reader, packed: Any, index: Any, column: int) -> Any:
-    vector = reader.row(I64(column)).vector(index)
-    reader.b.put(vector, _place(reader.b, packed, index, column))
-    return vector
+        for rows in b.cases(tile.rows, range(1, _TILE_ROWS + 1)):
+            for index, weights in _tile_loop(b, tile, rows, bool(paired)):
+                b.prefetch(b.at(ahead, index, ahead_step))
+                weights += [b.get(FLOATS, b.at(start, index, VECTOR)) for start in starts]
 
 
 @inlined
-def _packing_tile(b: Builder, rows: Any, weight: Any, packed: Any, *tile: Any) -> None:
-    """Multiplies by whole vectors of NVFP4 pairs as it packs them, so that the core decodes and multiplies at once."""
-    for reader in readers(b, weight, I64(1)):
-        if reader.pairs and reader.bits == NVFP4:
-            _build_tile(b, rows, True, partial(_pack_vector, reader, b.pointer(packed)), *tile)
+def _decode_in_tile(b: Builder, tile: Any, weight: Any, columns: Any, ahead: Any, copy: Any) -> None:
+    """Multiplies by up to four rows of NVFP4 pairs as it decodes them, and writes them to `copy` unless that is 0.
+
+    Meanwhile it prefetches the codes that lie `ahead` bytes after them, a line of each row in turn.
+    """
+    if not PAIRS:
+        return
+    reader = Reader(b, weight._replace(address=b.pointer(weight.address), scales=b.pointer(weight.scales)), NVFP4, True)
+    sources = [reader.row(b.select(b.below(row, columns), I64(row), I64(0))).matrix for row in range(_COLUMNS)]
+    later = b.at(weight.address, ahead)
+    target = b.pointer(copy)
+    for copies in b.cases(b.below(0, copy), range(2)):
+        lowest = _TILE_ROWS // 2 + 1 if copies else 1  # the first of several tiles is over half full
+        for rows in b.cases(tile.rows, range(lowest, _TILE_ROWS + 1)):
+            decode = DealingDecoder(b, has_registers=rows < _TILE_ROWS)
+            for index, weights in _tile_loop(b, tile, rows, paired=True):
+                row = b.at(later, b.urem(index, I64(_COLUMNS)), weight.stride)
+                b.prefetch(b.at(row, index, CACHE_LINE // _COLUMNS))
+                weights += [decode(source, index) for source in sources]
+                for number, vector in enumerate(weights if copies else ()):
+                    b.put(vector, b.at(b.at(target, index, VECTOR), number, _ROW_BYTES))
+
+
+class _Stretch(NamedTuple):
+    """A part of the depth, for which the rows of `x` lie packed in scratch memory, in tiles of about one height."""
+
+    rows: int
+    tile_rows: int
+    count: int
+    vectors: int
+    pairs: int
+    adding: int
+    scratch: int
+    next_inputs: Matrix
+    next_count: int
+
+
+@compiled
+def _tile_at(stretch: _Stretch, sums: Matrix, number: int, column: int) -> _Tile:
+    row = number * stretch.tile_rows
+    height = min(stretch.tile_rows, stretch.rows - row)
+    inputs = stretch.scratch + _INPUTS + number * stretch.vectors * _TILE_ROWS * VECTOR
+    target = sums.address + row * sums.stride + 4 * column
+    return _Tile(height, stretch.vectors, inputs, target, sums.stride, stretch.adding)
+
+
+@compiled
+def _prefetch_inputs(stretch: _Stretch, column: int, columns: int) -> None:
+    """Prefetches a share of the next stretch of `x` with each four columns."""
+    if stretch.next_count:
+        share = -(-stretch.rows * _COLUMNS // columns)
+        first = column // _COLUMNS * share
+        prefetch_rows(stretch.next_inputs, first, min(stretch.rows, first + share), stretch.next_count)
+
+
+@compiled
+def _rows_ahead(weight: Matrix, stretch: _Stretch) -> int:
+    return _COLUMNS * max(2, 8 * _AHEAD // (_COLUMNS * stretch.count * weight.bits))
+
+
+@compiled
+def _by_packed_pairs(stretch: _Stretch, weight: Matrix, sums: Matrix, columns: int) -> None:
+    """Multiplies by whole vectors of NVFP4 pairs. The first tile decodes them, while the core multiplies."""
+    tiles = -(-stretch.rows // stretch.tile_rows)
+    ahead = _rows_ahead(weight, stretch) * weight.stride
+    copy = stretch.scratch if tiles > 1 else 0
+    deal(stretch.scratch + _INPUTS, tiles * stretch.vectors * _TILE_ROWS)
+    for column in range(0, columns, _COLUMNS):
+        source = part(weight, column, 0)
+        for row in range(_COLUMNS):
+            prefetch(source.scales + (ahead + row * weight.stride >> 3))
+        _prefetch_inputs(stretch, column, columns)
+        _decode_in_tile(_tile_at(stretch, sums, 0, column), source, columns - column, ahead, copy)
+        for number in range(1, tiles):
+            _multiply_tile(_tile_at(stretch, sums, number, column), 1, copy, _ROW_BYTES, copy, 0)
+
+
+@compiled
+def _by_any_weight(stretch: _Stretch, weight: Matrix, sums: Matrix, columns: int) -> None:
+    """Multiplies by rows as they lie if they are whole operands, and otherwise by a copy."""
+    tiles = -(-stretch.rows // stretch.tile_rows)
+    rows_ahead = _rows_ahead(weight, stretch)
+    step = (LANES << stretch.pairs) * weight.bits >> 3
+    are_operands = step == VECTOR and stretch.count * weight.bits == 8 * VECTOR * stretch.vectors
+    for column in range(0, columns, _COLUMNS):
+        ahead = part(weight, column + rows_ahead, 0)
+        for row in range(_COLUMNS if weight.bits == NVFP4 else 0):
+            prefetch(part(ahead, row, 0).scales)
+        prefetch_rows(ahead, tiles, _COLUMNS, stretch.count)  # the tiles prefetch the others
+        _prefetch_inputs(stretch, column, columns)
+        source = part(weight, column, 0)
+        if not are_operands or column + _COLUMNS > columns:
+            height = min(_COLUMNS, columns - column)
+            pack(source, height, stretch.count, stretch.pairs, stretch.scratch, _ROW_BYTES, VECTOR)
+            source = Matrix(stretch.scratch, FLOAT32 >> stretch.pairs, _ROW_BYTES, 0)
+        for number in range(tiles):
+            tile = _tile_at(stretch, sums, number, column)
+            later = part(ahead, number % _COLUMNS, 0).address
+            _multiply_tile(tile, stretch.pairs, source.address, source.stride, later, step)
 
 
 @compiled
@@ -92,43 +195,17 @@ def dot_product(x: Matrix, weight: Matrix, sums: Matrix, rows: int, columns: int
     """Sets the float32 `sums` to `x @ weight.T`, for up to `MAX_ROWS` rows. It writes whole groups of four columns."""
     pairs = takes_pairs(x, weight)
     values = LANES << pairs
-    stretch = _ROW_BYTES // VECTOR * values
+    most = _ROW_BYTES // VECTOR * values
     tiles = -(-rows // _TILE_ROWS)
     tile_rows = -(-rows // tiles)
-    inputs = scratch + _INPUTS
-    rows_per_group = -(-rows * _COLUMNS // columns)  # of the next inputs, to prefetch with each group of columns
-    for done in range(0, depth, stretch):
-        count = min(stretch, depth - done)
-        vectors = -(-count // values)
-        next_inputs = part(x, 0, done + count)
-        next_count = min(stretch, depth - done - count)
-        # A full tile would leave no registers for decoding.
-        can_pack_in_tile = pairs and weight.bits == NVFP4 and tile_rows < _TILE_ROWS and count % values == 0
-        tile_bytes = vectors * _TILE_ROWS * VECTOR
-        rows_ahead = _COLUMNS * max(2, 8 * _AHEAD // (_COLUMNS * stretch * weight.bits))
-        for tile in range(tiles):
-            row = tile * tile_rows
-            target = inputs + tile * tile_bytes
-            pack(part(x, row, done), min(tile_rows, rows - row), count, pairs, target, VECTOR, _TILE_ROWS * VECTOR)
-        for column in range(0, columns, _COLUMNS):
-            ahead = part(weight, column + rows_ahead, done)
-            for row in range(_COLUMNS if weight.bits == NVFP4 else 0):
-                prefetch(part(ahead, row, 0).scales)
-            prefetch_rows(ahead, tiles, _COLUMNS, count)  # the tiles prefetch the others
-            row = column // _COLUMNS * rows_per_group
-            prefetch_rows(next_inputs, row, min(rows, row + rows_per_group), next_count)
-            source = part(weight, column, done)
-            packs_in_tile = can_pack_in_tile and column + _COLUMNS <= columns
-            if not packs_in_tile:
-                pack(source, min(_COLUMNS, columns - column), count, pairs, scratch, VECTOR, _COLUMNS * VECTOR)
-            for tile in range(tiles):
-                row = tile * tile_rows
-                height = min(tile_rows, rows - row)
-                own = inputs + tile * tile_bytes
-                target = part(sums, row, column)
-                later = part(ahead, tile % _COLUMNS, 0).address
-                step = values * weight.bits >> 3
-                if packs_in_tile and tile == 0:
-                    _packing_tile(height, source, scratch, vectors, own, target, done > 0, later, step)
-                else:
-                    _tile(height, pairs, scratch, vectors, own, target, done > 0, later, step)
+    for done in range(0, depth, most):
+        count = min(most, depth - done)
+        following = part(x, 0, done + count), min(most, depth - done - count)
+        stretch = _Stretch(rows, tile_rows, count, -(-count // values), pairs, min(1, done), scratch, *following)
+        for number in range(tiles):
+            tile = _tile_at(stretch, sums, number, 0)
+            pack(part(x, number * tile_rows, done), tile.rows, count, pairs, tile.inputs, VECTOR, _TILE_ROWS * VECTOR)
+        if pairs and weight.bits == NVFP4 and count % values == 0:
+            _by_packed_pairs(stretch, part(weight, 0, done), sums, columns)
+        else:
+            _by_any_weight(stretch, part(weight, 0, done), sums, columns)

@@ -42,6 +42,7 @@ _GATHER_AHEAD = 16  # rows
 _BYTES = ir.VectorType(I8, VECTOR)
 _HALVES = ir.VectorType(I16, LANES)
 _PAIRED = ir.VectorType(I16, 2 * LANES)
+_DEALT = [value for first in range(4) for value in range(first, 2 * LANES, 4)]  # as cards are dealt to four hands
 
 
 class Matrix(NamedTuple):
@@ -119,15 +120,49 @@ def _values_of_codes(b: Builder, scale: Any, lane: Any) -> Any:
     return b.get(ir.VectorType(lane, _BLOCK), row)
 
 
+def _looked_up(b: Builder, first_scale: Any, second_scale: Any, indices: Any) -> Any:
+    """Finds the values of two blocks with one permutation, whose table has a half for each."""
+    halves = [_values_of_codes(b, scale, I16) for scale in (first_scale, second_scale)]
+    return b.invoke("llvm.x86.avx512.permvar.hi.512", _PAIRED, b.pick(*halves, range(2 * _BLOCK)), indices)
+
+
 def _decoded_pairs(b: Builder, codes: Any, scale: Any, count: Any) -> Any:
-    """Decodes two blocks with one permutation, whose table has a half for each."""
+    """Decodes two blocks into a vector of pairs."""
     second = b.at(scale, 1 if count is None else b.zext(b.below(_BLOCK, count), I64))
-    table = b.pick(_values_of_codes(b, scale, I16), _values_of_codes(b, second, I16), range(2 * _BLOCK))
     packed = b.get(ir.VectorType(I8, _BLOCK), codes, None if count is None else b.ashr(count, I64(1)))
     spread = b.bitcast(b.pick(packed, packed, [byte // 4 for byte in range(VECTOR)]), _PAIRED)
     nibbles = b.and_(b.lshr(spread, repeated(_PAIRED, 0, 4)), repeated(_PAIRED, 15))
-    indices = b.or_(nibbles, _PAIRED([0] * _BLOCK + [_BLOCK] * _BLOCK))
-    return b.invoke("llvm.x86.avx512.permvar.hi.512", _PAIRED, table, indices)
+    return _looked_up(b, scale, second, b.or_(nibbles, _PAIRED([0] * _BLOCK + [_BLOCK] * _BLOCK)))
+
+
+class DealingDecoder:
+    """Builds the code that decodes two blocks in the order that `deal` makes, for which no bytes need to be spread."""
+
+    def __init__(self, b: Builder, has_registers: bool) -> None:
+        shifts = _PAIRED([value % 4 * 4 for value in _DEALT])
+        blocks = _PAIRED([value & _BLOCK for value in _DEALT])
+        constants = shifts, repeated(_PAIRED, 15), blocks
+        self._b = b
+        self._constants = tuple(map(b.in_register, constants)) if has_registers else constants
+
+    def __call__(self, matrix: Any, index: Any) -> Any:
+        """Reads a whole vector of the first row."""
+        b = self._b
+        shifts, nibble, blocks = self._constants
+        scale = b.at(matrix.scales, index, 2)
+        words = b.get(ir.VectorType(I16, 8), b.at(matrix.address, index, _BLOCK))
+        copies = b.pick(words, words, [value // 4 for value in _DEALT])
+        indices = b.or_(b.and_(b.lshr(copies, shifts), nibble), blocks)
+        return b.bitcast(_looked_up(b, scale, b.at(scale, 1), indices), FLOATS)
+
+
+@inlined
+def deal(b: Builder, address: Any, vectors: Any) -> None:
+    """Reorders the values within each of these vectors of pairs. A dot product allows that, if both sides have it."""
+    with b.loop(vectors) as index:
+        place = b.at(address, index, VECTOR)
+        values = b.get(_PAIRED, place)
+        b.put(b.pick(values, values, _DEALT), place)
 
 
 def _decoded_floats(b: Builder, codes: Any, scale: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 
 from postrain.cpu_kernels.launch import compiled
 from postrain.cpu_kernels.matrices import (
+    FLOAT32,
     NVFP4,
     Matrix,
     Reader,
@@ -25,6 +26,7 @@ _DEPTH = 128
 _LINE = 2 * VECTOR
 _INPUT_ROW = 4 * _DEPTH
 _TILE_ROWS = 12 if LANES == 16 else 6  # as many as the vector registers hold
+_SHORT_LINES = (LANES // 4, LANES // 2)  # as LoRA's B has at a low rank
 _MAX_ROWS = 192  # whose operands stay in the second-level cache
 # Where the scratch memory has what, after the panel: rows of the weight that are to be transposed, and the inputs.
 _UNTRANSPOSED = _DEPTH * _LINE
@@ -85,8 +87,26 @@ def _panel_of_rows(b: Builder, weight: Any, depth: Any, columns: Any, pairs: Any
                     b.put(vector, b.at(b.at(panel, index, _LINE), number, VECTOR))
 
 
+@inlined
+def _panel_of_short_columns(b: Builder, address: Any, lines: Any, panel: Any) -> None:
+    """Fills the panel from `WIDTH` rows that lie end to end, and have fewer operands than a vector has lanes."""
+    for count in b.cases(lines, _SHORT_LINES):
+        for half in range(2):
+            vectors = [b.get(FLOATS, b.at(address, half * count + number, VECTOR)) for number in range(count)]
+            for _ in range(count.bit_length() - 1):  # each round parts the even lanes from the odd ones
+                neighbours = list(zip(vectors[::2], vectors[1::2], strict=True))
+                vectors = [b.pick(*two, range(odd, WIDTH, 2)) for odd in range(2) for two in neighbours]
+            for line, vector in enumerate(vectors):
+                b.put(vector, b.at(panel, line * _LINE + half * VECTOR))
+
+
 @compiled
 def _panel_of_columns(weight: Matrix, depth: int, columns: int, pairs: int, scratch: int) -> None:
+    lines = depth >> pairs
+    are_operands = weight.bits == FLOAT32 >> pairs and 8 * weight.stride == depth * weight.bits == FLOAT32 * lines
+    if are_operands and columns == WIDTH and lines in _SHORT_LINES:
+        _panel_of_short_columns(weight.address, lines, scratch)
+        return
     rows = scratch + _UNTRANSPOSED
     for first in range(0, columns, LANES):
         pack(part(weight, first, 0), min(LANES, columns - first), depth, pairs, rows, _INPUT_ROW, VECTOR)

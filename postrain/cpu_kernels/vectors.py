@@ -97,6 +97,10 @@ class Builder:
         instruction = ir.FunctionType(FLOATS, [FLOATS] * 3)  # LLVM's intrinsic would spill its sums to the stack
         return self.asm(instruction, "vdpbf16ps $2, $1, $0", "=v,v,v,0", [left, right, total], False)
 
+    def in_register(self, constant: Any) -> Any:
+        """Returns a constant vector in a way that keeps LLVM from loading it again in each turn of a loop."""
+        return self.asm(ir.FunctionType(constant.type, [constant.type]), "", "=v,0", [constant], True)
+
     @contextmanager
     def loop(self, count: Any) -> Iterator[Any]:
         """Repeats the block's code, and yields the index."""

@@ -44,7 +44,7 @@ def test_forward_and_input_gradient(dtype, packed):
 
 def check_odd_shapes():
     for dtype in (torch.float32, torch.bfloat16):
-        for height, width in ((1, 16), (33, 48), (261, 272), (530, 1072)):
+        for height, width in ((1, 16), (33, 48), (261, 272), (7, 1056), (530, 1072)):
             check_products("cpu", dtype, True, height, width)
             check_products("cpu", dtype, False, height, width)
         check_lora("cpu", dtype, shared=False)
@@ -84,7 +84,7 @@ def test_a_product_that_is_described_once_follows_its_inputs_and_its_adapters_va
         AdaptedProduct(weight, adapters[:1], Groups([0, 0]))
 
 
-@pytest.mark.parametrize("width", [48, 1200])
+@pytest.mark.parametrize("width", [48, 1120, 1200])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_rows_result_does_not_depend_on_the_other_rows(monkeypatch, dtype, width):
     monkeypatch.setattr("postrain.nvfp4.cpu.USE_LIBRARY", False)
