@@ -45,6 +45,15 @@ MEGATRON = {
         "self scores topk num_groups group_topk default_compute_topk"
     ),
     f"{_TRANSFORMER}.moe.token_dispatcher:maybe_move_tensor_to_cpu": "tensor as_numpy record_stream",
+    f"{_TRANSFORMER}.moe.token_dispatcher:permute": (
+        "tokens routing_map probs num_out_tokens fused drop_and_pad tokens_per_expert align_size "
+        "return_batch_invariant_inverse_map"
+    ),
+    f"{_TRANSFORMER}.moe.token_dispatcher:unpermute": (
+        "permuted_tokens sorted_indices restore_shape probs routing_map fused drop_and_pad pad_offsets "
+        "batch_invariant_inverse_map ep_invariant_combine"
+    ),
+    f"{_TRANSFORMER}.moe.router:router_gating_linear": "inp weight bias router_dtype",
     f"{_ROTARY}._get_cached_emb": "self max_seq_len offset packed_seq cp_group",
     f"{_ROTARY}._get_emb_and_scale": "self max_seq_len offset",
     "torch.cuda:current_device": "",

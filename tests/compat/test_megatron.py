@@ -180,6 +180,28 @@ def test_the_dispatcher_gets_numpy_counts_only_from_a_gpu():
 
 
 @isolated
+def test_the_cpus_routing_gives_megatrons_values_and_gradients():
+    from megatron.core.transformer.moe import router, token_dispatcher
+
+    def layer():
+        x = tokens.clone().requires_grad_()
+        logits = router.router_gating_linear(x, weight, None, torch.float32)
+        rows, probs, order, _, _ = token_dispatcher.permute(x, chosen, probs=logits, num_out_tokens=int(chosen.sum()))
+        out = token_dispatcher.unpermute(rows.sin() * probs[:, None], order, restore_shape=x.shape, routing_map=chosen)
+        return rows, order, out, torch.autograd.grad(out, x, tokens.cos())
+
+    torch.manual_seed(0)
+    tokens = torch.randn(21, 40)
+    weight = torch.randn(6, 40) / 6
+    chosen = torch.rand(21, 6) < 0.4
+    chosen[:, 2] = chosen[5] = False
+    megatrons = layer()
+    install_cpu_patches()
+    assert token_dispatcher.permute.__module__.startswith("postrain")
+    torch.testing.assert_close(layer(), megatrons)
+
+
+@isolated
 def test_the_dispatcher_sorts_again_unless_it_counts_one_expert():
     from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
 

@@ -66,3 +66,7 @@ def install(device: torch.device) -> None:
     schedules.torch = _TorchWithoutCuda()
     token_dispatcher.maybe_move_tensor_to_cpu = _already_on_host  # the original converts only tensors from a GPU
     RotaryEmbedding._get_cached_emb = _rotary_table  # the original's cache key names a CUDA device
+    if device.type == "cpu":
+        from postrain.compat.cpu import megatron_routing
+
+        megatron_routing.install()
