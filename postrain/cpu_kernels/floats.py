@@ -31,6 +31,7 @@ def _pointer_to(kind: Any) -> Any:
 
 
 floats = _pointer_to(types.float32)
+doubles = _pointer_to(types.float64)
 longs = _pointer_to(types.int64)
 words = _pointer_to(types.uint32)
 halves = _pointer_to(types.uint16)

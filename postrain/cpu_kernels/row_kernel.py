@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from postrain.cpu_kernels.floats import F32, dot, exp, floats, longs, maximum, total, zero_row
+from postrain.cpu_kernels.floats import F32, dot, doubles, exp, floats, longs, maximum, total, zero_row
 from postrain.cpu_kernels.launch import Kernel, compiled, next_task, reader, take_scratch
 from postrain.cpu_kernels.matrices import FLOAT32, Matrix, part, read_row, write_row
 
-DECODE, SUM_ROWS, ROTATE, STORE = range(4)
-RMS_NORM, RMS_NORM_BACKWARD, SWIGLU, SWIGLU_BACKWARD, LOGPROBS, LOGPROBS_BACKWARD = range(4, 10)
+DECODE, SUM_ROWS, ROTATE, STORE, DRAW = range(5)
+RMS_NORM, RMS_NORM_BACKWARD, SWIGLU, SWIGLU_BACKWARD, LOGPROBS, LOGPROBS_BACKWARD = range(5, 11)
 BUFFERS = 3
 _TASK_ROWS = 8
+_RUN = 128  # probabilities that a draw adds up in float32 at a time
 _Buffers = tuple[int, int, int]  # their addresses
 
 
@@ -223,6 +224,38 @@ def _logprobs_backward(job: _Job, row: int, buffers: _Buffers) -> None:
 
 
 @compiled
+def _draw(job: _Job, row: int, buffers: _Buffers) -> None:
+    """Finds the run of tokens in which the cumulative sum passes the level, and then the token in it."""
+    _, uniform, tokens, _, _, _ = job.matrices
+    _read_logits(job, row, buffers)
+    powers = floats(buffers[1])
+    sums = floats(buffers[2])
+    runs = -(-job.columns // _RUN)
+    whole = 0.0
+    for run in range(runs):
+        sums[run] = total(buffers[1] + 4 * run * _RUN, min(_RUN, job.columns - run * _RUN))
+        whole += sums[run]
+    run, level = _first_past(sums, 0, runs, doubles(uniform.address)[row] * whole)
+    longs(tokens.address)[row], _ = _first_past(powers, run * _RUN, min(job.columns, (run + 1) * _RUN), level)
+
+
+@compiled
+def _first_past(values: Any, start: int, end: int, level: float) -> tuple[int, float]:
+    """Returns the index at which the sum of values passes the level, and what is left of the level before it.
+
+    If rounding keeps the sum below the level, it is that of the last value above 0.
+    """
+    found = start
+    left = level
+    for i in range(start, end):
+        if values[i] > 0 and level >= 0:
+            found = i
+            left = level
+            level -= values[i]
+    return found, left
+
+
+@compiled
 def _one_row(job: _Job, row: int, buffers: _Buffers) -> None:
     if job.operation == DECODE:
         read_row(job.matrices.first, row, job.columns, buffers[0])
@@ -241,6 +274,8 @@ def _one_row(job: _Job, row: int, buffers: _Buffers) -> None:
         _rotate(job, row, buffers)
     elif job.operation == STORE:
         _store(job, row, buffers)
+    elif job.operation == DRAW:
+        _draw(job, row, buffers)
     elif job.operation == LOGPROBS:
         _logprobs(job, row, buffers)
     else:

@@ -109,6 +109,16 @@ def store(keys: Tensor, values: Tensor, cache: Tensor, places: np.ndarray) -> No
     _run(kernel.STORE, keys, (*_fields_of(keys, values), *of_places, *fields(cache.view(-1, 2 * width))), slots, heads)
 
 
+def draw(logits: Tensor, uniform: Tensor) -> Tensor:
+    """Returns each row's token at which the softmax's cumulative sum passes that row's `uniform` number in [0, 1)."""
+    _require(logits.shape[:1] == uniform.shape, logits, uniform)
+    logits = with_contiguous_rows(logits)
+    uniform = uniform.double().contiguous()
+    tokens = torch.empty_like(uniform, dtype=torch.int64)
+    _run(kernel.DRAW, logits, (*fields(logits), uniform.data_ptr(), 0, 0, 0, tokens.data_ptr(), 0, 0, 0), 0, 1.0)
+    return tokens
+
+
 def logprobs_and_entropy(logits: Tensor, labels: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     """Returns each row's logprob of its label, and its entropy, under the softmax of `logits * scale`."""
     logits = with_contiguous_rows(logits)

@@ -63,6 +63,10 @@ def test_logprobs_entropy_and_their_gradient_equal_pytorchs():
     checks.check_logprobs_and_entropy()
 
 
+def test_a_draw_inverts_the_softmaxs_distribution_function():
+    checks.check_drawing()
+
+
 def test_a_masked_logit_counts_for_nothing_and_a_nan_spreads():
     logits = torch.zeros(2, 100)
     logits[:, 4:] = -torch.inf

@@ -110,6 +110,19 @@ def check_logprobs_and_entropy():
     assert_same_function(lambda x: torch.stack(cpu_ops.logprobs_and_entropy(x, labels, 0.7)), theirs, logits)
 
 
+def check_drawing():
+    """Each number is the middle of one token's share of [0, 1). Tokens without a share are never drawn."""
+    torch.manual_seed(0)
+    logits = torch.randn(700)
+    logits[:3] = logits[120:400] = logits[-2:] = -torch.inf
+    shares = logits.double().softmax(0)
+    (tokens,) = torch.where(shares > 0)
+    middles = (shares.cumsum(0) - shares / 2)[tokens]
+    uniform = torch.cat([middles, torch.tensor([0, 1 - 2**-53], dtype=torch.float64)])
+    assert rowwise.draw(logits.expand(len(uniform), -1), uniform).tolist() == [*tokens.tolist(), 3, 697]
+    assert 0 <= rowwise.draw(torch.full((1, 700), torch.nan), torch.tensor([0.5])) < 700
+
+
 def check_rotation(dtype):
     """The bits are those of PyTorch's own steps, which the trainer takes."""
     torch.manual_seed(0)
@@ -133,6 +146,7 @@ def check_sum_of_rows(dtype):
 
 def check_all_row_kernels():
     check_logprobs_and_entropy()
+    check_drawing()
     for dtype in DTYPES:
         check_attention(dtype, *HEADS[-1])
         check_decoding(dtype, *HEADS[-1])

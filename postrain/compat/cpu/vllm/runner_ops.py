@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from postrain.cpu_kernels.rowwise import draw
+
 
 def _tokens(rows: Tensor, bounds: Tensor, computed: Tensor) -> tuple[Tensor, Tensor]:
     """The row and the position of each token of the step."""
@@ -93,12 +95,9 @@ def gumbel_sample_cpu(
     scaled = (logits if all_random else logits[random]).float()
     if unscaled:
         scaled = scaled / temperatures[rows[random], None]
-    cumulative = scaled.softmax(1).cumsum(1, dtype=torch.float64)
     keys = zip(seeds[rows[random]].tolist(), positions[random].tolist(), strict=True)
-    draws = [np.random.default_rng((seed % 2**64, position)).random() for seed, position in keys]
-    levels = torch.tensor(draws, dtype=torch.float64)[:, None] * cumulative[:, -1:]
-    # NaN logits would point past the end. The sampler reports them through their logprob.
-    tokens[random] = torch.searchsorted(cumulative, levels, right=True)[:, 0].clamp(max=logits.shape[1] - 1)
+    uniform = [np.random.default_rng((seed % 2**64, position)).random() for seed, position in keys]
+    tokens[random] = draw(scaled, torch.tensor(uniform, dtype=torch.float64))
     return tokens
 
 
