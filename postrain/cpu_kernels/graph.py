@@ -21,11 +21,17 @@ _ALLOCATIONS = {"empty", "empty_like", "new_empty"}
 _VIEWS = {"__getitem__", "as_strided", "chunk", "flatten", "reshape", "split", "squeeze", "unsqueeze", "view"}
 _CONVERSIONS = {"contiguous", "float", "long", "to"}
 _WITH_OUT = {"add", "index_select", "mul"}  # which can write their result in place, where others need a copy
+_ALL_ROWS = 1 << 31
 
 
 def assumed(tensor: Tensor) -> Any:
     """Returns `tensor.tolist()` for a setting that the function does not write. A graph holds while that is so."""
     return recorder.assume(tensor) if isinstance(recorder := launch.recorder(), _Recorder) else tensor.tolist()
+
+
+def wanted_rows() -> Tensor | None:
+    """Returns the `wanted_rows` of the graph that is being recorded, if any, for a kernel that can skip the others."""
+    return recorder.graph.wanted_rows if isinstance(recorder := launch.recorder(), _Recorder) else None
 
 
 def _tensors_in(result: Any) -> Sequence[Tensor] | None:
@@ -72,6 +78,7 @@ class Graph:
     def __init__(self) -> None:
         self.result: Any = None
         self.obstacle: str | None = None  # the name of a call that gave Python a tensor's values
+        self.wanted_rows = torch.tensor([_ALL_ROWS])  # how many of the first rows a replay has to get right
         self.calls: list[Callable[[], Any]] = []
         self.kernel_tensors: dict[int, Tensor] = {}  # by their ids
         self.addresses: list[int] = []  # which those had when they were recorded
@@ -94,7 +101,9 @@ class Graph:
         unchanged = all(tensor.tolist() == values for tensor, values in self.assumptions)
         return not self.obstacle and unchanged and self._current_addresses() == self.addresses
 
-    def replay(self) -> None:
+    def replay(self, rows: int = _ALL_ROWS) -> None:
+        """Repeats the calls. If the function treats each row by itself, `rows` lets it skip work for all later ones."""
+        self.wanted_rows[0] = rows
         for call in self.calls:
             call()
 
@@ -104,16 +113,16 @@ class _Recorder(TorchFunctionMode):
 
     def __init__(self, graph: Graph) -> None:
         super().__init__()
-        self._graph = graph
+        self.graph = graph
 
     def __call__(self, repeat_launch: Callable[[], None]) -> None:
-        self._graph.calls.append(repeat_launch)
+        self.graph.calls.append(repeat_launch)
 
     def assume(self, tensor: Tensor) -> Any:
-        obstacle = self._graph.obstacle
+        obstacle = self.graph.obstacle
         values = tensor.tolist()
-        self._graph.obstacle = obstacle  # this read is none, since `is_valid` repeats it
-        self._graph.assumptions.append((tensor, values))
+        self.graph.obstacle = obstacle  # this read is none, since `is_valid` repeats it
+        self.graph.assumptions.append((tensor, values))
         return values
 
     def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -121,19 +130,19 @@ class _Recorder(TorchFunctionMode):
         if name in _QUERIES or name in _ALLOCATIONS:
             return function(*args, **(kwargs or {}))
         if name == "data_ptr":
-            self._graph.kernel_tensors[id(args[0])] = args[0]
+            self.graph.kernel_tensors[id(args[0])] = args[0]
             return function(*args)
         call = partial(function, *args, **(kwargs or {}))
         with launch.recording(None):
             result = call()
         outs = _tensors_in(result)
         if outs is None:
-            self._graph.obstacle = name
+            self.graph.obstacle = name
         elif args and _is_view(name, result, args[0]):
             if name in _VIEWS and _has_tensor([args[1:], [*(kwargs or {}).values()]]):  # as a bound or a size
-                self._graph.obstacle = name
+                self.graph.obstacle = name
         elif name in _WITH_OUT and not kwargs:
-            self._graph.calls.append(partial(getattr(torch, name), *args, out=result))
+            self.graph.calls.append(partial(getattr(torch, name), *args, out=result))
         else:
-            self._graph.calls.append(partial(_repeat, call, outs) if outs else call)
+            self.graph.calls.append(partial(_repeat, call, outs) if outs else call)
         return result

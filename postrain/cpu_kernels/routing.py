@@ -24,6 +24,7 @@ class _Job(NamedTuple):
     routes: int
     top_k: int
     experts: int
+    wanted_tokens: int
     chosen: int
     chosen_weights: int
     bounds: int
@@ -40,9 +41,10 @@ def _sort(block: int) -> None:
     chosen = longs(job.chosen)
     bounds = longs(job.bounds)
     next_rows = longs(take_scratch(block))
+    wanted = min(job.routes, longs(job.wanted_tokens)[0] * job.top_k) if job.wanted_tokens else job.routes
     for expert in range(job.experts + 1):
         bounds[expert] = 0
-    for route in range(job.routes):
+    for route in range(wanted):
         if 0 <= chosen[route] < job.experts:
             bounds[chosen[route] + 1] += 1
     for expert in range(job.experts):
@@ -50,7 +52,7 @@ def _sort(block: int) -> None:
         bounds[expert + 1] += bounds[expert]
     for route in range(job.routes):
         row = -1
-        if 0 <= chosen[route] < job.experts:
+        if route < wanted and 0 <= chosen[route] < job.experts:
             row = next_rows[chosen[route]]
             next_rows[chosen[route]] += 1
             longs(job.tokens)[row] = route // job.top_k
@@ -61,8 +63,11 @@ def _sort(block: int) -> None:
 SORT = Kernel(_sort, _Job)
 
 
-def sort_routes(chosen: Tensor, weights: Tensor, experts: int) -> SortedRoutes:
-    """Sorts `[tokens, top_k]` experts and their weights, and keeps the tokens' order. An expert of -1 gets no row."""
+def sort_routes(chosen: Tensor, weights: Tensor, experts: int, wanted_tokens: Tensor | None = None) -> SortedRoutes:
+    """Sorts `[tokens, top_k]` experts and their weights, and keeps the tokens' order.
+
+    An expert of -1 gets no row. Nor does a token after the first `wanted_tokens`, which is one int64 value.
+    """
     if chosen.shape != weights.shape:
         raise ValueError(f"Experts of {tuple(chosen.shape)} do not fit weights of {tuple(weights.shape)}.")
     chosen = chosen.long().contiguous()
@@ -71,5 +76,6 @@ def sort_routes(chosen: Tensor, weights: Tensor, experts: int) -> SortedRoutes:
     out = SortedRoutes(
         chosen.new_empty(experts + 1), chosen.new_empty(routes), weights.new_empty(routes), torch.empty_like(chosen)
     )
-    SORT((routes, chosen.shape[1], experts, *map(Tensor.data_ptr, (chosen, weights, *out))), 8 * experts, work=0)
+    addresses = [0 if each is None else each.data_ptr() for each in (wanted_tokens, chosen, weights, *out)]
+    SORT((routes, chosen.shape[1], experts, *addresses), 8 * experts, work=0)
     return out

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from postrain.cpu_kernels import rowwise
-from postrain.cpu_kernels.graph import Graph, assumed
+from postrain.cpu_kernels.graph import Graph, assumed, wanted_rows
 from postrain.cpu_kernels.routing import sort_routes
 from postrain.nvfp4.cpu import compile_kernels
 
@@ -92,3 +92,14 @@ def test_routes_are_sorted_by_expert_and_then_by_token(tokens):
     for row, (_, token, k) in enumerate(wanted):
         assert (routes.tokens[row], routes.weights[row], routes.places[token, k]) == (token, weights[token, k], row)
     assert (routes.places[chosen < 0] == -1).all()
+
+
+def test_a_replay_for_fewer_rows_sends_the_others_to_no_expert():
+    chosen = torch.tensor([[1, 0], [2, 1], [0, 2]])
+    graph = Graph.record(lambda: sort_routes(chosen, torch.ones(3, 2), 3, wanted_rows()))
+    assert graph.result.bounds.tolist() == [0, 2, 4, 6]
+    graph.replay(rows=1)
+    assert graph.result.bounds.tolist() == [0, 1, 2, 2]
+    assert graph.result.places.tolist() == [[1, 0], [-1, -1], [-1, -1]]
+    graph.replay()
+    assert graph.result.bounds.tolist() == [0, 2, 4, 6]

@@ -36,7 +36,7 @@ def test_replayed_steps_give_the_same_tokens_logprobs_and_routes(models, tmp_pat
     adapters = [random_adapter(spec_for(folder, config), seed=seed) for seed in range(2)]
     adapters = [{name: factor.to(getattr(torch, dtype)) for name, factor in each.items()} for each in adapters]
     (found,) = on_samplers("sample_with_and_without_replay", config, folder, adapters, REQUESTS, tmp_path)
-    assert found["replays"] >= 20, found["obstacle"]
+    assert found["replays"] >= 50, found["obstacle"]  # of 58 steps, so also those after a request has ended
     for replayed, plain in zip(found["with"], found["without"], strict=True):
         assert (replayed.ids, replayed.logprobs) == (plain.ids, plain.logprobs)
         assert plain.routes.any()

@@ -55,6 +55,9 @@ def sample_and_audit(sampler, adapter, requests, decoding):
     return completions, sampler.score([requests[0].prompt_ids])[0], sampler.audit()
 
 
+# PyTorch's own sigmoid rounds the last values of a tensor otherwise, unless their number is a multiple of 32.
+# A real model's number of experts is one, but not a tiny model's.
+@patch.object(torch.Tensor, "sigmoid", lambda x: torch.sigmoid(x.double()).to(x.dtype))
 def sample_with_and_without_replay(sampler, adapters, requests, scratch):
     """Samples in both ways, while the weights move and the adapter is exchanged under a graph."""
 

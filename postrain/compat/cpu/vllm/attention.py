@@ -44,7 +44,7 @@ class TorchAttentionMetadata:
     def sequences(self) -> Sequences:
         """The requests, with the row of each key in `cache.view(-1, width)` for the first head.
 
-        All have equally much room for keys, which grows by `_ROOM_STEP`, so that many steps' arrays have one shape.
+        All have equally much room for keys, which grows by `_ROOM_STEP`, so that one graph serves many steps.
         """
         bounds = self.step.query_start_loc[: self.step.num_reqs + 1].long().numpy()
         lengths = self.step.seq_lens[: self.step.num_reqs].long().numpy()
@@ -61,16 +61,23 @@ class TorchAttentionMetadata:
         """Where each new token's key and value go, counted through all blocks."""
         return self.slot_mapping.numpy().copy()
 
-    @cached_property
-    def shape(self) -> tuple[int, ...]:
-        """All that the launches of grouped-query attention depend on, beside the values in the arrays."""
-        return len(self.slots), len(self.sequences.spans), *self.sequences.longest
+    @property
+    def only_decodes(self) -> bool:
+        """Whether each request has one new token."""
+        return self.step.num_reqs == self.num_actual_tokens
+
+    def has_room_for(self, other: "TorchAttentionMetadata") -> bool:
+        """Says whether this decoding step's launches are fit for another, which may have fewer requests and keys."""
+        return len(other.slots) <= len(self.slots) and other.sequences.room <= self.sequences.room
 
     def refill(self, other: "TorchAttentionMetadata") -> None:
-        """Puts the values of another step of the same `shape` into this one's arrays, at which a graph points."""
-        self.slots[:] = other.slots
-        self.sequences.spans[:] = other.sequences.spans
-        self.sequences.places[:] = other.sequences.places
+        """Puts that step's values into this one's arrays, at which a graph points. The other requests become empty."""
+        requests = len(other.slots)
+        self.slots[:requests] = other.slots
+        self.slots[requests:] = -1
+        self.sequences.spans[:requests] = other.sequences.spans
+        self.sequences.spans[requests:] = 0
+        self.sequences.places[: len(other.sequences.places)] = other.sequences.places
 
     @cached_property
     def batches(self) -> list[RequestBatch]:

@@ -10,7 +10,7 @@ from vllm.model_executor.layers.fused_moe.experts.lora_experts_mixin import LoRA
 from vllm.model_executor.layers.fused_moe.oracle import nvfp4, unquantized
 
 from postrain.compat.cpu.vllm.linear import add_lora, factors_in, slot_of_all, slots_in_use
-from postrain.cpu_kernels.graph import assumed
+from postrain.cpu_kernels.graph import assumed, wanted_rows
 from postrain.cpu_kernels.routing import sort_routes
 from postrain.cpu_kernels.rowwise import sum_rows, swiglu
 from postrain.nvfp4 import cpu
@@ -57,8 +57,10 @@ class GroupedExperts(LoRAExpertsMixin, CPUUnquantizedExperts):
         if w1.dtype == torch.uint8:
             gate_up = Packed(w1, self.w1_scale, self.g1_alphas)
             down = Packed(w2, self.w2_scale, self.g2_alphas)
-        routes = sort_routes(topk_ids if expert_map is None else expert_map[topk_ids], topk_weights, w1.shape[0])
+        local_ids = topk_ids if expert_map is None else expert_map[topk_ids]
+        routes = sort_routes(local_ids, topk_weights, w1.shape[0], wanted_rows())
         # The CPU's router names only real experts, so a route lacks a row only if its expert is on another rank.
+        # In a replay for fewer tokens, the last rows are those of an earlier step, and belong to no group.
         rows = topk_ids.numel() if expert_map is None else int(routes.bounds[-1])
         groups = GroupsFromTensor(routes.bounds, rows)
         tokens = routes.tokens[:rows]

@@ -19,10 +19,14 @@ from postrain.compat.vllm import lora_manager_of
 from postrain.cpu_kernels.graph import Graph
 
 _MOST_TOKENS = 64  # a graph keeps every layer's activations, and gains little for more
+_MOST_SPARE_ROWS = 128  # summed over a graph's replays: they cost about as much as recording a smaller one
 
 
 class ReplayedForward:
-    """Replaces a model's `forward`. Of several steps of one shape, it records the second and replays the rest."""
+    """Replaces a model's `forward`. Of several decoding steps in a row, it records the second and replays the rest.
+
+    A graph also serves a batch that has shrunk. Its spare rows attend to nothing, and go to no expert.
+    """
 
     def __init__(self, forward: Callable[..., Tensor], punica_wrapper: Any) -> None:
         self._forward = forward
@@ -30,6 +34,7 @@ class ReplayedForward:
         self._last_key: Hashable = None
         self._graph: Graph | None = None
         self._recorded_metadata: TorchAttentionMetadata | None = None  # whose arrays the graph points into
+        self._spare_rows = 0
         self.obstacle: str | None = None  # what has kept this model from being replayed
         self.replays = 0
 
@@ -41,23 +46,40 @@ class ReplayedForward:
         if metadata is None or not repeats or self.obstacle:
             self._graph = None
             return self._forward(**inputs)
-        if self._graph and self._recorded_metadata and self._graph.is_valid():
-            self._recorded_metadata.refill(metadata)
-            self._graph.replay()
-            self.replays += 1
-        else:
-            self._graph = Graph.record(partial(self._forward, **inputs))
-            self._recorded_metadata = metadata
-            self.obstacle = self._graph.obstacle
-        return self._graph.result.clone()
+        tokens = metadata.num_actual_tokens
+        graph = self._replay(metadata) or self._record(metadata, inputs)
+        return graph.result[:tokens].clone()
+
+    def _replay(self, metadata: TorchAttentionMetadata) -> Graph | None:
+        """Replays the graph for this step and returns it, unless it is time for a new one."""
+        graph = self._graph
+        recorded = self._recorded_metadata
+        if not (graph and recorded and recorded.has_room_for(metadata) and graph.is_valid()):
+            return None
+        self._spare_rows += recorded.num_actual_tokens - metadata.num_actual_tokens
+        if self._spare_rows > _MOST_SPARE_ROWS:
+            return None
+        recorded.refill(metadata)
+        graph.replay(metadata.num_actual_tokens)
+        self.replays += 1
+        return graph
+
+    def _record(self, metadata: TorchAttentionMetadata, inputs: dict[str, Any]) -> Graph:
+        _ = metadata.slots, metadata.sequences  # which read tensors when they are first used
+        self._graph = None  # so that the new one can have its memory
+        self._graph = Graph.record(partial(self._forward, **inputs))
+        self._recorded_metadata = metadata
+        self._spare_rows = 0
+        self.obstacle = self._graph.obstacle
+        return self._graph
 
     def _key(self, inputs: dict[str, Any], metadata: TorchAttentionMetadata) -> Hashable:
         """Returns what a step must have in common with a graph, or None if it is not worth one."""
         slot = slot_of_all(self._punica_wrapper.in_use)
-        if slot is None or metadata.num_actual_tokens > _MOST_TOKENS:
+        if slot is None or not metadata.only_decodes or metadata.num_actual_tokens > _MOST_TOKENS:
             return None
-        buffers = [(name, each.data_ptr(), each.shape) for name, each in inputs.items() if each is not None]
-        return slot, torch.get_num_threads(), metadata.shape, *buffers
+        buffers = [(name, each.data_ptr(), each.stride()) for name, each in inputs.items() if each is not None]
+        return slot, torch.get_num_threads(), *buffers
 
 
 def _metadata_of_all_layers() -> TorchAttentionMetadata | None:
