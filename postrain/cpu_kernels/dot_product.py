@@ -24,7 +24,7 @@ from postrain.cpu_kernels.matrices import (
 )
 from postrain.cpu_kernels.vectors import CACHE_LINE, FLOATS, I64, LANES, PAIRS, VECTOR, Builder, inlined, prefetch
 
-MAX_ROWS = 144  # whose operands stay in the second-level cache
+MAX_ROWS = 240 if LANES == 16 else 144  # whose operands stay in the second-level cache, which is larger with AVX-512
 _COLUMNS = 4
 _TILE_ROWS = 6 if LANES == 16 else 3  # as many as the vector registers hold
 _ROW_BYTES = 2048  # of operands that are packed at a time
@@ -117,13 +117,13 @@ class _Stretch(NamedTuple):
 
     rows: int
     tile_rows: int
-    count: int
+    depth: int
     vectors: int
     pairs: int
     adding: int
     scratch: int
     next_inputs: Matrix
-    next_count: int
+    next_depth: int
 
 
 @compiled
@@ -138,15 +138,15 @@ def _tile_at(stretch: _Stretch, sums: Matrix, number: int, column: int) -> _Tile
 @compiled
 def _prefetch_inputs(stretch: _Stretch, column: int, columns: int) -> None:
     """Prefetches a share of the next stretch of `x` with each four columns."""
-    if stretch.next_count:
+    if stretch.next_depth:
         share = -(-stretch.rows * _COLUMNS // columns)
         first = column // _COLUMNS * share
-        prefetch_rows(stretch.next_inputs, first, min(stretch.rows, first + share), stretch.next_count)
+        prefetch_rows(stretch.next_inputs, first, min(stretch.rows, first + share), stretch.next_depth)
 
 
 @compiled
 def _rows_ahead(weight: Matrix, stretch: _Stretch) -> int:
-    return _COLUMNS * max(2, 8 * _AHEAD // (_COLUMNS * stretch.count * weight.bits))
+    return _COLUMNS * max(2, 8 * _AHEAD // (_COLUMNS * stretch.depth * weight.bits))
 
 
 @compiled
@@ -172,17 +172,17 @@ def _by_any_weight(stretch: _Stretch, weight: Matrix, sums: Matrix, columns: int
     tiles = -(-stretch.rows // stretch.tile_rows)
     rows_ahead = _rows_ahead(weight, stretch)
     step = (LANES << stretch.pairs) * weight.bits >> 3
-    are_operands = step == VECTOR and stretch.count * weight.bits == 8 * VECTOR * stretch.vectors
+    are_operands = step == VECTOR and stretch.depth * weight.bits == 8 * VECTOR * stretch.vectors
     for column in range(0, columns, _COLUMNS):
         ahead = part(weight, column + rows_ahead, 0)
         for row in range(_COLUMNS if weight.bits == NVFP4 else 0):
             prefetch(part(ahead, row, 0).scales)
-        prefetch_rows(ahead, tiles, _COLUMNS, stretch.count)  # the tiles prefetch the others
+        prefetch_rows(ahead, tiles, _COLUMNS, stretch.depth)  # the tiles prefetch the others
         _prefetch_inputs(stretch, column, columns)
         source = part(weight, column, 0)
         if not are_operands or column + _COLUMNS > columns:
             height = min(_COLUMNS, columns - column)
-            pack(source, height, stretch.count, stretch.pairs, stretch.scratch, _ROW_BYTES, VECTOR)
+            pack(source, height, stretch.depth, stretch.pairs, stretch.scratch, _ROW_BYTES, VECTOR)
             source = Matrix(stretch.scratch, FLOAT32 >> stretch.pairs, _ROW_BYTES, 0)
         for number in range(tiles):
             tile = _tile_at(stretch, sums, number, column)

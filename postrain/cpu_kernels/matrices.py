@@ -122,8 +122,8 @@ def _values_of_codes(b: Builder, scale: Any, lane: Any) -> Any:
 
 def _looked_up(b: Builder, first_scale: Any, second_scale: Any, indices: Any) -> Any:
     """Finds the values of two blocks with one permutation, whose table has a half for each."""
-    halves = [_values_of_codes(b, scale, I16) for scale in (first_scale, second_scale)]
-    return b.invoke("llvm.x86.avx512.permvar.hi.512", _PAIRED, b.pick(*halves, range(2 * _BLOCK)), indices)
+    first, second = (_values_of_codes(b, scale, I16) for scale in (first_scale, second_scale))
+    return b.invoke("llvm.x86.avx512.permvar.hi.512", _PAIRED, b.pick(first, second, range(2 * _BLOCK)), indices)
 
 
 def _decoded_pairs(b: Builder, codes: Any, scale: Any, count: Any) -> Any:

@@ -14,7 +14,8 @@ from postrain.cpu_kernels.matrices import FLOAT32, Matrix, part, read_row, write
 DECODE, SUM_ROWS, ROTATE, STORE, DRAW = range(5)
 RMS_NORM, RMS_NORM_BACKWARD, SWIGLU, SWIGLU_BACKWARD, LOGPROBS, LOGPROBS_BACKWARD = range(5, 11)
 BUFFERS = 3
-_TASK_ROWS = 8
+_FEWEST_TASKS = 32  # if there are that many rows
+_MOST_TASK_ROWS = 128  # the processor prefetches a long task's rows better
 _RUN = 128  # probabilities that a draw adds up in float32 at a time
 _Buffers = tuple[int, int, int]  # their addresses
 
@@ -286,11 +287,12 @@ def _rowwise(block: int) -> None:
     scratch = take_scratch(block)
     job = _read_job(block, 0)
     buffers = scratch, scratch + job.buffer_bytes, scratch + 2 * job.buffer_bytes
-    first = _TASK_ROWS * next_task(block)
+    task_rows = max(1, min(_MOST_TASK_ROWS, job.rows // _FEWEST_TASKS))
+    first = task_rows * next_task(block)
     while first < job.rows:
-        for row in range(first, min(first + _TASK_ROWS, job.rows)):
+        for row in range(first, min(first + task_rows, job.rows)):
             _one_row(job, row, buffers)
-        first = _TASK_ROWS * next_task(block)
+        first = task_rows * next_task(block)
 
 
 ROWWISE = Kernel(_rowwise, _Job)
