@@ -38,6 +38,13 @@ async def agent(client, row):
     for _ in range(2):
         answer = await client.chat.completions.create(model="policy", messages=messages, max_tokens=16)
         messages += [answer.choices[0].message, {"role": "tool", "content": "1", "tool_call_id": "a"}]
+
+class Game:
+    def reset(self, prompt, row):
+        return prompt
+
+    def step(self, text):
+        return "1", 0.0
 """
 
 
@@ -79,6 +86,11 @@ def single_turns(job):
     return job.train("single")
 
 
+@pytest.fixture(scope="module")
+def with_environment(job):
+    return job.train("environment", **{"env.cls": "task.py:Game", "env.max_turns": 2})
+
+
 def samples_by_step(run):
     return [lines(run / f"samples/step_{step:06d}.jsonl") for step in range(1, STEPS + 1)]
 
@@ -90,9 +102,7 @@ def adapters_of(job, run):
     return [load_file(job.root / "start/adapter_model.safetensors"), *(per_expert_names(job.spec, a) for a in trained)]
 
 
-@pytest.mark.parametrize("kind", ["with_agent", "single_turns"])
-def test_each_tokens_logprob_is_that_of_transformers_under_the_adapter_of_its_version(job, kind, request):
-    run = request.getfixturevalue(kind)
+def check_logprobs(job, run):
     adapters = adapters_of(job, run)
     gaps = []  # of a carried sequence's tokens, to the logprobs of the other versions
     for sample in (sample for batch in samples_by_step(run) for sample in batch):
@@ -109,6 +119,11 @@ def test_each_tokens_logprob_is_that_of_transformers_under_the_adapter_of_its_ve
                 gaps.append(gap[versions != version])
     assert len(torch.cat(gaps)) > 50
     assert torch.cat(gaps).median() > 0.01
+
+
+@pytest.mark.parametrize("kind", ["with_agent", "single_turns", "with_environment"])
+def test_each_tokens_logprob_is_that_of_transformers_under_the_adapter_of_its_version(job, kind, request):
+    check_logprobs(job, request.getfixturevalue(kind))
 
 
 def test_a_killed_run_trains_each_of_its_prompts_once_as_an_undisturbed_one_does(with_agent, single_turns):
@@ -135,3 +150,14 @@ def test_a_run_on_one_replica_repeats_bit_for_bit(job, single_turns):
     again = job.train("again")
     assert samples_by_step(again) == samples_by_step(single_turns)
     assert untimed_metrics(again) == untimed_metrics(single_turns)
+
+
+def test_in_async_mode_the_logprobs_and_prompts_are_right_and_the_bounds_on_staleness_add_up(job, single_turns):
+    run = job.train("async", **{"rollout.max_staleness": 1, "cluster.colocate": False})
+    check_logprobs(job, run)
+    rows = [
+        sorted(sample["row"] for batch in samples_by_step(each) for sample in batch) for each in (run, single_turns)
+    ]
+    assert rows[0] == rows[1]
+    _, *metrics = lines(run / "metrics.jsonl")
+    assert 2 <= max(line["staleness"] for line in metrics) <= 3
