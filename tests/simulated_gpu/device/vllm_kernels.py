@@ -66,6 +66,8 @@ def install(_worker):
     rope.apply_rope_with_cos_sin_cache_inplace = _in_place
     prefill.trtllm_ragged_attention_deepseek = _ragged_attention
     decode.trtllm_batch_decode_with_kv_cache_mla = _latent_attention
+    paged = SimpleNamespace(trtllm_paged_attention_context=_in_place, trtllm_paged_attention_decode=_in_place)
+    prefill.get_trtllm_gen_fmha_module = decode.get_trtllm_gen_fmha_module = lambda: paged
     library = SimpleNamespace(
         get_num_sms=lambda: torch.cuda.get_device_properties().multi_processor_count,
         fp8_fp4_mqa_logits=_index_scores,
