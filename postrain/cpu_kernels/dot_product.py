@@ -4,7 +4,8 @@ Nothing is transposed, so a weight is read once and in order. Four of its rows a
 first-level cache, and tiles of `x` are multiplied by them with their sums in registers.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -17,6 +18,7 @@ from postrain.cpu_kernels.matrices import (
     Matrix,
     Reader,
     deal,
+    moved,
     pack,
     part,
     prefetch_rows,
@@ -38,10 +40,10 @@ class _Tile(NamedTuple):
 
     rows: int
     vectors: int
-    inputs: int
+    inputs: int  # an address, as is `sums`
     sums: int
     sums_stride: int
-    adding: int
+    adding: int  # 1 if the sums have an earlier stretch's products
 
 
 def _lane_sums(b: Builder, vectors: list[Any]) -> Any:
@@ -57,13 +59,12 @@ def _lane_sums(b: Builder, vectors: list[Any]) -> Any:
     return sums
 
 
-def _tile_loop(b: Builder, tile: Any, rows: int, paired: bool) -> Iterator[tuple[Any, list[Any]]]:
-    """Builds a tile's product. It yields the loop's index, and a list that is to get the weight's four vectors."""
+def _build_tile(b: Builder, tile: Any, rows: int, paired: bool, weights_at: Callable[[Any], list[Any]]) -> None:
+    """Builds the code that multiplies a tile by the vectors `weights_at(index)`, one of each of the weight's rows."""
     inputs = b.pointer(tile.inputs)
     totals = [[b.variable(FLOATS(None)) for _ in range(_COLUMNS)] for _ in range(rows)]
     with b.loop(tile.vectors) as index:
-        weights: list[Any] = []
-        yield index, weights
+        weights = weights_at(index)
         first_input = b.at(inputs, index, _TILE_ROWS * VECTOR)
         for row, of_row in enumerate(totals):
             value = b.get(FLOATS, b.at(first_input, row, VECTOR))
@@ -81,11 +82,14 @@ def _tile_loop(b: Builder, tile: Any, rows: int, paired: bool) -> Iterator[tuple
 def _multiply_tile(b: Builder, tile: Any, pairs: Any, operands: Any, stride: Any, ahead: Any, ahead_step: Any) -> None:
     """Multiplies by four rows of operands. Meanwhile it prefetches from `ahead`, in steps of `ahead_step`."""
     starts = [b.at(b.pointer(operands), row, stride) for row in range(_COLUMNS)]
+
+    def weights_at(index: Any) -> list[Any]:
+        b.prefetch(b.at(ahead, index, ahead_step))
+        return [b.get(FLOATS, b.at(start, index, VECTOR)) for start in starts]
+
     for paired in b.cases(pairs, range(1 + PAIRS)):
         for rows in b.cases(tile.rows, range(1, _TILE_ROWS + 1)):
-            for index, weights in _tile_loop(b, tile, rows, bool(paired)):
-                b.prefetch(b.at(ahead, index, ahead_step))
-                weights += [b.get(FLOATS, b.at(start, index, VECTOR)) for start in starts]
+            _build_tile(b, tile, rows, bool(paired), weights_at)
 
 
 @inlined
@@ -100,16 +104,20 @@ def _decode_in_tile(b: Builder, tile: Any, weight: Any, columns: Any, ahead: Any
     sources = [reader.row(b.select(b.below(row, columns), I64(row), I64(0))).matrix for row in range(_COLUMNS)]
     later = b.at(weight.address, ahead)
     target = b.pointer(copy)
+
+    def weights_at(decode: DealingDecoder, copies: int, index: Any) -> list[Any]:
+        row = b.at(later, b.urem(index, I64(_COLUMNS)), weight.stride)
+        b.prefetch(b.at(row, index, CACHE_LINE // _COLUMNS))
+        weights = [decode(source, index) for source in sources]
+        for number, vector in enumerate(weights if copies else ()):
+            b.put(vector, b.at(b.at(target, index, VECTOR), number, _ROW_BYTES))
+        return weights
+
     for copies in b.cases(b.below(0, copy), range(2)):
         lowest = _TILE_ROWS // 2 + 1 if copies else 1  # the first of several tiles is over half full
         for rows in b.cases(tile.rows, range(lowest, _TILE_ROWS + 1)):
             decode = DealingDecoder(b, has_registers=rows < _TILE_ROWS)
-            for index, weights in _tile_loop(b, tile, rows, paired=True):
-                row = b.at(later, b.urem(index, I64(_COLUMNS)), weight.stride)
-                b.prefetch(b.at(row, index, CACHE_LINE // _COLUMNS))
-                weights += [decode(source, index) for source in sources]
-                for number, vector in enumerate(weights if copies else ()):
-                    b.put(vector, b.at(b.at(target, index, VECTOR), number, _ROW_BYTES))
+            _build_tile(b, tile, rows, True, partial(weights_at, decode, copies))
 
 
 class _Stretch(NamedTuple):
@@ -118,8 +126,8 @@ class _Stretch(NamedTuple):
     rows: int
     tile_rows: int
     depth: int
-    vectors: int
-    pairs: int
+    vectors: int  # which that depth fills
+    pairs: int  # 1 if they hold pairs of bfloat16 values
     adding: int
     scratch: int
     next_inputs: Matrix
@@ -159,7 +167,7 @@ def _by_packed_pairs(stretch: _Stretch, weight: Matrix, sums: Matrix, columns: i
     for column in range(0, columns, _COLUMNS):
         source = part(weight, column, 0)
         for row in range(_COLUMNS):
-            prefetch(source.scales + (ahead + row * weight.stride >> 3))
+            prefetch(moved(source, ahead + row * weight.stride).scales)
         _prefetch_inputs(stretch, column, columns)
         _decode_in_tile(_tile_at(stretch, sums, 0, column), source, columns - column, ahead, copy)
         for number in range(1, tiles):
@@ -197,7 +205,7 @@ def dot_product(x: Matrix, weight: Matrix, sums: Matrix, rows: int, columns: int
     values = LANES << pairs
     most = _ROW_BYTES // VECTOR * values
     tiles = -(-rows // _TILE_ROWS)
-    tile_rows = -(-rows // tiles)
+    tile_rows = -(-rows // tiles)  # `_decode_in_tile` relies on this even split
     for done in range(0, depth, most):
         count = min(most, depth - done)
         following = part(x, 0, done + count), min(most, depth - done - count)

@@ -136,7 +136,10 @@ def _decoded_pairs(b: Builder, codes: Any, scale: Any, count: Any) -> Any:
 
 
 class DealingDecoder:
-    """Builds the code that decodes two blocks in the order that `deal` makes, for which no bytes need to be spread."""
+    """Builds the code that decodes two blocks in the order that `deal` makes, for which no bytes need to be spread.
+
+    With `has_registers`, three of those are free to keep its constants.
+    """
 
     def __init__(self, b: Builder, has_registers: bool) -> None:
         shifts = _PAIRED([value % 4 * 4 for value in _DEALT])

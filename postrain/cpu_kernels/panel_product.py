@@ -26,7 +26,7 @@ _DEPTH = 128
 _LINE = 2 * VECTOR
 _INPUT_ROW = 4 * _DEPTH
 _TILE_ROWS = 12 if LANES == 16 else 6  # as many as the vector registers hold
-_SHORT_LINES = (LANES // 4, LANES // 2)  # as LoRA's B has at a low rank
+_SHORT_LINES = (LANES // 4, LANES // 2)  # operands in a row of LoRA's B, at the usual low ranks
 _MAX_ROWS = 240  # whose operands stay in the second-level cache
 # Where the scratch memory has what, after the panel: rows of the weight that are to be transposed, and the inputs.
 _UNTRANSPOSED = _DEPTH * _LINE

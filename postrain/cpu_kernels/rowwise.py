@@ -110,7 +110,10 @@ def store(keys: Tensor, values: Tensor, cache: Tensor, places: np.ndarray) -> No
 
 
 def draw(logits: Tensor, uniform: Tensor) -> Tensor:
-    """Returns each row's token at which the softmax's cumulative sum passes that row's `uniform` number in [0, 1)."""
+    """Returns each row's token at which the softmax's cumulative sum passes that row's `uniform` number in [0, 1).
+
+    A row with a NaN gets the first token. The sampler reports it through that token's logprob.
+    """
     _require(logits.shape[:1] == uniform.shape, logits, uniform)
     logits = with_contiguous_rows(logits)
     uniform = uniform.double().contiguous()

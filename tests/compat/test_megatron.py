@@ -183,22 +183,29 @@ def test_the_dispatcher_gets_numpy_counts_only_from_a_gpu():
 def test_the_cpus_routing_gives_megatrons_values_and_gradients():
     from megatron.core.transformer.moe import router, token_dispatcher
 
-    def layer():
-        x = tokens.clone().requires_grad_()
-        logits = router.router_gating_linear(x, weight, None, torch.float32)
-        rows, probs, order, _, _ = token_dispatcher.permute(x, chosen, probs=logits, num_out_tokens=int(chosen.sum()))
-        out = token_dispatcher.unpermute(rows.sin() * probs[:, None], order, restore_shape=x.shape, routing_map=chosen)
-        return rows, order, out, torch.autograd.grad(out, x, tokens.cos())
+    def layer(dtype, count=21):
+        x = tokens[:count].to(dtype, copy=True).requires_grad_()
+        marked = chosen[:count]
+        logits = router.router_gating_linear(x, weight.to(dtype), None, torch.float32)
+        rows, probs, order, _, _ = token_dispatcher.permute(x, marked, probs=logits, num_out_tokens=int(marked.sum()))
+        weighted = (rows.sin() * probs[:, None]).to(dtype)
+        out = token_dispatcher.unpermute(weighted, order, restore_shape=x.shape, routing_map=marked)
+        return rows, order, out, *torch.autograd.grad(out, x, x.cos())
 
     torch.manual_seed(0)
-    tokens = torch.randn(21, 40)
-    weight = torch.randn(6, 40) / 6
+    tokens = torch.randn(21, 40).bfloat16()
+    weight = (torch.randn(6, 40) / 6).bfloat16()
     chosen = torch.rand(21, 6) < 0.4
     chosen[:, 2] = chosen[5] = False
-    megatrons = layer()
+    megatrons = layer(torch.float32)
     install_cpu_patches()
     assert token_dispatcher.permute.__module__.startswith("postrain")
-    torch.testing.assert_close(layer(), megatrons)
+    torch.testing.assert_close(layer(torch.float32), megatrons)
+    for rounded, exact in zip(layer(torch.bfloat16), megatrons, strict=True):
+        assert (rounded.float() - exact).norm() <= 0.01 * exact.float().norm()
+    assert [len(each) for each in layer(torch.float32, count=0)] == [0] * 4
+    with pytest.raises(ValueError, match="but the dispatcher has 3 rows"):
+        token_dispatcher.unpermute(tokens[:3], None, routing_map=chosen)
 
 
 @isolated

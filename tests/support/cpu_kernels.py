@@ -120,7 +120,9 @@ def check_drawing():
     middles = (shares.cumsum(0) - shares / 2)[tokens]
     uniform = torch.cat([middles, torch.tensor([0, 1 - 2**-53], dtype=torch.float64)])
     assert rowwise.draw(logits.expand(len(uniform), -1), uniform).tolist() == [*tokens.tolist(), 3, 697]
-    assert 0 <= rowwise.draw(torch.full((1, 700), torch.nan), torch.tensor([0.5])) < 700
+    assert rowwise.draw(torch.full((1, 700), torch.nan), torch.tensor([0.5])).tolist() == [0]
+    assert rowwise.draw(torch.zeros(2, 5), torch.tensor([0.1, 0.7])).tolist() == [0, 3]
+    assert rowwise.draw(torch.zeros(0, 5), torch.zeros(0)).tolist() == []
 
 
 def check_rotation(dtype):

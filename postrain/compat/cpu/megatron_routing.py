@@ -13,16 +13,21 @@ from postrain.nvfp4.ops import linear
 
 
 def _router_logits(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """Multiplies with float32 sums. Megatron would copy `x` to float32, and compute the frozen weight's gradient."""
+    """Multiplies with float32 sums. As in every other layer, the result's gradient is rounded to the operands' type.
+
+    Megatron would copy `x` to float32, and compute the frozen weight's gradient too.
+    """
     logits = linear(x.to(torch.promote_types(x.dtype, weight.dtype)), weight, dtype)
     return logits if bias is None else logits + bias
 
 
-def _sorted(routing_map: Tensor) -> SortedRoutes:
-    """Sorts the routes that a boolean `[tokens, experts]` marks."""
+def _sorted(routing_map: Tensor, count: int) -> SortedRoutes:
+    """Sorts the `count` routes that a boolean `[tokens, experts]` marks."""
     experts = routing_map.shape[1]
     routes = sort_routes(torch.arange(experts).where(routing_map, -1), routing_map, experts)
-    return routes._replace(tokens=routes.tokens[: routes.bounds[-1]])
+    if routes.bounds[-1] != count:
+        raise ValueError(f"The router has chosen {routes.bounds[-1]} routes, but the dispatcher has {count} rows.")
+    return routes._replace(tokens=routes.tokens[:count])
 
 
 class _Spread(torch.autograd.Function):
@@ -51,14 +56,14 @@ class _Sum(torch.autograd.Function):
         return _Spread.apply(*grads, ctx.routes), None
 
 
-def _permute(x: Tensor, routing_map: Tensor, *, probs: Tensor, **_: Any) -> tuple[Tensor | None, ...]:
-    routes = _sorted(routing_map)
+def _permute(x: Tensor, routing_map: Tensor, *, probs: Tensor, num_out_tokens: int, **_: Any) -> tuple[Any, ...]:
+    routes = _sorted(routing_map, num_out_tokens)
     experts = torch.repeat_interleave(routes.bounds.diff())
     return _Spread.apply(x, routes), probs[routes.tokens, experts], routes.tokens, None, None
 
 
 def _unpermute(rows: Tensor, _tokens: Tensor, *, routing_map: Tensor, **_: Any) -> Tensor:
-    return _Sum.apply(rows, _sorted(routing_map))
+    return _Sum.apply(rows, _sorted(routing_map, len(rows)))
 
 
 def install() -> None:

@@ -59,8 +59,8 @@ class GroupedExperts(LoRAExpertsMixin, CPUUnquantizedExperts):
             down = Packed(w2, self.w2_scale, self.g2_alphas)
         local_ids = topk_ids if expert_map is None else expert_map[topk_ids]
         routes = sort_routes(local_ids, topk_weights, w1.shape[0], wanted_rows())
-        # The CPU's router names only real experts, so a route lacks a row only if its expert is on another rank.
-        # In a replay for fewer tokens, the last rows are those of an earlier step, and belong to no group.
+        # The CPU's router names only real experts, so a rank with all of them has a row for every route.
+        # A replay for fewer tokens leaves the last rows as they were, and in no group.
         rows = topk_ids.numel() if expert_map is None else int(routes.bounds[-1])
         groups = GroupsFromTensor(routes.bounds, rows)
         tokens = routes.tokens[:rows]
