@@ -12,7 +12,7 @@ from tests.support.ranks import on_samplers
 # goes on alone in that room.
 REQUESTS = {
     number: (Request(list(range(5 + number, 5 + number + prompt)), number), Decoding(1.0, 1.0, length, ()))
-    for number, (prompt, length) in enumerate([(3, 9), (20, 20), (7, 21), (105, 26), (4, 120)])
+    for number, (prompt, length) in enumerate([(3, 9), (20, 20), (7, 21), (122, 26), (4, 120)])
 }
 
 
@@ -31,7 +31,7 @@ def test_replayed_steps_give_the_same_tokens_logprobs_and_routes(models, tmp_pat
         family,
         model__dtype=dtype,
         algo__routing_replay=True,
-        rollout__max_prompt_tokens=105,
+        rollout__max_prompt_tokens=122,
         rollout__max_tokens=120,
     )
     adapters = [random_adapter(spec_for(folder, config), seed=seed) for seed in range(2)]
